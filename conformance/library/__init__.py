@@ -1,0 +1,1 @@
+"""Tests of pykvcore as a Python library: interop, streams, errors, lifetimes and packaging."""
