@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Marks code that kernels and the host share.
+#ifdef __CUDACC__
+#define KV_HD __host__ __device__ __forceinline__
+#else
+#define KV_HD inline __attribute__((always_inline))
+#endif
+
+namespace kv {
+
+// A device is a CUDA ordinal, or this.
+constexpr int kHost = -1;
+
+// The most blocks, slots or rows that an index can name, and the most indices in one call.
+constexpr int64_t kMaxIndex = INT32_MAX;
+
+template <class T>
+KV_HD constexpr T ceil_div(T count, T unit) {
+  return (count + unit - 1) / unit;
+}
+
+}  // namespace kv

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/config.h"
+
+namespace kv {
+
+// Where one call runs, and the library's own memory that its GPU work goes on using after it returns.
+struct Launch {
+  const char* op = "";  // a string literal: it is kept with a recorded fault
+  int device = kHost;
+  void* stream = nullptr;
+  std::vector<std::shared_ptr<const void>> held;  // released once the stream has passed the call
+  std::vector<void*> scratch;                     // freed in stream order when the call ends
+};
+
+}  // namespace kv

@@ -1,0 +1,14 @@
+// Vectorised conversion of strided rows to and from float32.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace kv::cpu {
+
+// out[i] = in[i] * scale, for a convertible type at any alignment. Scale 1 is exact for NaN too.
+void decode_row(const char* in, int64_t stride_bytes, DType type, float scale, float* out, int64_t count);
+
+// out[i] = in[i] / scale, rounded as core/number.h does.
+void encode_row(const float* in, float scale, char* out, int64_t stride_bytes, DType type, int64_t count);
+
+}  // namespace kv::cpu

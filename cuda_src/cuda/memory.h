@@ -1,0 +1,41 @@
+// Memory that the library allocates for users and for its own work.
+#pragma once
+
+#include "core/launch.h"
+#include "core/view.h"
+
+namespace kv::cuda {
+
+// GPU memory, or with device == kHost pinned memory, of exactly this size.
+void* allocate(int device, size_t bytes, const char* op);
+
+// Queues an allocation to be freed. Freeing waits for the GPU and can break a graph capture, so it is left
+// to free_discarded(); this call is safe anywhere.
+void discard(int device, void* address, size_t bytes);
+
+// Frees what was discarded: all of it, or only if much has piled up.
+void free_discarded(bool all);
+
+void pin(void* address, size_t bytes, const char* op);
+void unpin(void* address, const char* op);
+
+// Counts calls of unpin().
+uint64_t unpin_count();
+
+// Uninitialised GPU memory, 256-byte aligned, that lasts until the call ends in stream order.
+void* scratch(Launch& launch, size_t bytes);
+
+// A pinned buffer that goes back to a shared stock when its last owner drops it.
+std::shared_ptr<char> borrow_pinned(size_t bytes, const char* op);
+
+// Host bytes as scratch memory. The source is read before this returns.
+void* upload(Launch& launch, const void* data, size_t bytes);
+
+// A host array as contiguous scratch memory, or a GPU array as it is. Under capture a host array is a
+// ValueError that names `argument`.
+View on_device(Launch& launch, const View& view, const char* argument);
+
+// The stream-ordered pool (a cudaMemPool_t) behind scratch().
+void* memory_pool(int device);
+
+}  // namespace kv::cuda

@@ -1,0 +1,78 @@
+// The CUDA runtime as the rest of the library uses it. Host-only, and free of CUDA's own headers.
+#pragma once
+
+#include "core/fault.h"
+#include "core/launch.h"
+
+namespace kv::cuda {
+
+// 0 without a GPU or a driver.
+int device_count();
+
+// Whether anything in this process has initialised the driver. It never does so itself.
+bool is_started();
+
+int current_device();
+
+// Throws for a failed cudaError_t: MemoryError if memory ran out, else CudaError.
+void check(int status, const char* op, const char* action);
+
+struct DeviceInfo {
+  int num_sms;
+  int capability;        // 90 for 9.0
+  int max_shared_bytes;  // for one CTA, once raised
+  int64_t l2_bytes;
+  bool runs_sm90_code;  // false also where a newer GPU runs a build for sm_80
+};
+
+const DeviceInfo& device_info(int device);
+
+// Makes a device current, and restores the caller's. Every entry point that launches opens one.
+class DeviceScope {
+ public:
+  DeviceScope(int device, const char* op);
+  explicit DeviceScope(const Launch& launch) : DeviceScope(launch.device, launch.op) {}
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+// Lets this thread allocate, free and query events without breaking anyone's graph capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture();
+  ~RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+
+ private:
+  int mode_;
+};
+
+bool is_capturing(const Launch& launch);
+
+// Throws ValueError if the stream is being captured; `what` is the thing that a graph can't hold.
+void refuse_capture(const Launch& launch, const char* what);
+
+// A non-blocking stream of the library's own. Lane 0 is kept for short work that the host waits for.
+enum class Lane { kHousekeeping, kSide };
+void* private_stream(int device, Lane lane);
+
+// Makes `waiter` wait for the work now queued on `stream`, both on the current device.
+void order_streams(void* stream, void* waiter, const char* op);
+
+// Lets the current device reach the memory of `peer`, or throws ValueError.
+void enable_peer_access(int device, int peer, const char* op);
+
+void wait_for_stream(int device, void* stream, const char* op);
+
+// Waits for every GPU that the library has used.
+void wait_for_devices(const char* op);
+
+FaultSink fault_sink(const Launch& launch);
+
+// Throws IndexError for a recorded fault, and clears it. It does not wait.
+void raise_recorded_fault();
+
+}  // namespace kv::cuda

@@ -1,0 +1,23 @@
+from libc.stdint cimport int64_t
+
+from pykvcore._arrays cimport Library
+from pykvcore._kvcore cimport Cache
+
+
+cdef class KVCache:
+    cdef Cache native
+    cdef Library library  # of results
+    cdef bint borrowed  # every array is a GPU array of `library`, whose own lifetime rules then apply
+    cdef str read_only  # why it can't be written, or None
+    cdef tuple memory  # what keeps the arrays and their native tables alive
+    cdef object given_scales
+    cdef readonly object layout
+    cdef readonly object arrays
+    cdef object __weakref__
+
+    # The index that `layer=` names, negative ones counted from the end; None is refused unless there is one.
+    cdef int64_t layer_index(self, object layer, const char* op) except -1
+
+
+# The argument as a KVCache, or a TypeError that names it.
+cdef KVCache as_cache(object cache, const char* op, const char* name)

@@ -1,0 +1,91 @@
+# The native types that every module shares. `_kvcore` is the one module that holds the static library;
+# the others link to it.
+
+from libc.stdint cimport int64_t
+from libcpp cimport bool as cbool
+from libcpp.vector cimport vector
+
+
+# Declare a native function `except +raise_error` to have its C++ exceptions raised as Python's.
+cdef int raise_error() except -1
+
+
+cdef extern from "core/dtype.h" namespace "kv" nogil:
+    ctypedef enum DType:
+        kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kInt8, kInt32, kInt64, kFloat64, kFirstOpaque
+
+    const int kHost
+    const int64_t kMaxIndex
+    cbool is_convertible(DType type)
+    cbool is_8bit(DType type)
+
+
+cdef extern from "core/view.h" namespace "kv" nogil:
+    enum:
+        kMaxDims
+
+    cdef cppclass View:
+        char* data
+        int device
+        DType dtype
+        int itemsize
+        int ndim
+        int64_t shape[kMaxDims]
+        int64_t strides[kMaxDims]
+        int64_t size()
+        int64_t lowest_offset()
+        int64_t end_offset()
+        void make_contiguous()
+        cbool is_contiguous()
+
+
+cdef extern from "core/launch.h" namespace "kv" nogil:
+    cdef cppclass Launch:
+        const char* op
+        int device
+        void* stream
+
+
+cdef extern from "core/cache.h" namespace "kv" nogil:
+    ctypedef enum AxisName:
+        kLayer, kBlock, kToken, kHead, kDim
+
+    ctypedef enum ScaleKind:
+        kNoScales, kUniformScale, kStaticScales, kTokenScales
+
+    cdef struct Step:
+        int64_t bytes
+        int64_t entries
+
+    cdef cppclass Axis:
+        int64_t size
+        Step step
+        int64_t split
+        Step outer_step
+
+    cdef cppclass Storage:
+        vector[char*] arrays
+        int64_t lowest_offset
+        int64_t end_offset
+        int device
+        vector[float] constants
+
+    cdef cppclass Part:
+        const Storage* storage
+        Step origin
+        Axis axes[5]
+
+    cdef cppclass Cache:
+        int num_parts
+        Part parts[2]
+        DType dtype
+        int itemsize
+        int device
+        ScaleKind scale_kind
+        float scale
+        Part scales[2]
+        int64_t size(AxisName axis)
+        void select(AxisName axis, int64_t start, int64_t pace, int64_t count)
+        float static_scale(int part, int64_t layer, int64_t head)
+
+    Axis make_axis(int64_t outer_size, Step outer_step, int64_t inner_size, Step inner_step)
