@@ -1,0 +1,30 @@
+"""The workloads behind ``pykvcore bench`` and ``pykvcore demo``.
+
+A module here whose name has no leading underscore is a family: it defines ``FAMILY`` and is found by itself.
+The command and its JSON are the supported interface; the Python names may change with the workloads.
+"""
+
+from pykvcore.bench._data import address, download, from_float32, to_float32, upload
+from pykvcore.bench._peers import Unavailable
+from pykvcore.bench._records import Family, Result, Row, Verdict
+from pykvcore.bench._session import Session
+from pykvcore.bench._targets import at_most_us, share_of_limit, speedup
+from pykvcore.bench._trial import Trial
+
+__all__ = [
+    "Family",
+    "Result",
+    "Row",
+    "Session",
+    "Trial",
+    "Unavailable",
+    "Verdict",
+    "address",
+    "at_most_us",
+    "download",
+    "from_float32",
+    "share_of_limit",
+    "speedup",
+    "to_float32",
+    "upload",
+]

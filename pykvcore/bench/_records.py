@@ -1,0 +1,126 @@
+"""What a family declares, and what a run records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from pykvcore.bench._trial import Trial
+
+Timing = Literal["gpu", "chain", "wall", "host"]
+
+
+@dataclass
+class Verdict:
+    """One target. ``met`` is None where what it is measured against did not run."""
+
+    goal: str
+    measured: str
+    met: bool | None
+
+
+@dataclass
+class Rival:
+    """A peer at the best of its ``settings``, or another way to make our own call."""
+
+    name: str
+    time_us: float | None = None
+    setting: str = ""
+    settings: dict[str, float] = field(default_factory=dict)
+    correct: bool | None = None
+    absent: str = ""  # why there is no time
+
+
+@dataclass
+class Result:
+    """Everything measured for one row."""
+
+    family: str
+    name: str
+    work: str
+    timing: str
+    time_us: float | None = None
+    nbytes: int | None = None
+    flops: int | None = None
+    limit: str | None = None
+    limit_gbps: float | None = None
+    scale: int = 1
+    extra_bytes: int | None = None
+    checks: dict[str, bool] = field(default_factory=dict)
+    peers: list[Rival] = field(default_factory=list)
+    variants: list[Rival] = field(default_factory=list)
+    targets: list[Verdict] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+    skipped: str = ""
+    error: str = ""
+    elapsed_s: float = 0.0
+
+    @property
+    def gbps(self) -> float | None:
+        return self.nbytes / self.time_us / 1e3 if self.nbytes and self.time_us else None
+
+    @property
+    def share(self) -> float | None:
+        """Our bandwidth as a fraction of the row's limit."""
+        return self.gbps / self.limit_gbps if self.gbps and self.limit_gbps else None
+
+    @property
+    def best_peer(self) -> Rival | None:
+        timed = [peer for peer in self.peers if peer.time_us and peer.correct is not False]
+        return min(timed, key=lambda peer: peer.time_us or 0.0, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        """How many times as fast as the best peer we are."""
+        peer = self.best_peer
+        return peer.time_us / self.time_us if peer and peer.time_us and self.time_us else None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) or not all(self.checks.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "gbps": self.gbps, "share": self.share, "speedup": self.speedup}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Result:
+        result = cls(**{key: value for key, value in saved.items() if key in cls.__dataclass_fields__})
+        result.peers = [Rival(**peer) for peer in saved["peers"]]
+        result.variants = [Rival(**variant) for variant in saved["variants"]]
+        result.targets = [Verdict(**target) for target in saved["targets"]]
+        return result
+
+
+Target = Callable[[Result], Verdict]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A workload. ``run`` builds the data, calls ``trial.time`` once, checks the result and adds peers.
+
+    ``device`` is where the data lives; "any" is the GPU if the session has one, else the CPU.
+    """
+
+    name: str
+    work: str
+    timing: Timing
+    run: Callable[[Trial], None]
+    targets: Sequence[Target] = ()
+    device: Literal["cuda", "cpu", "any"] = "cuda"
+
+
+@dataclass(frozen=True)
+class Family:
+    """A table of rows, with its share of the demo and of the sweep.
+
+    ``demo`` rows run on either device and are small. ``sweep`` rows multiply their work by ``trial.scale``.
+    ``summary`` judges targets that span rows, given the results of this family that have a time.
+    """
+
+    name: str
+    rows: Sequence[Row]
+    demo: Sequence[Row] = ()
+    sweep: Sequence[Row] = ()
+    summary: Callable[[Sequence[Result]], Sequence[Verdict]] | None = None

@@ -1,0 +1,141 @@
+"""One run of one row: the object that a row's function is handed."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import pykvcore as kv
+from pykvcore.bench import _data, _gpu, _memory
+from pykvcore.bench._peers import Unavailable
+from pykvcore.bench._records import Result, Rival, Row
+from pykvcore.bench._timers import Call
+
+if TYPE_CHECKING:
+    from pykvcore.bench._session import Session
+
+Setup = Callable[[], Call | Mapping[str, Call]]
+Check = Callable[[], bool]
+
+
+def describe_error(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0] if lines else ''}"
+
+
+class Trial:
+    """Makes a row's data, times its calls and records the outcome.
+
+    Every GPU call must go to ``trial.stream``, which is None on the CPU. It is also torch's current stream.
+    """
+
+    def __init__(self, session: Session, row: Row, result: Result, *, sweeping: bool = False) -> None:
+        self.session = session
+        self.result = result
+        self.scale = result.scale
+        self.device = session.device if row.device == "any" else row.device
+        self.on_gpu = self.device == "cuda"
+        self.stream = session.need_gpu().stream if self.on_gpu else None
+        self.peers = session.peers
+        self.rng = np.random.default_rng(zlib.crc32(row.name.encode()))
+        self._sweeping = sweeping
+        if not self.on_gpu:
+            result.timing = "wall"
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        return kv.empty(tuple(shape), dtype, device=self.device)
+
+    def random(self, shape: Sequence[int], dtype: str) -> Any:
+        """A ``kv.Array`` filled in place: floats close to standard normal, integers with random bits."""
+        return self.session.random(shape, dtype, self.device)
+
+    def upload(self, values: np.ndarray, dtype: str | None = None) -> Any:
+        return _data.upload(values, self.device, dtype=dtype)
+
+    def shuffled(self, count: int, among: int, dtype: str = "int64") -> np.ndarray:
+        """``count`` different ids below ``among``, in random order."""
+        return self.rng.permutation(among)[:count].astype(dtype)
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            _gpu.synchronize_device()
+
+    def measure(self, call: Call) -> float:
+        """The time of ``call`` in microseconds by the row's method, without recording it."""
+        self.synchronize()
+        if self.result.timing == "wall":
+            return self.session.timers.wall(call, on_gpu=self.on_gpu)
+        return float(getattr(self.session.timers, self.result.timing)(call))
+
+    def time(
+        self, call: Call, *, nbytes: int | None = None, limit: str | None = None, flops: int | None = None
+    ) -> float:
+        """Time our call. ``nbytes`` is counted as ``limit`` counts: read plus written, or across the link."""
+        result = self.result
+        result.nbytes, result.flops = nbytes, flops
+        if self._sweeping and self.on_gpu:
+            self.synchronize()
+            capturable = result.timing in ("gpu", "chain")
+            result.extra_bytes = _memory.gpu_extra_bytes(self.session.need_gpu(), call, capturable=capturable)
+        elif self._sweeping:
+            result.extra_bytes = _memory.host_extra_bytes(call)
+        result.time_us = self.measure(call)
+        if limit and not self._sweeping and (self.on_gpu or limit == "memcpy"):
+            result.limit, result.limit_gbps = limit, self.session.limit(limit)
+        return result.time_us
+
+    def check(self, what: str, passed: object) -> None:
+        """Record a check of our result. A row with none, or with one that did not pass, has failed."""
+        self.result.checks[what] = self.result.checks.get(what, True) and bool(passed)
+
+    def note(self, name: str, value: Any) -> None:
+        """Add a fact to the report; it must fit in JSON."""
+        self.result.notes[name] = value
+
+    def peer(self, name: str, setup: Setup, *, check: Check | None = None, reset: Call | None = None) -> None:
+        """Time a peer. ``setup`` returns its call, or one for each named setting, of which the best counts.
+
+        ``setup`` may raise; the peer is then reported as absent. With ``check``, the best setting runs once
+        more, after ``reset``, and a peer whose result is wrong does not count.
+        """
+        if self.session.with_rivals and not self._sweeping:
+            self.result.peers.append(self._rival(name, setup, check, reset))
+
+    def variant(self, name: str, call: Call, *, check: Check | None = None, reset: Call | None = None) -> None:
+        """Time our operation with other arguments. A failure here fails the row."""
+        if self.session.with_rivals and not self._sweeping:
+            variant = self._rival(name, lambda: call, check, reset)
+            self.result.variants.append(variant)
+            self.check(name, variant.time_us is not None and variant.correct is not False)
+
+    def _rival(self, name: str, setup: Setup, check: Check | None, reset: Call | None) -> Rival:
+        rival = Rival(name)
+        try:
+            made = setup()
+            calls = made if isinstance(made, Mapping) else {"": made}
+            failures = []
+            for setting, call in calls.items():
+                try:
+                    rival.settings[setting] = self.measure(call)
+                except Exception as error:
+                    failures.append(error)
+            if not rival.settings:
+                raise failures[0]
+            rival.setting = min(rival.settings, key=rival.settings.__getitem__)
+            if check:
+                if reset:
+                    reset()
+                self.synchronize()
+                calls[rival.setting]()
+                self.synchronize()
+                rival.correct = bool(check())
+            rival.time_us = rival.settings[rival.setting]
+        except Unavailable as reason:
+            rival.absent = str(reason)
+        except Exception as error:
+            rival.absent = describe_error(error)
+            self.session.show_traceback()
+        return rival
