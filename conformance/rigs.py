@@ -1,0 +1,193 @@
+"""A cache under test beside the oracle's model of it, in each layout that engines use."""
+
+import dataclasses
+
+import numpy as np
+
+import pykvcore as kv
+from conformance.harness import assert_same_bits, place, random_bits, random_values
+from conformance.oracle import copies, layouts, numbers
+
+GPU_PLACES = [("cuda", "cuda"), ("cuda", "pinned"), ("pinned", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How to build a cache's arrays.
+
+    The first `lists` axes become nested lists of separate allocations. `given` names the sizes that
+    `KVCache` is told. `order` permutes the other axes in memory, outermost first.
+    """
+
+    pattern: str | tuple
+    lists: int = 0
+    given: tuple = ()
+    inner: dict = dataclasses.field(default_factory=dict)
+    order: tuple | None = None
+    has_values: bool = True
+
+
+WITH_VALUES = {
+    "vllm": Layout("layer block head token (kv dim)", 1),
+    "vllm-token-major": Layout("layer block head token (kv dim)", 1, order=(0, 2, 1, 3)),
+    "vllm-cross-layer": Layout("layer block head token (kv dim)", order=(1, 0, 2, 3, 4)),
+    "dynamo": Layout("layer kv block token head dim", 1),
+    "flashinfer": Layout("layer block kv token head dim", 1),
+    "trtllm": Layout("block layer kv head token dim"),
+    "sglang": Layout("kv layer (block token) head dim", 2, ("block_size",)),
+    "sglang-host": Layout("kv (block token) layer head dim", 0, ("block_size",)),
+    "lmcache": Layout("block kv layer token (head dim)", 1, ("num_heads",)),
+    "split-keys": Layout(("layer block head dim token dim", "layer block head dim token"), 1, (), {"dim": 8}),
+}
+OTHERS = {
+    "vllm-unequal": Layout("layer block head token (kv dim)", 1, ("head_dim", "value_dim")),
+    "pair": Layout(("layer block token head dim", "block layer head token dim")),
+    "vllm-mla": Layout("layer block head token dim", 1, has_values=False),
+    "mla": Layout("layer block token dim", 1, has_values=False),
+    "pages": Layout("layer block dim", 1, has_values=False),
+    "token-scales": Layout("layer kv block token head", 1),
+    "key-scales": Layout("block layer head token", has_values=False),
+}
+LAYOUTS = WITH_VALUES | OTHERS
+SIZES = {"num_layers": 2, "num_blocks": 5, "block_size": 4, "num_heads": 3, "head_dim": 16}
+
+
+def _in_memory_order(array, order):
+    return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order)) if order else array
+
+
+def _nest(array, depth, leaf):
+    return [_nest(item, depth - 1, leaf) for item in array] if depth else leaf(array.copy())
+
+
+def _unnest(nested):
+    return np.stack([_unnest(item) for item in nested]) if isinstance(nested, list) else nested.read()
+
+
+class Rig:
+    """`cache` is the library's, `model` the oracle's; they start out equal. `check` compares them.
+
+    `restride` gives each array other strides and the same content.
+    """
+
+    def __init__(self, model, layout, device, *, misalign=0, restride=None):
+        self.model, self.layout = model, LAYOUTS[layout] if isinstance(layout, str) else layout
+        layout = self.layout
+
+        def leaf(array):
+            array = _in_memory_order(array, layout.order)
+            return place(restride(array) if restride else array, device, model.dtype, misalign=misalign)
+
+        arranged = layouts.arrange(model.parts, layout.pattern, layout.inner)
+        self.arrays = [_nest(array, layout.lists, leaf) for array in arranged]
+        self.scales = None
+        if model.token_scales:
+            scale_layout = "token-scales" if len(model.parts) == 2 else "key-scales"
+            self.scales = Rig(copies.Cache(model.token_scales, "float32"), scale_layout, device)
+        self.sizes = dict(zip(SIZES, model.parts[0].shape, strict=True))
+        self.sizes["value_dim"] = model.parts[1].shape[-1] if len(model.parts) == 2 else None
+        self.cache = kv.KVCache(
+            self.arrays[0] if isinstance(layout.pattern, str) else self.arrays,
+            layout.pattern,
+            scales=self.scales.cache if self.scales else model.scales,
+            **{name: self.sizes[name] for name in layout.given},
+        )
+
+    def content(self):
+        """The parts that the library's cache holds now. Checks the guard bytes."""
+        shapes = [part.shape for part in self.model.parts]
+        arrays = [_unnest(nested) for nested in self.arrays]
+        return layouts.interpret(arrays, self.layout.pattern, shapes, self.layout.inner)
+
+    def check(self, any_nan=False):
+        __tracebackhide__ = True
+        if self.scales:
+            self.scales.check()
+        for name, got, want in zip(("keys", "values"), self.content(), self.model.parts, strict=False):
+            what = f"{self.model.dtype} {name} [layer, block, token, head, dim] in {self.layout.pattern!r}"
+            assert_same_bits(got, want, self.model.dtype, any_nan=any_nan, what=what)
+
+
+def random_model(rng, dtype="float16", *, scales=None, has_values=True, finite=False, **sizes):
+    """Random bits, or with `finite` plausible values. `scales` is None, "static", "token" or numbers."""
+    *outer, head_dim = ((SIZES | sizes)[name] for name in SIZES)
+    widths = [head_dim, sizes.get("value_dim") or head_dim][: 1 + has_values]
+    draw = (lambda *args: random_values(*args, spread=30)) if finite else random_bits
+    model = copies.Cache([draw(rng, (*outer, width), dtype) for width in widths], dtype)
+    static_shape = (outer[0], len(widths), outer[3])
+    if isinstance(scales, str) and scales == "token":
+        model.token_scales = [rng.uniform(0.1, 3, (*outer, 1)).astype(np.float32) for _ in widths]
+    elif scales is not None:
+        scales = rng.uniform(0.1, 3, static_shape) if isinstance(scales, str) else scales
+        model.scales = np.broadcast_to(scales, static_shape).astype(np.float32)
+    return model
+
+
+def rig(rng, device, layout="flashinfer", dtype="float16", *, misalign=0, restride=None, **options):
+    """A `Rig` of random content. Options are those of `random_model`; axes left out get size 1."""
+    layout = LAYOUTS[layout] if isinstance(layout, str) else layout
+    absent = {size: 1 for size, axis in zip(SIZES, layouts.AXES[1:], strict=True)
+              if axis not in str(layout.pattern)}  # fmt: skip
+    model = random_model(rng, dtype, has_values=layout.has_values, **(absent | options))
+    return Rig(model, layout, device, misalign=misalign, restride=restride)
+
+
+def usual_scales(dtype):
+    return "static" if dtype in numbers.EIGHT_BIT else None
+
+
+def on_device(indices, device, dtype="int32"):
+    """A list as an index array on `device`. Anything else, and everything if `device` is None, is kept."""
+    if device is None or not isinstance(indices, list):
+        return indices
+    if indices and isinstance(indices[0], list):
+        return [on_device(one, device, dtype) for one in indices]
+    return place(np.array(indices, dtype), device)
+
+
+def run_and_check(operation, src, dst, src_ids, dst_ids, *, ids_on=None, any_nan=False, **options):
+    """Runs a two-sided operation in the library and in the oracle, and compares every byte of both sides.
+
+    `src` and `dst` are rigs, or lists of rigs for the reshard calls.
+    """
+    __tracebackhide__ = True
+
+    def each(side, attribute):
+        return [getattr(one, attribute) for one in side] if isinstance(side, list) else getattr(side, attribute)
+
+    meaning = {name: options[name] for name in ("num_tokens", "num_heads") if name in options}
+    getattr(copies, operation)(each(src, "model"), each(dst, "model"), src_ids, dst_ids, **meaning)
+    ids = on_device(src_ids, ids_on, "int32"), on_device(dst_ids, ids_on, "int64")
+    options = {name: on_device(value, ids_on) for name, value in options.items()}
+    getattr(kv, operation)(each(src, "cache"), each(dst, "cache"), *ids, **options)
+    for side in (dst, src):
+        for one in side if isinstance(side, list) else [side]:
+            one.check(any_nan and side is dst)
+
+
+def ranks(rng, device, counts, num_heads, layout_names=("flashinfer",), dtype="float16", **options):
+    """One rig for each tensor-parallel rank, cut from one model so that replicas are equal."""
+    has_values = LAYOUTS[layout_names[0]].has_values
+    whole = random_model(rng, dtype, has_values=has_values, num_heads=num_heads, **options)
+    shards = []
+    for rank, heads in enumerate(copies.heads_by_rank(counts, num_heads)):
+        shard = whole.select(heads=slice(heads[0], heads[-1] + 1))
+        shard.parts = [part.copy() for part in shard.parts]
+        shard.token_scales = shard.token_scales and [part.copy() for part in shard.token_scales]
+        shards.append(Rig(shard, layout_names[rank % len(layout_names)], device))
+    return shards
+
+
+def write_and_check(target, arrays, dtype, slots, device, *, layer=None, ids_on=None, any_nan=False):
+    """`write_tokens` of `[key]` or `[key, value]`, in the library and in the oracle."""
+    __tracebackhide__ = True
+    copies.write_tokens(target.model, arrays, dtype, slots, layer)
+    key, value, *_ = [place(array, device, dtype, readonly=True) for array in arrays] + [None]
+    kv.write_tokens(target.cache, key, value, on_device(slots, ids_on, "int64"), layer=layer)
+    target.check(any_nan)
+
+
+def random_tokens(rng, target, count, dtype, layer=None):
+    """`[key]` or `[key, value]` of plausible values, shaped for `write_tokens`."""
+    shapes = [(len(part), count, *part.shape[3:]) for part in target.model.parts]
+    return [random_values(rng, shape if layer is None else shape[1:], dtype, 30) for shape in shapes]
