@@ -153,7 +153,9 @@ def run_and_check(operation, src, dst, src_ids, dst_ids, *, ids_on=None, any_nan
     __tracebackhide__ = True
 
     def each(side, attribute):
-        return [getattr(one, attribute) for one in side] if isinstance(side, list) else getattr(side, attribute)
+        return (
+            [getattr(one, attribute) for one in side] if isinstance(side, list) else getattr(side, attribute)
+        )
 
     meaning = {name: options[name] for name in ("num_tokens", "num_heads") if name in options}
     getattr(copies, operation)(each(src, "model"), each(dst, "model"), src_ids, dst_ids, **meaning)

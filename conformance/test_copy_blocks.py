@@ -45,7 +45,9 @@ def test_runs_and_transpositions_of_each_width(backend, rng, dtype):
         copy(*pair(rng, backend, *layouts, dtype, block_size=16, head_dim=32), num_tokens=[16, 5, 1, 0, 9, 2])
 
 
-@pytest.mark.parametrize(("block_size", "head_dim"), [(16, 128), (32, 64), (1, 8), (7, 40), (64, 256), (33, 72)])
+@pytest.mark.parametrize(
+    ("block_size", "head_dim"), [(16, 128), (32, 64), (1, 8), (7, 40), (64, 256), (33, 72)]
+)
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "bfloat16", "float32"])
 def test_split_keys_at_real_and_ragged_sizes(backend, rng, dtype, block_size, head_dim):
     sizes = {"num_layers": 1, "num_heads": 2, "block_size": block_size, "head_dim": head_dim}
@@ -60,7 +62,9 @@ def test_unequal_widths(backend, rng, layouts, head_dim, value_dim):
         copy(*pair(rng, backend, src_layout, dst_layout, head_dim=head_dim, value_dim=value_dim))
 
 
-@pytest.mark.parametrize("layouts", [("mla", "vllm-mla"), ("vllm-mla", "mla"), ("pages", "pages")], ids="-".join)
+@pytest.mark.parametrize(
+    "layouts", [("mla", "vllm-mla"), ("vllm-mla", "mla"), ("pages", "pages")], ids="-".join
+)
 def test_caches_without_values(backend, rng, layouts):
     sizes = {"head_dim": 1001} if "pages" in layouts else {"head_dim": 576, "num_heads": 1}
     copy(*pair(rng, backend, *layouts, "uint8", **sizes))
@@ -82,7 +86,10 @@ ODD_SPLITS = {
     "layer-2-and-3": [split("layer block kv layer token head dim", 1, layer=size) for size in (2, 3)],
     "list-of-heads": [split("head layer kv block token dim", 1), split("block head kv layer dim token", 2)],
     "list-of-tokens": [split("token layer kv block head dim", 1), WITH_VALUES["trtllm"]],
-    "token-outside-block": [split("layer kv (token block) head dim", 0, ("block_size",)), WITH_VALUES["vllm"]],
+    "token-outside-block": [
+        split("layer kv (token block) head dim", 0, ("block_size",)),
+        WITH_VALUES["vllm"],
+    ],
     "kv-innermost": [split("layer block token head (dim kv)"), WITH_VALUES["sglang"]],
     "flat": [
         split("(layer kv block token head dim)", 0, ("num_layers", "block_size", "num_heads", "head_dim")),
@@ -96,13 +103,18 @@ ODD_SIZES = {"num_layers": 6, "block_size": 6, "num_heads": 6, "head_dim": 12}
 def test_odd_splits_and_lists(backend, rng, name):
     first, second = ODD_SPLITS[name]
     copy(*pair(rng, backend, first, second, **ODD_SIZES))
-    copy(*pair(rng, backend, second, first, **ODD_SIZES), num_tokens=[5, 1, 6, 4, 3, 0], ids_on=backend.device)
+    copy(
+        *pair(rng, backend, second, first, **ODD_SIZES), num_tokens=[5, 1, 6, 4, 3, 0], ids_on=backend.device
+    )
 
 
 @pytest.mark.parametrize("lists", [0, 1])
 def test_block_axis_named_twice(backend, rng, lists):
     chunked = split("block layer kv block token head dim", lists, block=3)
-    src, dst = rig(rng, backend.device, chunked, num_blocks=6), rig(rng, backend.device, chunked, num_blocks=9)
+    src, dst = (
+        rig(rng, backend.device, chunked, num_blocks=6),
+        rig(rng, backend.device, chunked, num_blocks=9),
+    )
     copy(src, dst, ids_on=backend.device)
     run_and_check("copy_tokens", src, dst, [23, 11, 12], [0, 35, 13])
 
@@ -172,7 +184,10 @@ def test_any_strides(backend, rng, layout, restride):
 
 def test_a_source_with_zero_strides(backend):
     row = np.arange(8, dtype=np.int32)
-    src, dst = backend.place(np.broadcast_to(row, (2, 3, 4, 8))), backend.place(np.zeros((2, 3, 4, 8), np.int32))
+    src, dst = (
+        backend.place(np.broadcast_to(row, (2, 3, 4, 8))),
+        backend.place(np.zeros((2, 3, 4, 8), np.int32)),
+    )
     kv.copy_blocks(*(kv.KVCache(array, "layer block token dim") for array in (src, dst)), [2], [1])
     want = np.zeros((2, 3, 4, 8), np.int32)
     want[:, 1] = row
@@ -199,7 +214,9 @@ def test_long_id_lists(backend, rng, count):
     src, dst = (rig(rng, backend.device, layout, **sizes) for layout in ("dynamo", "trtllm"))
     for ids_on in (None, backend.device):
         ids = [rng.permutation(count + 1)[:count].tolist() for _ in range(2)]
-        run_and_check("copy_blocks", src, dst, *ids, num_tokens=rng.integers(0, 3, count).tolist(), ids_on=ids_on)
+        run_and_check(
+            "copy_blocks", src, dst, *ids, num_tokens=rng.integers(0, 3, count).tolist(), ids_on=ids_on
+        )
 
 
 def test_many_layers(backend, rng):

@@ -79,7 +79,9 @@ def test_padding_does_not_wrap_around(backend, rng, on_gpu):
 def test_a_one_layer_cache_takes_either_rank(backend, rng):
     target = rig(rng, backend.device, num_layers=1)
     for layer in (None, 0):
-        write_and_check(target, random_tokens(rng, target, 7, "float16", layer), "float16", SLOTS, backend.device)
+        write_and_check(
+            target, random_tokens(rng, target, 7, "float16", layer), "float16", SLOTS, backend.device
+        )
 
 
 @pytest.mark.parametrize("misalign", [0, 1])
@@ -102,7 +104,13 @@ def test_keys_and_values_have_their_own_strides(backend, rng):
 def test_repeated_writes_follow_changing_arguments(backend, rng):
     """A call that looks like the previous one must not inherit its layer, count, strides or alignment."""
     target = rig(rng, backend.device, head_dim=32)
-    for layer, count, step, misalign in [(0, 4, 1, 0), (1, 4, 1, 0), (1, 9, 1, 0), (1, 9, 1, 1), (1, 9, 2, 0)]:
+    for layer, count, step, misalign in [
+        (0, 4, 1, 0),
+        (1, 4, 1, 0),
+        (1, 9, 1, 0),
+        (1, 9, 1, 1),
+        (1, 9, 2, 0),
+    ]:
         tokens = [array[::step] for array in random_tokens(rng, target, count * step, "float16", layer)]
         slots = rng.permutation(20)[:count]
         key, value = backend.place(tokens[0]), backend.place(tokens[1], misalign=misalign)
@@ -140,7 +148,9 @@ def test_many_tokens(backend, rng):
 def test_no_tokens(backend, rng):
     target = rig(rng, backend.device)
     for ids_on in (None, backend.device):
-        write_and_check(target, random_tokens(rng, target, 0, "float16"), "float16", [], backend.device, ids_on=ids_on)
+        write_and_check(
+            target, random_tokens(rng, target, 0, "float16"), "float16", [], backend.device, ids_on=ids_on
+        )
         check_read(target, [], ids_on)
 
 

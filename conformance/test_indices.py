@@ -84,7 +84,10 @@ def test_bad_host_slots_are_refused_before_any_write(backend, rng):
 
 
 def test_a_bad_id_of_the_last_rank_stops_the_first(backend, rng):
-    src, dsts = rig(rng, backend.device, num_heads=2), [rig(rng, backend.device, num_heads=1) for _ in range(2)]
+    src, dsts = (
+        rig(rng, backend.device, num_heads=2),
+        [rig(rng, backend.device, num_heads=1) for _ in range(2)],
+    )
     with pytest.raises(IndexError, match="reshard"):
         kv.reshard([src.cache], [dst.cache for dst in dsts], [0], [[1], [5]])
     dsts[0].check()
@@ -213,7 +216,9 @@ def test_offsets_past_four_gibibytes(backend, rng, far_axis):
     kv.copy_blocks(pool, pool, backend.indices(ids[:1]), backend.indices(ids[1:]))
     assert_same_bits(last_block(), tokens)
     reset()
-    turned = kv.KVCache(Exported(memory, 0, shape, (*strides[:2], 1, 16), whole.dtype), "layer block token dim")
+    turned = kv.KVCache(
+        Exported(memory, 0, shape, (*strides[:2], 1, 16), whole.dtype), "layer block token dim"
+    )
     kv.copy_blocks(pool, turned, ids[:1], ids[1:])
     assert_same_bits(last_block().reshape(256, 16), tokens.T)
     key, _ = kv.read_tokens(pool, backend.indices([ids[0] * 16 + 5]))

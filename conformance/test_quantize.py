@@ -8,12 +8,22 @@ from conformance.harness import assert_same_bits, dtype_of, random_bits, read
 from conformance.harness.values import padded, stepped
 from conformance.oracle import copies, numbers
 from conformance.oracle.numbers import CONVERTIBLE, EIGHT_BIT
-from conformance.rigs import WITH_VALUES, Rig, random_tokens, rig, run_and_check, usual_scales, write_and_check
+from conformance.rigs import (
+    WITH_VALUES,
+    Rig,
+    random_tokens,
+    rig,
+    run_and_check,
+    usual_scales,
+    write_and_check,
+)
 
 SRC_IDS, DST_IDS = [3, 0, -1, 4], [1, 4, 2, 0]
 SLOTS = [19, 0, -1, 7, 8]
 # Powers of two; scales whose reciprocal is inexact; scales that make subnormal or infinite quotients.
-AWKWARD_SCALES = np.float32([1, 0.5, 3, 0.1, 1 / 3, 0.0123, 448 / 65504, 1 - 2**-24, 2**-126, 1e-40, 1e30, 3e38])
+AWKWARD_SCALES = np.float32(
+    [1, 0.5, 3, 0.1, 1 / 3, 0.0123, 448 / 65504, 1 - 2**-24, 2**-126, 1e-40, 1e30, 3e38]
+)
 
 
 def one_block(backend, stored, dtype, scales=None):
@@ -126,7 +136,9 @@ def test_token_scales_span_the_whole_row(backend, rng, head_dim):
 def test_conversion_with_awkward_memory(backend, rng, options, scales):
     for wide_options, small_options in ((options, {}), ({}, options)):
         wide = rig(rng, backend.device, "dynamo", finite=True, **wide_options)
-        small = rig(rng, backend.device, "trtllm", "float8_e4m3fn", scales=scales, finite=True, **small_options)
+        small = rig(
+            rng, backend.device, "trtllm", "float8_e4m3fn", scales=scales, finite=True, **small_options
+        )
         run_and_check("copy_blocks", wide, small, SRC_IDS, DST_IDS)
         run_and_check("copy_blocks", small, wide, SRC_IDS, DST_IDS)
 
@@ -146,7 +158,9 @@ def test_equal_scales_move_bytes_unchanged(backend, rng, dtype, scales):
     run_and_check("copy_tokens", dst, src, SLOTS, SLOTS[::-1], ids_on=backend.device)
 
 
-@pytest.mark.parametrize(("src_scales", "dst_scales"), [("static", "token"), ("token", "static"), ("token", "token")])
+@pytest.mark.parametrize(
+    ("src_scales", "dst_scales"), [("static", "token"), ("token", "static"), ("token", "token")]
+)
 @pytest.mark.parametrize("dst_dtype", ["int8", "float8_e4m3fn"])
 def test_requantising(backend, rng, dst_dtype, src_scales, dst_scales):
     src = rig(rng, backend.device, "dynamo", "int8", scales=src_scales)
@@ -189,7 +203,9 @@ def test_static_scales_broadcast_and_are_read_once(backend, rng, shape):
     target.cache = kv.KVCache(target.arrays[0], target.layout.pattern, scales=given)
     if shape:
         given.write(99)
-    write_and_check(target, random_tokens(rng, target, len(SLOTS), "float32"), "float32", SLOTS, backend.device)
+    write_and_check(
+        target, random_tokens(rng, target, len(SLOTS), "float32"), "float32", SLOTS, backend.device
+    )
 
 
 def test_scales_stored_inline_beside_the_values(backend, rng):

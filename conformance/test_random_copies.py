@@ -35,7 +35,9 @@ def random_sizes(rng):
 
 
 def random_pattern(rng, sizes, with_kv, inner):
-    names = [axis for axis, size in zip(layouts.AXES[1:], SIZES, strict=True) if sizes[size] > 1 or axis == "dim"]
+    names = [
+        axis for axis, size in zip(layouts.AXES[1:], SIZES, strict=True) if sizes[size] > 1 or axis == "dim"
+    ]
     names = rng.permutation(names + ["kv"] * with_kv + list(inner)).tolist()
     if rng.random() < 0.6:
         names.append(names.pop(names.index("dim")))
@@ -69,7 +71,9 @@ def random_rig(rng, device, sizes, dtype, converts):
     sizes = sizes | {"num_blocks": pick(rng, 2, 4, 6)}
     scales = pick(rng, "static", "token") if converts and dtype in numbers.EIGHT_BIT else None
     options = {"misalign": pick(rng, 0, 0, 1, 4), "restride": pick(rng, None, scrambled(rng))}
-    return rig(rng, device, random_layout(rng, sizes), dtype, scales=scales, finite=converts, **options, **sizes)
+    return rig(
+        rng, device, random_layout(rng, sizes), dtype, scales=scales, finite=converts, **options, **sizes
+    )
 
 
 def random_ids(rng, limit, count, wild):

@@ -89,9 +89,13 @@ def test_ranks_may_be_views_of_one_cache(backend, rng):
 
 
 @pytest.mark.parametrize("name", ["split", "4-to-3", "replicas-to-replicas"])
-@pytest.mark.parametrize(("dtype", "scales"), [("float16", None), ("float8_e4m3fn", "static"), ("int8", "token")])
+@pytest.mark.parametrize(
+    ("dtype", "scales"), [("float16", None), ("float8_e4m3fn", "static"), ("int8", "token")]
+)
 def test_layout_block_size_sharding_and_dtype_change_in_one_call(backend, rng, name, dtype, scales):
-    srcs, dsts, heads = sides(rng, backend.device, name, dst_layouts=MIXED, dtype=dtype, scales=scales, block_size=3)
+    srcs, dsts, heads = sides(
+        rng, backend.device, name, dst_layouts=MIXED, dtype=dtype, scales=scales, block_size=3
+    )
     dst_slots = [rng.permutation(15)[:5].tolist() for _ in dsts]
     run_and_check("reshard_tokens", srcs, dsts, [19, 0, -1, 6, 7], dst_slots, num_heads=heads)
     options = {"num_heads": heads, "ids_on": backend.device}

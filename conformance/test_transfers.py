@@ -68,7 +68,9 @@ def test_awkward_memory_on_both_sides(rng, places, restride):
 
 
 @each(CROSSINGS)
-@pytest.mark.parametrize(("dtype", "scales"), [("float8_e4m3fn", "static"), ("int8", "token"), ("float32", None)])
+@pytest.mark.parametrize(
+    ("dtype", "scales"), [("float8_e4m3fn", "static"), ("int8", "token"), ("float32", None)]
+)
 def test_conversion_on_the_way(rng, places, dtype, scales):
     def wide(device):
         return rig(rng, device, "dynamo", "bfloat16", finite=True, head_dim=64)

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import threading
+from typing import ClassVar
 
 STALL_LIMIT_S = 5.0
 
@@ -143,7 +144,7 @@ def download(host, address, device=0):
 class Stall:
     """Holds a stream until `release()`. `expired` says that the watchdog had to do it."""
 
-    _spare_flags = []
+    _spare_flags: ClassVar = []
 
     def __init__(self, stream, limit_s=STALL_LIMIT_S):
         self.expired = False

@@ -1,0 +1,212 @@
+"""`CopyStream` and `Transfer`."""
+
+import asyncio
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+
+import pykvcore as kv
+from conformance.harness import Stream, stalled
+from conformance.oracle import copies as oracle
+from conformance.rigs import ranks, rig
+
+GPU_ROUTES = [("cuda", "pinned"), ("pinned", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
+ROUTES = [("cpu", "cpu"), *(pytest.param(route, marks=pytest.mark.gpu) for route in GPU_ROUTES)]
+each_route = pytest.mark.parametrize("route", ROUTES, ids="-".join)
+
+
+@pytest.fixture
+def copies():
+    with kv.CopyStream() as background:
+        yield background
+
+
+def submit(copies, src, dst, src_ids, dst_ids, **options):
+    oracle.copy_blocks(src.model, dst.model, src_ids, dst_ids)
+    return copies.submit(kv.copy_blocks, src.cache, dst.cache, src_ids, dst_ids, **options)
+
+
+def holds(target, layer=None):
+    """Whether a "trtllm" rig has its model's keys now, without waiting for anything."""
+    layers = slice(None) if layer is None else slice(layer, layer + 1)
+    keys = target.arrays[0].peek()[:, layers, 0].transpose(1, 0, 3, 2, 4)
+    return keys.tobytes() == target.model.parts[0][layers].tobytes()
+
+
+@each_route
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_each_operation_in_the_background(rng, copies, route, layerwise):
+    for operation in ("copy_blocks", "copy_tokens", "reshard", "reshard_tokens"):
+        counts = ([2, 2], [1, 3]) if "reshard" in operation else ([4], [4])
+        srcs = ranks(rng, route[0], counts[0], 4, finite=True)
+        dsts = ranks(rng, route[1], counts[1], 4, ("trtllm",), "int8", scales="static")
+        options = {"num_tokens": [3, 1]} if operation in ("copy_blocks", "reshard") else {}
+
+        def sides(name, operation=operation, srcs=srcs, dsts=dsts):
+            both = [[getattr(one, name) for one in side] for side in (srcs, dsts)]
+            return both if "reshard" in operation else [side[0] for side in both]
+
+        getattr(oracle, operation)(*sides("model"), [4, 0], [1, 2], **options)
+        function = getattr(kv, operation)
+        transfer = copies.submit(function, *sides("cache"), [4, 0], [1, 2], layerwise=layerwise, **options)
+        transfer.wait()
+        assert transfer.done() and all(holds(dst) for dst in dsts)
+        for dst in dsts:
+            dst.check()
+
+
+@each_route
+def test_transfers_run_in_order(rng, copies, route):
+    first, second = (rig(rng, device, "trtllm", num_blocks=21) for device in route)
+    transfers = []
+    for block in range(20):
+        transfers += [
+            submit(copies, first, second, [block], [0]),
+            submit(copies, second, first, [0], [block + 1]),
+        ]
+    transfers[-1].wait()
+    assert all(transfer.done() for transfer in transfers)
+    first.check()
+    second.check()
+
+
+@pytest.mark.gpu
+def test_host_only_and_gpu_transfers_share_one_order(rng, copies):
+    chain = [rig(rng, device, "trtllm") for device in ("cuda", "pinned", "cpu", "pinned", "cuda")]
+    for block in range(5):
+        for src, dst in itertools.pairwise(chain):
+            last = submit(copies, src, dst, [block], [block])
+    last.wait()
+    assert holds(chain[-1])
+
+
+@each_route
+def test_ids_may_be_overwritten_and_the_source_dropped_after_submit(rng, copies, route):
+    src, dst = (rig(rng, device, "trtllm") for device in route)
+    alive, ids = weakref.ref(src.arrays[0].allocation), np.zeros(1, np.int64)
+    for ids[0] in range(5):
+        transfer = submit(copies, src, dst, ids, ids)
+    del src
+    transfer.wait()
+    assert holds(dst)
+    copies.close()
+    kv.synchronize()
+    gc.collect(1)
+    assert alive() is None, "a finished transfer still holds its arrays"
+
+
+@each_route
+def test_await(rng, copies, route):
+    src, dst = (rig(rng, device, "trtllm") for device in route)
+
+    async def main():
+        await asyncio.gather(*(submit(copies, src, dst, [block], [4 - block]) for block in range(4)))
+        last = submit(copies, src, dst, [0], [0])
+        await last
+        await last
+
+    asyncio.run(main())
+    assert holds(dst)
+
+
+@each_route
+def test_close_waits_and_ends_the_stream(rng, route):
+    src, dst = (rig(rng, device, "trtllm") for device in route)
+    with kv.CopyStream() as copies:
+        transfer = submit(copies, src, dst, [0, 1], [2, 3])
+    assert transfer.done() and holds(dst)
+    transfer.wait()
+    copies.close()
+    with pytest.raises(ValueError, match="closed"):
+        copies.submit(kv.copy_blocks, src.cache, dst.cache, [0], [0])
+
+
+@each_route
+def test_a_transfer_outlives_its_stream_object(rng, route):
+    src, dst = (rig(rng, device, "trtllm") for device in route)
+    transfer = submit(kv.CopyStream(), src, dst, [0, 1], [2, 3])
+    gc.collect(1)
+    transfer.wait()
+    assert holds(dst)
+
+
+@each_route
+def test_submit_checks_its_arguments_at_once(rng, copies, route):
+    src, dst = (rig(rng, device) for device in route)
+    for error, arguments, options in (
+        (IndexError, (kv.copy_blocks, src.cache, dst.cache, [0, 5], [0, 1]), {"layerwise": True}),
+        (ValueError, (kv.copy_blocks, src.cache, dst.cache, [0, 1], [1, 1]), {}),
+        (ValueError, (kv.copy_tokens, src.cache, dst.cache.select(layers=0), [0], [1]), {"layerwise": True}),
+        (TypeError, (kv.copy_tokens, src.cache, dst.cache, [0], [1]), {"num_tokens": 1}),
+        ((TypeError, ValueError), (print, src.cache, dst.cache, [0], [1]), {}),
+    ):
+        with pytest.raises(error):
+            copies.submit(*arguments, **options)
+    submit(copies, src, dst, [3], [3]).wait()
+    dst.check()
+
+
+def test_wait_on_makes_the_host_wait_for_host_only_copies(rng, copies):
+    src, dst = (rig(rng, "cpu", "trtllm", num_layers=4, head_dim=1024) for _ in range(2))
+    transfer = submit(copies, src, dst, range(5), range(5), layerwise=True)
+    for layer in range(4):
+        transfer.wait_on(layer=layer)
+        assert holds(dst, layer)
+    with pytest.raises((IndexError, ValueError), match="layer"):
+        transfer.wait_on(layer=4)
+
+
+@pytest.mark.parametrize("method", ["kernel", "dma"])
+@pytest.mark.parametrize("on_default", [False, True])
+def test_a_transfer_starts_after_the_callers_stream(rng, copies, stream, method, on_default):
+    src, dst = rig(rng, "cuda", "trtllm"), rig(rng, "pinned", "trtllm")
+    submit(copies, src, dst, [0], [0], method=method).wait()
+    for part in src.model.parts:
+        part.view(np.uint8)[:] = 9
+    caller = Stream.legacy() if on_default else stream
+    with stalled(caller):
+        caller.fill(src.arrays[0].address, 9, 2 * src.model.parts[0].nbytes)
+        transfer = submit(copies, src, dst, [1], [2], method=method, stream=None if on_default else stream)
+        assert not transfer.done() and not holds(dst)
+    transfer.wait()
+    assert holds(dst)
+
+
+@pytest.mark.parametrize("layer", [None, 0, 2])
+def test_wait_on_holds_a_stream_but_not_the_host(rng, copies, stream, layer):
+    src, dst, seen = (rig(rng, device, "trtllm", num_layers=3) for device in ("pinned", "cuda", "cuda"))
+    views = [one.cache.select(layers=layer) for one in (dst, seen)]
+    submit(copies, src, dst, [0], [0], layerwise=True).wait()
+    kv.copy_blocks(*views, [0], [0], stream=stream)
+    kv.synchronize()
+    with stalled(Stream(handle=copies.__cuda_stream__()[1])):
+        transfer = submit(copies, src, dst, [1], [2], layerwise=True)
+        transfer.wait_on(stream, layer=layer)
+        assert not stream.is_idle() and not transfer.done()
+        kv.copy_blocks(*views, [2], [2], stream=stream)
+    oracle.copy_blocks(*(one.model.select(layers=layer) for one in (dst, seen)), [0, 2], [0, 2])
+    seen.check()
+
+
+def test_other_tasks_run_while_one_awaits(rng, copies, stream):
+    src, dst = rig(rng, "cuda", "trtllm"), rig(rng, "pinned", "trtllm")
+    submit(copies, src, dst, [0], [0]).wait()
+
+    async def main(stall):
+        asyncio.get_running_loop().call_later(0.01, stall.release)
+        await submit(copies, src, dst, [1], [1], stream=stream)
+
+    with stalled(stream) as stall:
+        asyncio.run(main(stall))
+    assert holds(dst)
+
+
+def test_wait_reports_a_bad_gpu_index(cuda, rng, copies):
+    src, dst = rig(rng, "cuda"), rig(rng, "pinned")
+    transfer = copies.submit(kv.copy_blocks, src.cache, dst.cache, cuda.indices([123]), [0])
+    with pytest.raises(IndexError, match=r"copy_blocks.*123"):
+        transfer.wait()
+    dst.check()
