@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
+from pykvcore import _probes
 from pykvcore.bench import _gpu
 
 # NumPy lacks these types, so they travel as their bits.
@@ -22,8 +23,6 @@ def storage_dtype(dtype: str) -> np.dtype[Any]:
 
 def address(array: Any) -> int:
     """The address of the first element of a ``kv.Array``, NumPy array or torch tensor."""
-    from pykvcore import _probes
-
     return _probes.address(array)
 
 

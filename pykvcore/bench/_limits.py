@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import pykvcore as kv
+from pykvcore import _probes
 from pykvcore.bench._data import address
 
 if TYPE_CHECKING:
@@ -41,8 +42,6 @@ def _gbps(nbytes: int, time_us: float) -> float:
 
 
 def _device(session: Session) -> dict[str, float]:
-    from pykvcore import _probes
-
     gpu = session.need_gpu()
     buffers = [session.random((DEVICE_BYTES,), "uint8", "cuda") for _ in range(2)]
     src, dst = map(address, buffers)
@@ -58,7 +57,10 @@ def _device(session: Session) -> dict[str, float]:
 
 def _link(session: Session) -> dict[str, float]:
     gpu = session.need_gpu()
-    buffers = session.random((LINK_BYTES,), "uint8", "cuda"), kv.empty((LINK_BYTES,), "uint8", device="pinned")
+    buffers = (
+        session.random((LINK_BYTES,), "uint8", "cuda"),
+        kv.empty((LINK_BYTES,), "uint8", device="pinned"),
+    )
     device, host = map(address, buffers)
     return {
         "link-down": _gbps(LINK_BYTES, session.timers.wall(lambda: gpu.memcpy(host, device, LINK_BYTES))),
@@ -67,8 +69,6 @@ def _link(session: Session) -> dict[str, float]:
 
 
 def _launch(session: Session) -> dict[str, float]:
-    from pykvcore import _probes
-
     stream, launch = session.need_gpu().stream, _probes.launch_empty
     return {
         "launch-host": session.timers.host(lambda: launch(stream)),
@@ -77,8 +77,6 @@ def _launch(session: Session) -> dict[str, float]:
 
 
 def _host(session: Session) -> dict[str, float]:
-    from pykvcore import _probes
-
     buffers = [session.random((HOST_BYTES,), "uint8", "cpu") for _ in range(2)]
     src, dst = map(address, buffers)
     time_us = session.timers.wall(lambda: _probes.host_memcpy(dst, src, HOST_BYTES), on_gpu=False)

@@ -81,6 +81,11 @@ class Result:
     def failed(self) -> bool:
         return bool(self.error) or not all(self.checks.values())
 
+    @property
+    def measured(self) -> bool:
+        """Whether there is a time, for a result that was right."""
+        return self.time_us is not None and not (self.failed or self.skipped)
+
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "gbps": self.gbps, "share": self.share, "speedup": self.speedup}
 

@@ -14,6 +14,7 @@ from pykvcore.bench._records import Family, Row
 from pykvcore.bench._trial import Trial
 
 Kind = Literal["rows", "demo", "sweep"]
+Entry = tuple[Family, Row]
 REPORT_ORDER = ("cache", "moe", "sparse", "attention")
 
 
@@ -39,7 +40,7 @@ def families() -> tuple[Family, ...]:
     return tuple(sorted(found, key=lambda family: rank.get(family.name, len(rank))))
 
 
-def select(names: Sequence[str] = (), kind: Kind = "rows") -> list[tuple[Family, Row]]:
+def select(names: Sequence[str] = (), kind: Kind = "rows") -> list[Entry]:
     """The rows that ``names`` (rows, families or patterns) match, in table order; all if there are none."""
     known = [(family, row) for family in families() for row in getattr(family, kind)]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pykvcore as kv
+from pykvcore import _probes
 from pykvcore.bench import _data, _limits, _memory, _registry
 from pykvcore.bench._gpu import Gpu
 from pykvcore.bench._peers import Peers, Unavailable
@@ -43,7 +44,6 @@ class Session:
         self.with_rivals = rivals
         self.verbose = verbose
         self.limits: dict[str, float] = {}
-        self.latest: dict[str, Result] = {}
         self._shared: dict[Hashable, Any] = {}
         self._sharing_family = ""
         self._seed = 0
@@ -68,8 +68,6 @@ class Session:
         return array
 
     def fill_random(self, start: int, count: int, dtype: str, *, on_gpu: bool) -> None:
-        from pykvcore import _probes
-
         self._seed += 1
         nbytes = count * _data.storage_dtype(dtype).itemsize
         _probes.fill_random(start, nbytes, dtype, self._seed, self.need_gpu().stream if on_gpu else None)
@@ -113,13 +111,12 @@ class Session:
                 kv.check_indices()
             if result.time_us is None or not result.checks:
                 raise RuntimeError("the row did not both time and check its call")
-            if not result.failed:
-                result.targets = [target(result) for target in row.targets] + result.targets
+            judged = [target(result) for target in row.targets]
+            result.targets = [] if result.failed else judged + result.targets
         except Unavailable as reason:
             result.skipped = str(reason)
         except Exception as error:
             result.error = describe_error(error)
             self.show_traceback()
         result.elapsed_s = time.perf_counter() - started
-        self.latest[row.name] = result
         return result

@@ -16,12 +16,15 @@ def share_of_limit(fraction: float) -> Target:
 
 
 def speedup(factor: float) -> Target:
-    """Be ``factor`` times as fast as the best peer that ran."""
+    """Be ``factor`` times as fast as the best peer. It stays open while a peer that may be faster is absent."""
 
     def judge(result: Result) -> Verdict:
         goal = f"{factor:g}x the peer"
         if result.speedup is None:
             return Verdict(goal, "no peer ran", None)
+        absent = [peer.name for peer in result.peers if peer.time_us is None]
+        if absent and result.speedup >= factor:
+            return Verdict(goal, f"{result.speedup:.3f}x, without {', '.join(absent)}", None)
         return Verdict(goal, f"{result.speedup:.3f}x", result.speedup >= factor)
 
     return judge

@@ -33,7 +33,9 @@ class Timers:
         """One graph replay between events, with L2 overwritten before each."""
         gpu = self._need_gpu()
         if self._flush_buffer is None:
-            self._flush_buffer = kv.empty((FLUSH_L2_MULTIPLE * gpu.facts["l2_bytes"],), "uint8", device="cuda")
+            self._flush_buffer = kv.empty(
+                (FLUSH_L2_MULTIPLE * gpu.facts["l2_bytes"],), "uint8", device="cuda"
+            )
         start, nbytes = address(self._flush_buffer), self._flush_buffer.shape[0]
         return self._replay("gpu", call, 1, lambda _: gpu.memset(start, nbytes))
 

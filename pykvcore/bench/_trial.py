@@ -104,7 +104,9 @@ class Trial:
         if self.session.with_rivals and not self._sweeping:
             self.result.peers.append(self._rival(name, setup, check, reset))
 
-    def variant(self, name: str, call: Call, *, check: Check | None = None, reset: Call | None = None) -> None:
+    def variant(
+        self, name: str, call: Call, *, check: Check | None = None, reset: Call | None = None
+    ) -> None:
         """Time our operation with other arguments. A failure here fails the row."""
         if self.session.with_rivals and not self._sweeping:
             variant = self._rival(name, lambda: call, check, reset)

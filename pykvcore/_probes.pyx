@@ -1,0 +1,57 @@
+"""The benchmark's native helpers. They take raw addresses and check nothing."""
+
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+
+from pykvcore._arrays cimport Origin, import_array, parse_dtype
+from pykvcore._kvcore cimport DType, View, raise_error
+
+
+cdef extern from "core/probes.h" nogil:
+    void fill_host "kv::cpu::fill_random"(char*, int64_t, DType, uint64_t) except +raise_error
+    void threaded_memcpy "kv::cpu::threaded_memcpy"(char*, const char*, int64_t) except +raise_error
+    void fill_gpu "kv::cuda::fill_random"(char*, int64_t, DType, uint64_t, void*) except +raise_error
+    void read_through "kv::cuda::read_through"(const char*, int64_t, void*) except +raise_error
+    void launch_empty_kernel "kv::cuda::launch_empty"(void*) except +raise_error
+
+
+cdef extern from "cpu/threads.h" nogil:
+    int host_threads "kv::cpu::num_threads"()
+
+
+def address(array):
+    """The address of an array's first element."""
+    cdef View view
+    cdef Origin origin
+    import_array(array, "address", "array", &view, &origin, None)
+    return <uintptr_t>view.data
+
+
+def fill_random(uintptr_t start, int64_t nbytes, dtype, uint64_t seed, stream):
+    """Near-normal numbers of a float dtype, else random bits. On the host if `stream` is None."""
+    cdef DType element = parse_dtype(dtype, "fill_random")
+    if stream is None:
+        with nogil:
+            fill_host(<char*>start, nbytes, element, seed)
+    else:
+        fill_gpu(<char*>start, nbytes, element, seed, <void*><uintptr_t>stream)
+
+
+def read(uintptr_t start, int64_t nbytes, uintptr_t stream):
+    """Queue a kernel that only reads."""
+    read_through(<const char*>start, nbytes, <void*>stream)
+
+
+def launch_empty(uintptr_t stream):
+    """Queue a kernel that does nothing."""
+    launch_empty_kernel(<void*>stream)
+
+
+def host_memcpy(uintptr_t dst, uintptr_t src, int64_t nbytes):
+    """A memcpy divided among the CPU back end's threads."""
+    with nogil:
+        threaded_memcpy(<char*>dst, <const char*>src, nbytes)
+
+
+def num_threads():
+    """How many threads the CPU back end uses."""
+    return host_threads()

@@ -1,0 +1,92 @@
+"""A report as an SVG bar chart."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from html import escape
+
+from pykvcore.bench import _machine
+from pykvcore.bench._records import Result
+from pykvcore.bench._report import Report
+from pykvcore.bench._tables import figure
+
+WIDTH, MARGIN, BARS_LEFT, BARS_WIDTH = 900, 16, 190, 420
+BAR_HEIGHT, BAR_PITCH, GROUP_GAP = 11, 14, 9
+OURS, PEER, GUIDE, INK = "#1f6fb2", "#e39b3b", "#c4c9cf", "#1c2128"
+
+
+@dataclass
+class Bar:
+    length: float  # in any unit that its group shares
+    colour: str
+    label: str
+
+
+def _row_bars(result: Result) -> list[Bar]:
+    """Speeds, so that longer is better."""
+    assert result.time_us
+    label = f"{figure(result.time_us)} µs"
+    if result.speedup:
+        label += f", {result.speedup:.2f}x the peer"
+    bars = [Bar(1 / result.time_us, OURS, label)]
+    if (peer := result.best_peer) and peer.time_us:
+        bars.append(Bar(1 / peer.time_us, PEER, f"{peer.name} {figure(peer.time_us)} µs"))
+    if result.share:
+        label = f"{result.limit} limit (we reach {result.share:.0%})"
+        bars.append(Bar(1 / result.time_us / result.share, GUIDE, label))
+    return bars
+
+
+def _groups(report: Report, results: list[Result]) -> dict[str, list[Bar]]:
+    measured = [result for result in results if result.measured]
+    if report.kind == "rows":
+        return {result.name: _row_bars(result) for result in measured}
+    groups: dict[str, list[Bar]] = {}
+    for result in measured:
+        assert result.time_us
+        label = f"{result.scale}x the work: {figure(result.time_us)} µs"
+        if result.extra_bytes is not None:
+            label += f", {figure(result.extra_bytes / 2**20)} MiB extra"
+        groups.setdefault(result.name, []).append(Bar(result.time_us / result.scale, OURS, label))
+    return groups
+
+
+def _text(x: float, y: float, text: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(text)}</text>'
+
+
+def draw(report: Report) -> str:
+    caption = (
+        "Speed, each row to its own scale: longer is faster. Blue is pykvcore, orange the best peer that ran."
+        if report.kind == "rows"
+        else "Time divided by work, each row to its own scale: level or shorter bars mean linear growth or less."
+    )
+    title = _machine.headline(report.machine)
+    shapes = [_text(MARGIN, 26, title, 'font-size="15" font-weight="bold"'), _text(MARGIN, 46, caption)]
+    y = 56
+    for family, results in report.by_family().items():
+        groups = _groups(report, results)
+        if groups:
+            shapes.append(_text(MARGIN, y + 18, family, 'font-size="14" font-weight="bold"'))
+            y += 26
+        for name, bars in groups.items():
+            shapes.append(_text(BARS_LEFT - 10, y + BAR_HEIGHT - 1, name, 'text-anchor="end"'))
+            longest = max(bar.length for bar in bars)
+            for bar in bars:
+                width = max(1.0, BARS_WIDTH * bar.length / longest)
+                size = f'width="{width:.1f}" height="{BAR_HEIGHT}"'
+                shapes.append(f'<rect x="{BARS_LEFT}" y="{y}" {size} fill="{bar.colour}"/>')
+                shapes.append(_text(BARS_LEFT + width + 6, y + BAR_HEIGHT - 1, bar.label, 'font-size="11"'))
+                y += BAR_PITCH
+            y += GROUP_GAP
+    height = y + MARGIN
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
+            f'viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="{INK}" role="img">',
+            f"<title>{escape(title)}</title>",
+            '<rect width="100%" height="100%" fill="white"/>',
+            *shapes,
+            "</svg>\n",
+        ]
+    )

@@ -1,0 +1,71 @@
+"""A whole run, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pykvcore.bench._records import Family, Result, Verdict
+
+FORMAT = 1
+
+
+@dataclass
+class Report:
+    kind: str  # "rows" or "sweep"
+    machine: dict[str, Any]
+    limits: dict[str, float]
+    results: list[Result] = field(default_factory=list)
+    summaries: dict[str, list[Verdict]] = field(default_factory=dict)
+
+    def by_family(self) -> dict[str, list[Result]]:
+        groups: dict[str, list[Result]] = {}
+        for result in self.results:
+            groups.setdefault(result.family, []).append(result)
+        return groups
+
+    def summarise(self, families: Sequence[Family]) -> None:
+        """Judge the targets that span rows."""
+        groups = self.by_family()
+        for family in families:
+            timed = [result for result in groups.get(family.name, ()) if result.measured]
+            if family.summary and timed:
+                self.summaries[family.name] = list(family.summary(timed))
+
+    def verdicts(self) -> list[Verdict]:
+        groups = [result.targets for result in self.results] + list(self.summaries.values())
+        return [verdict for group in groups for verdict in group]
+
+    def growth(self, result: Result) -> float | None:
+        """In a sweep, a row's time over its time at the usual size."""
+        same_row = (
+            other for other in self.results if (other.family, other.name) == (result.family, result.name)
+        )
+        first = next((other for other in same_row if other.scale == 1 and other.measured), None)
+        return result.time_us / first.time_us if first and first.time_us and result.time_us else None
+
+    def save(self, path: Path) -> None:
+        saved = {
+            "format": FORMAT,
+            "kind": self.kind,
+            "machine": self.machine,
+            "limits": self.limits,
+            "results": [result.to_json() for result in self.results],
+            "summaries": {
+                name: [asdict(verdict) for verdict in group] for name, group in self.summaries.items()
+            },
+        }
+        # NumPy scalars reach here through notes and verdicts.
+        path.write_text(json.dumps(saved, indent=1, default=lambda scalar: scalar.item()) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Report:
+        saved = json.loads(path.read_text())
+        if saved["format"] != FORMAT:
+            raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
+        results = [Result.from_json(result) for result in saved["results"]]
+        summaries = {name: [Verdict(**one) for one in group] for name, group in saved["summaries"].items()}
+        return cls(saved["kind"], saved["machine"], saved["limits"], results, summaries)
