@@ -59,7 +59,7 @@ def draw(report: Report) -> str:
     caption = (
         "Speed, each row to its own scale: longer is faster. Blue is pykvcore, orange the best peer that ran."
         if report.kind == "rows"
-        else "Time divided by work, each row to its own scale: level or shorter bars mean linear growth or less."
+        else "Time divided by work, each row to its own scale: level bars mean linear growth."
     )
     title = _machine.headline(report.machine)
     shapes = [_text(MARGIN, 26, title, 'font-size="15" font-weight="bold"'), _text(MARGIN, 46, caption)]
@@ -82,8 +82,8 @@ def draw(report: Report) -> str:
     height = y + MARGIN
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
-            f'viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="{INK}" role="img">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" role="img" '
+            f'viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="{INK}">',
             f"<title>{escape(title)}</title>",
             '<rect width="100%" height="100%" fill="white"/>',
             *shapes,

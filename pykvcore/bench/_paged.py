@@ -151,7 +151,7 @@ def usual(trial: Trial, role: str, heads: int = HEADS) -> Paged:
 
 
 class BlockMove:
-    """Shuffled ids for copying ``count`` blocks, and a check of sampled runs; ``dsts`` share out the heads."""
+    """Shuffled ids for ``count`` blocks, and a check of sampled runs. ``dsts`` share out the heads."""
 
     def __init__(
         self, trial: Trial, src: Paged, dsts: Sequence[Paged], count: int, num_tokens: int | None = None

@@ -16,7 +16,7 @@ def share_of_limit(fraction: float) -> Target:
 
 
 def speedup(factor: float) -> Target:
-    """Be ``factor`` times as fast as the best peer. It stays open while a peer that may be faster is absent."""
+    """Be ``factor`` times as fast as the best peer. It stays open while any peer is absent."""
 
     def judge(result: Result) -> Verdict:
         goal = f"{factor:g}x the peer"

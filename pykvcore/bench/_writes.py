@@ -95,7 +95,7 @@ def _add_peers(trial: Trial, work: TokenWrite, *, compiled: bool) -> None:
 
 
 def _compare_with_vllm(trial: Trial, work: TokenWrite, scale: float) -> Verdict:
-    """Both write the row's tokens, the first of them replaced by every finite bfloat16, into zeroed caches."""
+    """Both write the row's tokens, the first replaced by every finite bfloat16, into zeroed caches."""
     goal = f"vLLM's bits at scale {scale:g}"
     try:
         trial.peers.ops("vllm_cache.so")

@@ -1,4 +1,4 @@
-"""Cache moves: 32 layers, 8 KV heads, dim 128, block size 16, bf16, 1024 blocks, unless a row says otherwise."""
+"""Cache moves: 32 layers, 8 KV heads, dim 128, block size 16, bf16, 1024 blocks, unless stated."""
 
 from functools import partial
 
