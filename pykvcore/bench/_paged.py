@@ -185,6 +185,7 @@ class BlockMove:
 
     def arrived(self) -> bool:
         """Whether the sampled runs hold the source's tokens, and other tokens and blocks are as before."""
+        saw_data = False  # a source run may be zeros, where an earlier peer failed to overwrite a reset
         for layer, part, pair in self._samples:
             expected = self.src.read(layer, part, self.src_ids[pair]).copy()
             if self.dst.cache.dtype != self.src.cache.dtype:
@@ -192,6 +193,8 @@ class BlockMove:
             if self.num_tokens is not None:
                 expected[self.num_tokens :] = 0
             got = np.concatenate([dst.read(layer, part, self.dst_ids[pair]) for dst in self.dsts], axis=1)
-            if not (expected.any() and np.array_equal(got, expected)):
+            if not np.array_equal(got, expected):
                 return False
-        return all(map(np.array_equal, self._before, (self.dst.read(*place) for place in self._bystanders)))
+            saw_data |= bool(expected.any())
+        after = [self.dst.read(*place) for place in self._bystanders]
+        return saw_data and all(map(np.array_equal, self._before, after))
