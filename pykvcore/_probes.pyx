@@ -14,10 +14,6 @@ cdef extern from "core/probes.h" nogil:
     void launch_empty_kernel "kv::cuda::launch_empty"(void*) except +raise_error
 
 
-cdef extern from "cpu/threads.h" nogil:
-    int host_threads "kv::cpu::num_threads"()
-
-
 def address(array):
     """The address of an array's first element."""
     cdef View view
@@ -50,8 +46,3 @@ def host_memcpy(uintptr_t dst, uintptr_t src, int64_t nbytes):
     """A memcpy divided among the CPU back end's threads."""
     with nogil:
         threaded_memcpy(<char*>dst, <const char*>src, nbytes)
-
-
-def num_threads():
-    """How many threads the CPU back end uses."""
-    return host_threads()

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pykvcore as kv
-from pykvcore import _probes
 from pykvcore.bench import _gpu
 
 PACKAGES = ("numpy", "cuda-bindings", "torch", "cupy-cuda13x", "jax", "ml_dtypes")
@@ -32,10 +31,10 @@ def _cpu_name() -> str:
 
 def describe(gpu: _gpu.Gpu | None) -> dict[str, Any]:
     return {
-        "pykvcore": getattr(kv, "__version__", None) or _version("pykvcore") or "(not installed)",
+        "pykvcore": kv.__version__,
         "python": platform.python_version(),
         "cpu": _cpu_name(),
-        "threads": _probes.num_threads(),
+        "threads": kv.get_num_threads(),
         "gpu": gpu.facts if gpu else None,
         "packages": {package: _version(package) for package in PACKAGES},
     }
