@@ -36,8 +36,12 @@ cdef void* torch_stream(int device) except? NULL
 # A new row-major kv.Array. `device` is an ordinal or kHost.
 cdef Array allocate(int ndim, const int64_t* shape, DType dtype, int device, bint pinned, const char* op)
 
+# Refuses a shape that no array can have.
+cdef int64_t count_bytes(int ndim, const int64_t* shape, int itemsize, const char* op) except -1
+
 cdef DType parse_dtype(object dtype, const char* op) except *
 cdef str dtype_name(DType dtype)
+cdef object numpy_dtype(DType dtype)  # None where NumPy lacks it
 cdef int dtype_bytes(DType dtype) except -1
 cdef tuple shape_of(const View* view)
 

@@ -10,7 +10,8 @@ cdef class KVCache:
     cdef bint borrowed  # every array is a GPU array of `library`, whose own lifetime rules then apply
     cdef str read_only  # why it can't be written, or None
     cdef tuple memory  # what keeps the arrays and their native tables alive
-    cdef object given_scales
+    cdef tuple order  # the names of the layout's axes in memory order, outermost first
+    cdef readonly object scales
     cdef readonly object layout
     cdef readonly object arrays
     cdef object __weakref__

@@ -27,6 +27,8 @@ cdef class Call:
     cdef Library stream_library  # whose current stream None means
     cdef bint started
     cdef bint on_torch_stream
+    cdef bint on_cupy_stream
+    cdef list temporaries  # host indices, needed only until the call returns
     cdef list owners  # held until the work is done
     cdef list torch_owners  # held unless the call runs on torch's current stream
     cdef list cupy_owners
@@ -63,10 +65,13 @@ cdef class Call:
     # After finish(): what result() gave, as the user gets it.
     cdef object publish(self, object result)
 
-    cdef int keep(self, object owner, Library library, int device) except -1
+    cdef int keep(self, object owner, Library library, bint on_gpu) except -1
     cdef object take(self, object array, const char* name, View* view, bint is_data, bint written)
+    cdef int note_indices(self, object array, const char* name, View* view, bint is_data) except -1
+    cdef object dlpack_stream(self)
+    cdef int tell_producers(self) except -1
     cdef object new_result(self, int ndim, const int64_t* shape, DType dtype, View* view)
-    cdef void* current_stream(self, int device) except? NULL
+    cdef void* stream_on(self, int device) except? NULL
 
 
 # `op` must be a string literal.

@@ -9,6 +9,9 @@ from libcpp.vector cimport vector
 # Declare a native function `except +raise_error` to have its C++ exceptions raised as Python's.
 cdef int raise_error() except -1
 
+# Drops what finished GPU work was holding. It does not wait.
+cpdef int release_finished() except -1
+
 
 cdef extern from "core/dtype.h" namespace "kv" nogil:
     ctypedef enum DType:
@@ -67,7 +70,9 @@ cdef extern from "core/cache.h" namespace "kv" nogil:
         vector[char*] arrays
         int64_t lowest_offset
         int64_t end_offset
+        int64_t address_bits
         int device
+        cbool always_pinned
         vector[float] constants
 
     cdef cppclass Part:

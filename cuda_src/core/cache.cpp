@@ -5,8 +5,8 @@
 namespace kv {
 
 bool Axis::operator==(const Axis& other) const {
-  return size == other.size && step == other.step && split == other.split &&
-         outer_step == other.outer_step && first == other.first && pace == other.pace;
+  return size == other.size && step == other.step && split == other.split && outer_step == other.outer_step &&
+         first == other.first && pace == other.pace;
 }
 
 Axis make_axis(int64_t outer_size, Step outer_step, int64_t inner_size, Step inner_step) {
@@ -51,7 +51,8 @@ PartView host_view(const Part& whole, int64_t layer) {
   if (std::any_of(part.axes, part.axes + kNumAxes, crosses_arrays)) {
     view.table = part.storage->arrays.data();
   } else {
-    view.origin = {reinterpret_cast<int64_t>(part.storage->arrays[part.origin.entries]) + part.origin.bytes, 0};
+    view.origin = {reinterpret_cast<int64_t>(part.storage->arrays[part.origin.entries]) + part.origin.bytes,
+                   0};
   }
   return view;
 }

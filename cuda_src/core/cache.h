@@ -55,9 +55,11 @@ struct Residence {
 
 // The arrays under a cache, which share shape and strides; or a cache's static scales.
 struct Storage {
-  std::vector<char*> arrays;  // the address of each one's first element
+  std::vector<char*> arrays;                  // the address of each one's first element
   int64_t lowest_offset = 0, end_offset = 0;  // the bytes that an array spans, from that address
+  int64_t address_bits = 0;                   // the addresses ORed together, for their alignment
   int device = kHost;
+  bool always_pinned = false;    // the library allocated it so, and it needs no checks
   std::vector<float> constants;  // if not empty, the one array is this, and each GPU gets its own copy
   mutable std::atomic<Residence*> residence{nullptr};
 

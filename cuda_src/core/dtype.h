@@ -6,7 +6,18 @@ namespace kv {
 
 // The types that native code interprets. Every other type has a number from kFirstOpaque up, and is only
 // ever moved.
-enum DType : int { kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kInt8, kInt32, kInt64, kFloat64, kFirstOpaque };
+enum DType : int {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kE4M3,
+  kE5M2,
+  kInt8,
+  kInt32,
+  kInt64,
+  kFloat64,
+  kFirstOpaque
+};
 
 KV_HD constexpr bool is_convertible(DType type) { return type <= kInt8; }
 KV_HD constexpr bool is_8bit(DType type) { return type >= kE4M3 && type <= kInt8; }

@@ -25,7 +25,9 @@ constexpr uint32_t kMagnitudeBits = 0x7fffffff;
 constexpr float kSmallestScale = 0x1p-126f;
 
 // The largest finite value of an 8-bit type.
-KV_HD constexpr float largest_of(DType type) { return type == kE4M3 ? 448.f : type == kE5M2 ? 57344.f : 127.f; }
+KV_HD constexpr float largest_of(DType type) {
+  return type == kE4M3 ? 448.f : type == kE5M2 ? 57344.f : 127.f;
+}
 
 // `a` where `pick` holds, else `b`. A mask, since compilers keep a `?:` over float arithmetic as a branch.
 KV_HD uint32_t choose(bool pick, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & (0u - uint32_t(pick))); }
@@ -78,14 +80,16 @@ struct Number<kFloat16> {
   using Bits = uint16_t;
   static KV_HD float decode(Bits bits) {
     uint32_t code = bits & 0x7fff;
-    uint32_t wide = choose(int32_t(code) >= 0x7c00, kInfinityBits | code << 13, SmallFloat<10, 15>::widen(code));
+    uint32_t wide =
+        choose(int32_t(code) >= 0x7c00, kInfinityBits | code << 13, SmallFloat<10, 15>::widen(code));
     return float_of(wide | uint32_t(bits & 0x8000) << 16);
   }
   static KV_HD Bits encode(float x) {
     uint32_t magnitude = bits_of(x) & kMagnitudeBits;
     int32_t code = SmallFloat<10, 15>::narrow(magnitude);
     code = code < 0x7c00 ? code : 0x7c00;
-    return Bits(choose(int32_t(magnitude) > int32_t(kInfinityBits), 0x7e00, code) | (bits_of(x) >> 16 & 0x8000));
+    return Bits(choose(int32_t(magnitude) > int32_t(kInfinityBits), 0x7e00, code) |
+                (bits_of(x) >> 16 & 0x8000));
   }
 };
 
@@ -102,7 +106,8 @@ struct Number<kE4M3> {
   using Bits = uint8_t;
   static KV_HD float decode(Bits bits) {
     uint32_t code = bits & 0x7f;
-    return float_of(choose(code == 0x7f, 0x7fc00000, SmallFloat<3, 7>::widen(code)) | uint32_t(bits & 0x80) << 24);
+    return float_of(choose(code == 0x7f, 0x7fc00000, SmallFloat<3, 7>::widen(code)) | uint32_t(bits & 0x80)
+                                                                                          << 24);
   }
   static KV_HD Bits encode(float x) { return encode_fp8<3, 7, 0x7e>(x); }
 };

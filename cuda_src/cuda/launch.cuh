@@ -30,7 +30,8 @@ void launch_kernel(const Launch& launch, void (*kernel)(Params...), const Grid& 
     }
   }
   cudaLaunchAttribute attributes[2];
-  cudaLaunchConfig_t config{grid.ctas, grid.threads, grid.shared_bytes, cudaStream_t(launch.stream), attributes, 0};
+  cudaLaunchConfig_t config{
+      grid.ctas, grid.threads, grid.shared_bytes, cudaStream_t(launch.stream), attributes, 0};
   if (grid.overlaps && device_info(launch.device).runs_sm90_code) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;

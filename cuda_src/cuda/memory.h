@@ -16,7 +16,7 @@ void discard(int device, void* address, size_t bytes);
 // Frees what was discarded: all of it, or only if much has piled up.
 void free_discarded(bool all);
 
-void pin(void* address, size_t bytes, const char* op);
+void pin(void* address, size_t bytes, bool read_only, const char* op);
 void unpin(void* address, const char* op);
 
 // Counts calls of unpin().

@@ -32,14 +32,18 @@ template <DType kType>
 __device__ __forceinline__ uint32_t encode_pair(float first, float second) {
   if constexpr (kType == kBFloat16 || kType == kFloat16) {
     uint32_t bits;
-    if constexpr (kType == kBFloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
-    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+    if constexpr (kType == kBFloat16)
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+    else
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
     return bits;
 #if __CUDA_ARCH__ >= 890
   } else if constexpr (kType == kE4M3 || kType == kE5M2) {
     uint16_t bits;
-    if constexpr (kType == kE4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(second), "f"(first));
-    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(second), "f"(first));
+    if constexpr (kType == kE4M3)
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(second), "f"(first));
+    else
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(second), "f"(first));
     return bits;
 #endif
   } else {

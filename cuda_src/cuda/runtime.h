@@ -6,6 +6,8 @@
 
 namespace kv::cuda {
 
+constexpr int kMaxDevices = 64;
+
 // 0 without a GPU or a driver.
 int device_count();
 
@@ -59,18 +61,42 @@ void refuse_capture(const Launch& launch, const char* what);
 enum class Lane { kHousekeeping, kSide };
 void* private_stream(int device, Lane lane);
 
-// Makes `waiter` wait for the work now queued on `stream`, both on the current device.
-void order_streams(void* stream, void* waiter, const char* op);
+// Makes `waiter` wait for the work now queued on `stream`.
+void order_streams(int device, void* stream, int waiter_device, void* waiter, const char* op);
+
+// The GPU that a stream belongs to; `fallback` for the default streams, which every GPU has.
+int device_of_stream(void* stream, int fallback, const char* op);
+
+// A timing-free event on the current device, taken from and given back to a shared stock.
+class Event {
+ public:
+  Event(int device, const char* op);
+  Event(Event&& other) noexcept;
+  ~Event();
+  void record(void* stream);
+  void wait() const;
+  bool wait_for(int milliseconds) const;  // whether it is done
+  void hold_back(void* stream) const;
+  bool is_done() const;  // also after a failure, since no work runs then
+
+ private:
+  int device_;
+  const char* op_;
+  void* handle_ = nullptr;
+};
 
 // Lets the current device reach the memory of `peer`, or throws ValueError.
 void enable_peer_access(int device, int peer, const char* op);
 
-void wait_for_stream(int device, void* stream, const char* op);
+void wait_for_default_stream(int device, const char* op);
 
-// Waits for every GPU that the library has used.
+// Waits for every GPU that this process uses.
 void wait_for_devices(const char* op);
 
 FaultSink fault_sink(const Launch& launch);
+
+// Records a fault in GPU indices that the host found.
+void record_fault(const Launch& launch, FaultKind kind, int64_t value);
 
 // Throws IndexError for a recorded fault, and clears it. It does not wait.
 void raise_recorded_fault();

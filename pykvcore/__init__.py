@@ -1,0 +1,66 @@
+"""The data-movement layer of LLM inference, for any library's arrays.
+
+>>> import numpy as np, pykvcore as kv
+>>> cache = kv.KVCache(np.ones((2, 2, 8, 16, 4, 64), np.float16), "layer kv block token head dim")
+>>> cold = cache.empty_like(dtype="float8_e4m3fn", scales="token", num_blocks=100)
+>>> kv.copy_blocks(cache, cold, [3, 5], [0, 1])
+"""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from pykvcore._locate import use_installed_copy as _use_installed_copy
+
+_use_installed_copy(__path__)
+
+from pykvcore._arrays import Array, asarray, empty
+from pykvcore._background import CopyStream, Transfer
+from pykvcore._cache import KVCache
+from pykvcore._copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
+from pykvcore._kvcore import CudaError
+from pykvcore._runtime import (
+    Pin,
+    check_indices,
+    cuda_available,
+    get_num_threads,
+    pin,
+    set_num_threads,
+    synchronize,
+)
+from pykvcore._tokens import read_tokens, slots, write_tokens
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "CopyStream",
+    "CudaError",
+    "KVCache",
+    "Pin",
+    "Transfer",
+    "asarray",
+    "check_indices",
+    "copy",
+    "copy_blocks",
+    "copy_tokens",
+    "cuda_available",
+    "empty",
+    "get_num_threads",
+    "pack_gqa",
+    "pin",
+    "read_tokens",
+    "reshard",
+    "reshard_tokens",
+    "set_num_threads",
+    "slots",
+    "synchronize",
+    "unpack_gqa",
+    "write_tokens",
+]
+
+
+def __getattr__(name: str) -> _Any:
+    # These two need torch, so they load on first use.
+    if name in ("distributed", "torch"):
+        return _importlib.import_module(f"pykvcore.{name}")
+    raise AttributeError(f"module 'pykvcore' has no attribute {name!r}")

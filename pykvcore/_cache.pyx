@@ -1,0 +1,292 @@
+"""KVCache: a description of existing arrays, checked once so that calls are cheap."""
+
+import numbers
+
+import numpy as np
+cimport cython
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+from libcpp cimport bool as cbool
+from libcpp.vector cimport vector
+
+from pykvcore._arrays cimport (
+    CUPY, OTHER, TORCH, Array, Origin, check_writable, device_name, dtype_bytes, dtype_name, import_array,
+    integer, numpy_dtype, parse_dtype, shape_of,
+)
+from pykvcore._kvcore cimport (
+    DType, Part, Step, Storage, View, is_8bit, kBlock, kDim, kFloat32, kHead, kHost, kLayer,
+    kMaxIndex, kStaticScales, kToken, kTokenScales, kUniformScale, make_axis, raise_error, release_finished,
+)
+
+from pykvcore import _layout
+from pykvcore._arrays import asarray, empty
+
+include "_describe.pxi"
+
+
+cdef extern from "cuda/residence.h" namespace "kv::cuda" nogil:
+    cbool is_pinned(const Storage& storage)
+
+
+cdef extern from "plan/regions.h" namespace "kv" nogil:
+    cdef struct Region:
+        uint64_t address
+        uint64_t bytes
+
+    vector[Region] list_regions(const Cache& cache, const View& ids, const char* op) except +raise_error
+
+
+cdef KVCache as_cache(object cache, const char* op, const char* name):
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"{op}: {name} must be a KVCache; got {type(cache).__name__}")
+    if (<KVCache>cache).memory is None:
+        raise ValueError(f"{op}: {name} must be an initialised KVCache")
+    return <KVCache>cache
+
+
+cdef object _selection(object index, int64_t size, const char* name):
+    """An int or a slice as a range."""
+    try:
+        if isinstance(index, bool):
+            raise TypeError
+        chosen = range(size)[index]
+    except TypeError:
+        raise TypeError(f"select: {name} must be an int or a slice of ints; got {index!r}") from None
+    except IndexError:
+        raise IndexError(f"select: {name} must be from {-size} to {size - 1}; got {index}") from None
+    except ValueError:
+        raise ValueError(f"select: {name} must have a step other than 0; got {index}") from None
+    if not isinstance(chosen, range):
+        return range(chosen, chosen + 1)
+    if not chosen:
+        raise ValueError(f"select: {name} must keep at least one of {size}; got {index}")
+    return chosen if len(chosen) > 1 else range(chosen[0], chosen[0] + 1)
+
+
+cdef class KVCache:
+    """Existing arrays, described as a cache with the axes ``layer kv block token head dim``.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> layers = [np.zeros((2, 100, 16, 8, 128), np.float16) for _ in range(4)]
+    >>> cache = kv.KVCache(layers, "layer kv block token head dim")
+    >>> cache.num_layers, cache.num_blocks, cache.block_size, cache.num_heads, cache.head_dim
+    (4, 100, 16, 8, 128)
+
+    Parameters
+    ----------
+    arrays : array, or nested lists of arrays
+        Lists count as leading axes. The arrays of a list share shape, strides, dtype and device.
+    layout : str, or a pair of str for ``[keys, values]``
+        The axes in the order you would index them. An axis left out has size 1, parentheses split one array
+        axis, and a name given twice is that axis split into outer and inner.
+    dtype : str or any library's dtype, optional
+        Reinterprets elements of the same width, such as fp8 kept as uint8.
+    scales : float, array or KVCache, optional
+        For an 8-bit cache, whose numbers mean ``stored * scale``: a float, an array that broadcasts to
+        ``[layer, kv, head]`` and is read once, or a float32 cache without ``dim`` for a scale to each token
+        and head.
+    **sizes : int
+        Those that can't be inferred, of ``num_layers``, ``num_blocks``, ``block_size``, ``num_heads``,
+        ``head_dim`` and ``value_dim``.
+
+    Attributes
+    ----------
+    layout, arrays
+        As given or allocated; a view has its parent's.
+    scales
+        None, a float, a read-only float32 array ``[layer, kv, head]``, or the cache of token scales.
+    """
+
+    def __init__(self, arrays, layout, *, dtype=None, scales=None, **sizes):
+        if self.memory is not None:
+            raise TypeError("KVCache: a cache can't be initialised twice")
+        _describe(self, arrays, layout, dtype, scales, sizes, "KVCache")
+
+    @property
+    def num_layers(self):
+        """The number of layers."""
+        return self.native.size(kLayer)
+
+    @property
+    def num_blocks(self):
+        """The number of blocks."""
+        return self.native.size(kBlock)
+
+    @property
+    def block_size(self):
+        """The tokens in a block."""
+        return self.native.size(kToken)
+
+    @property
+    def num_heads(self):
+        """The number of KV heads."""
+        return self.native.size(kHead)
+
+    @property
+    def head_dim(self):
+        """The width of a key."""
+        return self.native.size(kDim)
+
+    @property
+    def value_dim(self):
+        """The width of a value; None for a cache without values."""
+        return self.native.parts[1].axes[<int>kDim].size if self.native.num_parts == 2 else None
+
+    @property
+    def dtype(self):
+        """The name of the element type."""
+        return dtype_name(self.native.dtype)
+
+    @property
+    def device(self):
+        """``"cpu"``, ``"pinned"`` or ``"cuda:N"``."""
+        if self.native.device != kHost or self.memory is None:
+            return device_name(self.native.device)
+        for part in range(self.native.num_parts):
+            if not (self.num_blocks or self.native.parts[part].storage.always_pinned):
+                return "cpu"
+            if not is_pinned(self.native.parts[part].storage[0]):
+                return "cpu"
+        return "pinned"
+
+    def _sizes(self):
+        names = [*_layout.SIZE_NAMES.values(), *(["value_dim"] if self.native.num_parts == 2 else [])]
+        return {name: getattr(self, name) for name in names}
+
+    def __repr__(self):
+        fields = [repr(self.layout), *[f"{name}={size}" for name, size in self._sizes().items()]]
+        fields += [f"dtype={self.dtype!r}", f"device={self.device!r}"]
+        if self.scales is not None:
+            kind = "'token'" if isinstance(self.scales, KVCache) else "[layer, kv, head]"
+            fields.append(f"scales={self.scales if isinstance(self.scales, float) else kind}")
+        return f"KVCache({', '.join(fields)})"
+
+    def __reduce__(self):
+        raise TypeError("KVCache: a cache holds addresses, and can't be pickled or copied; build another")
+
+    cdef int64_t layer_index(self, object layer, const char* op) except -1:
+        cdef int64_t count = self.native.size(kLayer)
+        if layer is None:
+            if count != 1:
+                raise ValueError(f"{op}: layer is needed for a cache of {count} layers; got None")
+            return 0
+        cdef int64_t index = integer(layer, op, "layer", 1 - 2**63, 2**63 - 1)
+        if not -count <= index < count:
+            raise IndexError(f"{op}: layer must be from {-count} to {count - 1}; got {index}")
+        return index + count if index < 0 else index
+
+    def select(self, *, layers=None, heads=None):
+        """A view of some layers and heads, each an int or a slice. The axes stay, and nothing is copied.
+
+        >>> import pykvcore as kv
+        >>> cache = kv.KVCache.empty("layer block head dim", dtype="float16", num_layers=4, num_blocks=2,
+        ...                          num_heads=8, head_dim=64)
+        >>> view = cache.select(layers=-1, heads=slice(0, 4))
+        >>> view.num_layers, view.num_heads
+        (1, 4)
+        """
+        as_cache(self, "select", "self")
+        cdef KVCache view = KVCache.__new__(KVCache)
+        view.native, view.library, view.borrowed = self.native, self.library, self.borrowed
+        view.read_only, view.memory, view.order = self.read_only, self.memory, self.order
+        view.layout, view.arrays, view.scales = self.layout, self.arrays, self.scales
+        layer_range = _selection(slice(None) if layers is None else layers, self.num_layers, "layers")
+        head_range = _selection(slice(None) if heads is None else heads, self.num_heads, "heads")
+        view.native.select(kLayer, layer_range.start, layer_range.step, len(layer_range))
+        view.native.select(kHead, head_range.start, head_range.step, len(head_range))
+        if isinstance(self.scales, KVCache):
+            view.scales = self.scales.select(layers=layers, heads=heads)
+        elif isinstance(self.scales, np.ndarray):
+            view.scales = self.scales[layer_range.start::layer_range.step, :, head_range.start::head_range.step]
+            view.scales = view.scales[:len(layer_range), :, :len(head_range)]
+        return view
+
+    def regions(self, block_ids):
+        """The memory of some blocks, as a uint64 array ``[n, 2]`` of (address, bytes), for RDMA or NIXL.
+
+        >>> import pykvcore as kv
+        >>> cache = kv.KVCache.empty("layer block dim", dtype="uint8", num_layers=2, num_blocks=9, head_dim=512)
+        >>> cache.regions([3, 4])[:, 1].tolist()
+        [512, 512, 512, 512]
+
+        Blocks come in the order of ``block_ids``, each in memory order with its token scales, and runs never
+        merge across blocks or arrays. So the regions of two caches of one memory order pair up.
+        """
+        cdef View ids
+        cdef Origin origin
+        cdef vector[Region] found
+        as_cache(self, "regions", "self")
+        from pykvcore._copy import host_indices
+
+        _owner = import_array(host_indices(block_ids, "regions"), "regions", "block_ids", &ids, &origin, None)
+        with nogil:
+            found = list_regions(self.native, ids, "regions")
+        regions = np.empty((found.size(), 2), np.uint64)
+        _owner = import_array(regions, "regions", "the result", &ids, &origin, None)
+        if found.size():
+            memcpy(ids.data, found.data(), found.size() * sizeof(Region))
+        return regions
+
+    @staticmethod
+    def empty(layout, *, dtype, device="cpu", scales=None, **sizes):
+        """Allocate an uninitialised cache as one row-major `Array`, or one each for a pair of layouts.
+
+        >>> import pykvcore as kv
+        >>> cache = kv.KVCache.empty("block layer kv token head dim", dtype="float8_e4m3fn", scales="token",
+        ...                          num_blocks=10, num_layers=2, block_size=16, num_heads=8, head_dim=128)
+        >>> cache.arrays.shape, cache.scales.arrays.shape
+        ((10, 2, 2, 16, 8, 128), (10, 2, 2, 16, 8))
+
+        The layout names each axis once, and ``sizes`` gives each but ``kv``. ``scales="token"`` allocates a
+        scale for each token and head. ``device`` is as for `empty`.
+        """
+        return _allocate(layout, dtype, device, scales, sizes, "KVCache.empty")
+
+    def empty_like(self, *, layout=None, dtype=None, device=None, scales=None, **sizes):
+        """Allocate an uninitialised cache like this one, but for what is given.
+
+        >>> import numpy as np, pykvcore as kv
+        >>> cache = kv.KVCache(np.zeros((4, 2, 9, 16, 8, 64), np.float16), "layer kv block token head dim")
+        >>> cache.empty_like(num_blocks=1000).layout
+        'block layer kv token head dim'
+
+        The memory order is kept, with ``block`` moved outermost so that a block is one run. Split axes are
+        joined, and unequal widths get one array each. Scales are kept unless the dtype changes. Results read
+        from the new cache come in this one's library.
+        """
+        as_cache(self, "empty_like", "self")
+        sizes = _checked_sizes(sizes, "empty_like")
+        merged = self._sizes() | sizes
+        if "value_dim" not in sizes and self.value_dim == self.head_dim:
+            merged["value_dim"] = merged["head_dim"]
+        if layout is None:
+            layout = _layout.block_major(self.order, merged)
+        if dtype is None:
+            dtype = self.dtype
+        if scales is None and parse_dtype(dtype, "empty_like") == self.native.dtype:
+            scales = "token" if isinstance(self.scales, KVCache) else self.scales
+            if isinstance(scales, np.ndarray):
+                scales = _without_repeats(scales)
+        cdef KVCache cache = _allocate(
+            layout, dtype, self.device if device is None else device, scales, merged, "empty_like"
+        )
+        cache.library = self.library
+        return cache
+
+
+cdef KVCache _allocate(object layout, object dtype, object device, object scales, dict sizes, const char* op):
+    sizes = _checked_sizes(sizes, op)
+    layouts = _layout.parse_all(layout, op.decode())
+    shapes = _layout.shapes_for(layouts, sizes, op.decode())
+    _check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
+    _check_scalable(parse_dtype(dtype, op), scales, op)
+    arrays = [empty(shape, dtype, device=device) for shape in shapes]
+    if isinstance(scales, str) and scales == "token":
+        names = [name for name in _layout.flatten(layouts[0]) if name != "dim"]
+        if len(layouts) == 2:
+            names.insert(1 if names[:1] == ["block"] else 0, "kv")
+        counts = {name: size for name, size in sizes.items() if name not in ("head_dim", "value_dim")}
+        scales = _allocate(" ".join(names or ["block"]), "float32", device, None, {"num_blocks": 1} | counts, op)
+    cdef KVCache cache = KVCache.__new__(KVCache)
+    _describe(cache, arrays if len(layouts) == 2 else arrays[0], layout, None, scales, sizes, op, device == "pinned")
+    return cache

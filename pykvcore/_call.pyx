@@ -1,0 +1,361 @@
+"""The life of one operation: its arrays, its stream, its results, and what must outlast it."""
+
+import contextlib
+import sys
+
+import numpy as np
+cimport cython
+from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
+from cpython.ref cimport Py_INCREF
+from libcpp cimport bool as cbool
+
+from pykvcore._arrays cimport (
+    CUPY, JAX, NUMPY, OTHER, TORCH, Array, Origin, allocate, check_writable, count_bytes, device_name, dtype_bytes,
+    dtype_name, import_array, numpy_dtype, shape_of, torch_stream,
+)
+from pykvcore._kvcore cimport kHost, kInt32, kInt64, kMaxIndex, raise_error, release_finished
+
+
+cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+    cbool is_capturing(const Launch& launch) except +raise_error
+
+
+cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
+    void* pool_scratch "kv::cuda::scratch"(Launch& launch, size_t bytes) except +raise_error
+
+
+cdef extern from "cuda/pending.h" namespace "kv::cuda" nogil:
+    cbool finish_launch "kv::cuda::finish"(Launch& launch, void* owner) except +raise_error
+
+
+cdef dict _modules = sys.modules
+
+
+cdef void* stream_handle(object stream, const char* op) except? NULL:
+    handle = stream
+    if type(stream) is not int:
+        protocol = getattr(stream, "__cuda_stream__", None)
+        if protocol is not None:
+            described = protocol() if callable(protocol) else protocol
+            handle = described[1] if isinstance(described, tuple) and len(described) == 2 else None
+        if isinstance(handle, bool) or not isinstance(handle, (int, np.integer)):
+            raise TypeError(f"{op}: stream must have __cuda_stream__ or be an integer handle; got {stream!r}")
+    # The default streams are 0, 1 and 2; any other handle is an address.
+    if not (0 <= handle <= 2 or 4096 <= handle < 2**63):
+        raise ValueError(f"{op}: stream must be a CUDA stream's handle; got {handle}")
+    return NULL if handle == 1 else <void*><size_t>handle
+
+
+cdef void* _cupy_stream(int device) except? NULL:
+    return <void*><size_t>_modules["cupy"].cuda.get_current_stream(device).ptr
+
+
+cdef bint _torch_has_started() except -1:
+    cuda = getattr(_modules.get("torch"), "cuda", None)
+    return hasattr(cuda, "is_initialized") and cuda.is_initialized()
+
+
+class _Stream:
+    def __init__(self, handle):
+        self.handle = handle
+
+    def __cuda_stream__(self):
+        return 0, self.handle
+
+
+cdef object _listed_indices(object entries, const char* op, const char* name, View* view):
+    """A list, tuple or range as int64 in a new buffer, which is returned."""
+    cdef Origin origin
+    cdef int64_t* values
+    cdef Py_ssize_t index
+    try:
+        if type(entries) is range:
+            if len(entries[:kMaxIndex + 1]) > kMaxIndex:
+                raise ValueError(f"{op}: {name} may hold at most {kMaxIndex} entries; got {entries}")
+            array = np.arange(len(entries), dtype=np.int64) * entries.step + entries.start
+            if entries and array[-1] != <object>entries[-1]:
+                raise OverflowError
+            return import_array(array, op, name, view, &origin, None)
+        entries = tuple(entries)
+        buffer = PyBytes_FromStringAndSize(NULL, 8 * len(entries))
+        values = <int64_t*>PyBytes_AsString(buffer)
+        for index, entry in enumerate(<tuple>entries):
+            if type(entry) is not int:
+                return import_array(_nested_indices(entries, op, name), op, name, view, &origin, None)
+            values[index] = entry
+    except OverflowError:
+        raise IndexError(f"{op}: {name} must hold indices that fit in 64 bits; got a larger one") from None
+    view.data, view.device, view.dtype, view.itemsize, view.ndim = <char*>values, kHost, kInt64, 8, 1
+    view.shape[0] = len(entries)
+    view.make_contiguous()
+    return buffer
+
+
+cdef object _nested_indices(object entries, const char* op, const char* name):
+    try:
+        array = np.array(entries, dtype=object)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{op}: {name} must be a regular nest of integers: {error}") from None
+    flat = array.reshape(-1)
+    for entry in flat:
+        if isinstance(entry, (list, tuple, range)):
+            raise ValueError(f"{op}: {name} must have rows of one length; got a ragged list")
+        if isinstance(entry, (bool, np.bool_)) or not hasattr(entry, "__index__"):
+            raise TypeError(f"{op}: {name} must hold integers; got {type(entry).__name__} {entry!r}")
+    return np.array([entry.__index__() for entry in flat], dtype=np.int64).reshape(array.shape)
+
+
+cdef Call begin(const char* op, object stream):
+    cdef Call call = Call.__new__(Call)
+    call.launch.op = op
+    if stream is not None:
+        call.stream = stream
+        call.launch.stream = stream_handle(stream, op)
+    return call
+
+
+@cython.no_gc
+cdef class Call:
+    cdef int keep(self, object owner, Library library, bint on_gpu) except -1:
+        if on_gpu and library == TORCH:
+            if self.torch_owners is None:
+                self.torch_owners = []
+            self.torch_owners.append(owner)
+        elif on_gpu and library == CUPY:
+            if self.cupy_owners is None:
+                self.cupy_owners = []
+            self.cupy_owners.append(owner)
+        else:
+            if self.owners is None:
+                self.owners = []
+            self.owners.append(owner)
+        if on_gpu and self.stream_library == OTHER and library in (TORCH, CUPY):
+            self.stream_library = library
+        return 0
+
+    cdef object dlpack_stream(self):
+        """The call's stream as DLPack spells it, or -1 (no ordering) while that isn't known yet."""
+        if not self.started or self.launch.device == kHost or is_capturing(self.launch):
+            return -1
+        return <size_t>self.launch.stream or 1
+
+    cdef int tell_producers(self) except -1:
+        """Has each array of a library without a current stream made ready on the call's."""
+        cdef View view
+        cdef Origin origin
+        stream = self.dlpack_stream()
+        if stream != -1:
+            for array in self.foreign:
+                self.keep(import_array(array, self.launch.op, "an array", &view, &origin, stream), OTHER, True)
+        self.foreign = None
+        return 0
+
+    cdef object take(self, object array, const char* name, View* view, bint is_data, bint written):
+        cdef Origin origin
+        owner = import_array(array, self.launch.op, name, view, &origin, -1)
+        if written:
+            check_writable(array, view, origin, self.launch.op, name)
+        if is_data and not self.has_library:
+            self.library, self.has_library = origin.library, True
+        if view.device == kHost and not is_data:
+            self.temporaries = [owner, self.temporaries]
+            return owner
+        self.keep(owner, origin.library, view.device != kHost)
+        if view.device != kHost and origin.library in (OTHER, JAX) and type(array) is not Array:
+            self.foreign = [*(self.foreign or ()), array]
+            if self.started:
+                self.tell_producers()
+        return owner
+
+    cdef int read(self, object array, const char* name, View* view) except -1:
+        self.take(array, name, view, True, False)
+        return 0
+
+    cdef int write(self, object array, const char* name, View* view) except -1:
+        self.take(array, name, view, True, True)
+        return 0
+
+    cdef int note_indices(self, object array, const char* name, View* view, bint is_data) except -1:
+        if isinstance(array, (list, tuple, range)):
+            self.temporaries = [_listed_indices(array, self.launch.op, name, view), self.temporaries]
+            if is_data and not self.has_library:
+                self.library, self.has_library = OTHER, True
+            return 0
+        self.take(array, name, view, is_data, False)
+        if view.dtype != kInt32 and view.dtype != kInt64:
+            raise TypeError(f"{self.launch.op}: {name} must be int32 or int64; got {dtype_name(view.dtype)}")
+        cdef int64_t bits = <int64_t>view.data
+        for axis in range(view.ndim):
+            bits |= view.strides[axis]
+        if view.device != kHost and bits & (view.itemsize - 1):
+            raise ValueError(f"{self.launch.op}: {name} on the GPU must be aligned to its {view.itemsize} bytes")
+        return 0
+
+    cdef int indices(self, object array, const char* name, View* view) except -1:
+        return self.note_indices(array, name, view, False)
+
+    cdef int indices_as_data(self, object array, const char* name, View* view) except -1:
+        return self.note_indices(array, name, view, True)
+
+    cdef int read_cache(self, KVCache cache) except -1:
+        cdef bint on_gpu = cache.native.device != kHost
+        if not self.has_library:
+            self.library, self.has_library = cache.library, True
+        if on_gpu and self.stream_library == OTHER and cache.library in (TORCH, CUPY):
+            self.stream_library = cache.library
+        return self.keep(cache.memory, cache.library if cache.borrowed else OTHER, on_gpu)
+
+    cdef int write_cache(self, KVCache cache, const char* name) except -1:
+        if cache.read_only is not None:
+            raise ValueError(f"{self.launch.op}: {name} must be writable; got {cache.read_only}")
+        return self.read_cache(cache)
+
+    cdef void* stream_on(self, int device) except? NULL:
+        """What stream=None means on a GPU."""
+        if self.stream_library == CUPY:
+            return _cupy_stream(device)
+        return torch_stream(device) if self.stream_library == TORCH or _torch_has_started() else NULL
+
+    cdef int start(self, int device) except -1:
+        self.launch.device, self.started = device, True
+        if device == kHost:
+            return 0
+        if self.stream is None:
+            self.launch.stream = self.stream_on(device)
+        if self.stream is None and self.stream_library == TORCH:
+            self.on_torch_stream = True
+        elif self.torch_owners is not None or self.library == TORCH:
+            self.on_torch_stream = self.launch.stream == torch_stream(device)
+        if self.cupy_owners is not None or self.library == CUPY:
+            self.on_cupy_stream = self.launch.stream == _cupy_stream(device)
+        if self.foreign is not None:
+            self.tell_producers()
+        return 0
+
+    cdef int same_device(self, const View* view, const char* name) except -1:
+        if view.device != self.launch.device:
+            raise ValueError(
+                f"{self.launch.op}: {name} must be on {device_name(self.launch.device)}, with the other arrays; "
+                f"got {device_name(view.device)}"
+            )
+        return 0
+
+    cdef int reachable(self, const View* view, const char* name) except -1:
+        if view.device != kHost and view.device != self.launch.device:
+            raise ValueError(
+                f"{self.launch.op}: {name} must be on the host or with the data, on "
+                f"{device_name(self.launch.device)}; got {device_name(view.device)}"
+            )
+        return 0
+
+    cdef object result(
+        self, object out, const char* name, int ndim, const int64_t* shape, DType dtype, View* view
+    ):
+        if out is None:
+            return self.new_result(ndim, shape, dtype, view)
+        self.write(out, name, view)
+        self.same_device(view, name)
+        cdef bint fits = view.ndim == ndim
+        for axis in range(ndim):
+            fits = fits and view.shape[axis] == shape[axis]
+        if not fits:
+            wanted = tuple([shape[axis] for axis in range(ndim)])
+            raise ValueError(f"{self.launch.op}: {name} must have shape {wanted}; got {shape_of(view)}")
+        if view.dtype != dtype:
+            raise TypeError(f"{self.launch.op}: {name} must be {dtype_name(dtype)}; got {dtype_name(view.dtype)}")
+        return out
+
+    cdef object new_result(self, int ndim, const int64_t* shape, DType dtype, View* view):
+        cdef int device = self.launch.device
+        count_bytes(ndim, shape, dtype_bytes(dtype), self.launch.op)
+        sizes = tuple([shape[axis] for axis in range(ndim)])
+        array = None
+        if self.library == TORCH:
+            array = _torch_result(self, sizes, dtype)
+        elif self.library == CUPY and device != kHost:
+            array = _cupy_result(self, sizes, dtype)
+        elif self.library in (NUMPY, CUPY) and device == kHost and numpy_dtype(dtype) is not None:
+            array = np.empty(sizes, numpy_dtype(dtype))
+        if array is None:
+            array = allocate(ndim, shape, dtype, device, False, self.launch.op)
+            if self.library == JAX:
+                self.fresh = [*(self.fresh or ()), array]
+        self.take(array, "the result", view, True, False)
+        return array
+
+    cdef void* scratch(self, size_t size_bytes) except? NULL:
+        cdef View view
+        if not self.on_torch_stream:
+            return pool_scratch(self.launch, size_bytes)
+        words = _torch_result(self, (size_bytes // 4 + 1,), kInt32)
+        self.take(words, "scratch memory", &view, False, False)
+        return view.data
+
+    cdef int finish(self) except -1:
+        if self.launch.device == kHost:
+            return 0
+        held = self.owners
+        if self.torch_owners is not None and not self.on_torch_stream:
+            held = [held, self.torch_owners]
+        if self.cupy_owners is not None and not self.on_cupy_stream:
+            held = [held, self.cupy_owners]
+        release_finished()
+        # The GIL is held, so nobody can collect the reference before it has been counted.
+        if finish_launch(self.launch, NULL if held is None else <void*>held):
+            Py_INCREF(held)
+        return 0
+
+    cdef object publish(self, object result):
+        if self.fresh is None or not any([result is array for array in self.fresh]):
+            return result
+        import jax.dlpack
+
+        return jax.dlpack.from_dlpack(result)
+
+
+cdef object _torch_result(Call call, tuple sizes, DType dtype):
+    """None if torch lacks the type. A GPU tensor belongs to the call's stream in torch's allocator."""
+    torch = _modules["torch"]
+    cdef int device = call.launch.device
+    kind = getattr(torch, dtype_name(dtype), None)
+    if kind is None:
+        return None
+    try:
+        if device == kHost:
+            return torch.empty(sizes, dtype=kind, device="cpu")
+        if not torch.version.cuda:
+            return None
+        if call.on_torch_stream:
+            return torch.empty(sizes, dtype=kind, device=device)
+        handle = <size_t>call.launch.stream
+        stream = torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+        with torch.cuda.stream(stream):
+            return torch.empty(sizes, dtype=kind, device=device)
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise MemoryError(f"{call.launch.op}: allocating a result of shape {sizes} failed") from error
+        raise
+
+
+cdef object _cupy_result(Call call, tuple sizes, DType dtype):
+    """None if CuPy can't hold or export the type."""
+    cupy = _modules["cupy"]
+    kind = numpy_dtype(dtype)
+    if kind is None:
+        return None
+    handle = <size_t>call.launch.stream
+    with cupy.cuda.Device(call.launch.device):
+        if call.on_cupy_stream:
+            stream = contextlib.nullcontext()
+        elif hasattr(cupy.cuda.Stream, "from_external"):
+            stream = cupy.cuda.Stream.from_external(_Stream(handle))
+        else:
+            stream = cupy.cuda.ExternalStream(handle)
+        with stream:
+            try:
+                array = cupy.empty(sizes, kind)
+                if kind.isbuiltin != 1:
+                    array.__dlpack__(stream=-1)
+            except (TypeError, ValueError, BufferError):
+                return None
+    return array

@@ -1,0 +1,118 @@
+# The table of element types, and the arguments that name a type, a device or a number.
+
+import numpy as np
+from cpython.number cimport PyNumber_Index
+
+from pykvcore._kvcore cimport kHost
+
+
+# Name -> DLPack's (code, bits, lanes). The order is that of DType in core/dtype.h.
+cdef dict _KNOWN = {
+    "float32": (2, 32, 1), "float16": (2, 16, 1), "bfloat16": (4, 16, 1), "float8_e4m3fn": (10, 8, 1),
+    "float8_e5m2": (12, 8, 1), "int8": (0, 8, 1), "int32": (0, 32, 1), "int64": (0, 64, 1),
+    "float64": (2, 64, 1), "int16": (0, 16, 1), "uint8": (1, 8, 1), "uint16": (1, 16, 1),
+    "uint32": (1, 32, 1), "uint64": (1, 64, 1), "bool": (6, 8, 1), "complex32": (5, 32, 1),
+    "complex64": (5, 64, 1), "complex128": (5, 128, 1), "float8_e3m4": (7, 8, 1), "float8_e4m3": (8, 8, 1),
+    "float8_e4m3b11fnuz": (9, 8, 1), "float8_e4m3fnuz": (11, 8, 1), "float8_e5m2fnuz": (13, 8, 1),
+    "float8_e8m0fnu": (14, 8, 1), "float4_e2m1fn_x2": (17, 4, 2),
+}
+
+# By number. NumPy's other types (records, strings, other byte orders) are appended as they are met.
+cdef list _names = list(_KNOWN)
+cdef list _dlpack_types = list(_KNOWN.values())
+cdef list _sizes = [bits * lanes // 8 for _, bits, lanes in _dlpack_types]
+cdef dict _numpy_dtypes = {}
+
+cdef dict _by_name = dict(zip(_names, range(len(_names))))
+cdef dict _by_numpy = {}
+
+# By DLPack code and log2 of the bytes, for one lane: the number plus one.
+cdef int _by_dlpack[18][5]
+for _number, (_code, _bits, _lanes) in enumerate(_dlpack_types):
+    if _lanes == 1:
+        _by_dlpack[_code][_bits.bit_length() - 4] = _number + 1
+
+
+cdef str dtype_name(DType dtype):
+    return _names[dtype]
+
+
+cdef int dtype_bytes(DType dtype) except -1:
+    return _sizes[dtype]
+
+
+cdef object numpy_dtype(DType dtype):
+    if dtype not in _numpy_dtypes:
+        name = _names[dtype]
+        if name.startswith(("bfloat", "float8", "float4", "complex32")):
+            try:
+                import ml_dtypes
+            except ImportError:
+                return None
+            if not hasattr(ml_dtypes, name):
+                return None
+            name = getattr(ml_dtypes, name)
+        _numpy_dtypes[dtype] = np.dtype(name)
+    return _numpy_dtypes[dtype]
+
+
+cdef int _from_numpy(object dtype) except -2:
+    """The type's number, or -1 if its bytes can't be moved."""
+    number = _by_numpy.get(dtype)
+    if number is not None:
+        return number
+    if dtype.hasobject or dtype.itemsize == 0:
+        return -1
+    name = dtype.name if dtype.isnative and dtype.names is None and dtype.kind not in "SU" else str(dtype)
+    if name not in _by_name:
+        _numpy_dtypes[len(_names)] = dtype
+        _by_name[name] = len(_names)
+        _names.append(name)
+        _dlpack_types.append(None)
+        _sizes.append(dtype.itemsize)
+    _by_numpy[dtype] = _by_name[name]
+    return _by_name[name]
+
+
+cdef int _from_dlpack(int code, int bits, int lanes) except -2:
+    """The type's number, or -1 if it is unknown."""
+    cdef int size
+    if lanes == 1 and code < 18:
+        for size in range(5):
+            if bits == 8 << size:
+                return _by_dlpack[code][size] - 1
+    return _dlpack_types.index((code, bits, lanes)) if (code, bits, lanes) in _dlpack_types else -1
+
+
+cdef DType parse_dtype(object dtype, const char* op) except *:
+    number = _by_name.get((dtype if isinstance(dtype, str) else str(dtype)).removeprefix("torch."))
+    if number is None and dtype is not None:
+        try:
+            as_numpy = np.dtype(dtype)
+        except (TypeError, ValueError, SyntaxError):
+            pass
+        else:
+            number = _from_numpy(as_numpy) if as_numpy.subdtype is None else None
+    if number is None or number < 0:
+        raise TypeError(
+            f"{op}: dtype must be a name such as 'bfloat16' or 'float8_e4m3fn', or a library's dtype; "
+            f"got {dtype!r}"
+        )
+    return <DType><int>number
+
+
+cdef str device_name(int device):
+    return "cpu" if device == kHost else f"cuda:{device}"
+
+
+cdef int64_t integer(object value, const char* op, const char* name, int64_t low, int64_t high) except? -1:
+    if type(value) is not int:
+        try:
+            if isinstance(value, (bool, np.bool_)):
+                raise TypeError
+            value = PyNumber_Index(value)
+        except TypeError:
+            raise TypeError(f"{op}: {name} must be an integer; got {value!r}") from None
+    if not low <= value <= high:
+        raise ValueError(f"{op}: {name} must be from {low} to {high}; got {value}")
+    return value

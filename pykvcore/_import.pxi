@@ -1,0 +1,271 @@
+# From any library's array to a View.
+
+import sys
+
+import numpy as np
+cimport cython
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
+
+from pykvcore cimport _dlpack as dl
+from pykvcore._kvcore cimport kFloat32, kFloat64, kHost, kMaxDims
+
+
+cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+    const int kMaxDevices
+
+
+# No address space is larger, and sums of a few such spans can't overflow.
+cdef double MAX_SPAN_BYTES = 2.0 ** 56
+
+cdef dict _LIBRARIES = {"numpy": NUMPY, "torch": TORCH, "cupy": CUPY, "jax": JAX, "jaxlib": JAX}
+cdef dict _library_of_type = {}
+cdef const dl.DLPackExchangeAPI* _torch_api = NULL
+
+
+@cython.final
+@cython.internal
+cdef class _Lease:
+    """A buffer or a DLPack tensor, given back to its producer when this is dropped."""
+
+    cdef Py_buffer buffer
+    cdef bint has_buffer
+    cdef dl.DLManagedTensor* legacy
+    cdef dl.DLManagedTensorVersioned* versioned
+
+    def __dealloc__(self):
+        if self.has_buffer:
+            PyBuffer_Release(&self.buffer)
+        if self.legacy and self.legacy.deleter:
+            self.legacy.deleter(self.legacy)
+        if self.versioned and self.versioned.deleter:
+            self.versioned.deleter(self.versioned)
+
+
+cdef int _find_torch_api() except -1:
+    global _torch_api
+    capsule = getattr(sys.modules["torch"].Tensor, "__dlpack_c_exchange_api__", None)
+    cdef const dl.DLPackExchangeAPI* api = NULL
+    if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+        api = <dl.DLPackExchangeAPI*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+    while api and api.version.major != dl.MAJOR_VERSION:
+        api = api.prev_api
+    if api and api.dltensor_from_py_object_no_sync:
+        _torch_api = api
+    return 0
+
+
+cdef int _library_of(object kind) except -1:
+    library = _library_of_type.get(kind)
+    if library is None:
+        roots = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
+        library = next(iter([_LIBRARIES[root] for root in roots if root in _LIBRARIES]), OTHER)
+        if library == TORCH and not issubclass(kind, sys.modules["torch"].Tensor):
+            library = OTHER
+        if library == NUMPY and not issubclass(kind, np.ndarray):
+            library = OTHER
+        if library == TORCH:
+            _find_torch_api()
+        if library != OTHER:
+            _library_of_type[kind] = library
+    return library
+
+
+cdef void* torch_stream(int device) except? NULL:
+    cdef void* stream = NULL
+    if not _torch_api:
+        _find_torch_api()
+    if _torch_api:
+        _torch_api.current_work_stream(dl.DEVICE_CUDA, device, &stream)
+        return stream
+    return <void*><size_t>sys.modules["torch"].cuda.current_stream(device).cuda_stream
+
+
+cdef int64_t count_bytes(int ndim, const int64_t* shape, int itemsize, const char* op) except -1:
+    cdef double most = itemsize
+    cdef int64_t count = itemsize
+    for axis in range(ndim):
+        most *= max(shape[axis], 1)
+        count *= shape[axis]
+    if most > MAX_SPAN_BYTES:
+        raise MemoryError(f"{op}: an array may hold at most 2**56 bytes; got a shape of {most:.3g}")
+    return count
+
+
+cdef int _check_axes(int ndim, const char* op, const char* name) except -1:
+    if not 0 <= ndim <= kMaxDims:
+        raise ValueError(f"{op}: {name} may have at most {kMaxDims} axes; got {ndim}")
+    return 0
+
+
+cdef int _set_strides(
+    View* view, const int64_t* strides, int64_t unit_bytes, const char* op, const char* name
+) except -1:
+    """Checks the shape that `view` has been given, and completes it."""
+    cdef double count = view.itemsize, span = 0
+    cdef bint empty = False
+    for axis in range(view.ndim):
+        if view.shape[axis] < 0:
+            raise ValueError(f"{op}: {name} must have no negative size; got shape {shape_of(view)}")
+        empty |= view.shape[axis] == 0
+        count *= max(view.shape[axis], 1)
+        if strides and view.shape[axis] > 1:
+            span += abs(<double>strides[axis]) * unit_bytes * (view.shape[axis] - 1)
+    if count > MAX_SPAN_BYTES or span > MAX_SPAN_BYTES:
+        raise ValueError(
+            f"{op}: {name} may span at most 2**56 bytes; got shape {shape_of(view)} over "
+            f"{max(count, span):.3g}"
+        )
+    if not view.data and not empty:
+        raise ValueError(f"{op}: {name} must have memory; got a null data pointer, as from a fake tensor")
+    if not strides:
+        view.make_contiguous()
+        return 0
+    for axis in range(view.ndim):
+        view.strides[axis] = strides[axis] * unit_bytes if view.shape[axis] > 1 else 0
+    return 0
+
+
+cdef int _read_tensor(const dl.DLTensor* tensor, View* view, const char* op, const char* name) except -1:
+    kind, ordinal = tensor.device.device_type, tensor.device.device_id
+    if kind == dl.DEVICE_CPU or kind == dl.DEVICE_CUDA_HOST:
+        view.device = kHost
+    elif (kind == dl.DEVICE_CUDA or kind == dl.DEVICE_CUDA_MANAGED) and 0 <= ordinal < kMaxDevices:
+        view.device = ordinal
+    else:
+        raise ValueError(f"{op}: {name} must be on the host or a CUDA GPU; got DLPack device {(kind, ordinal)}")
+    number = _from_dlpack(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes)
+    if number < 0:
+        raise TypeError(
+            f"{op}: {name} must have a known dtype of whole bytes; got DLPack code {tensor.dtype.code} with "
+            f"{tensor.dtype.bits} bits and {tensor.dtype.lanes} lanes"
+        )
+    _check_axes(tensor.ndim, op, name)
+    if (tensor.ndim and not tensor.shape) or tensor.byte_offset > MAX_SPAN_BYTES:
+        raise ValueError(f"{op}: {name} must be a valid DLPack tensor; got no shape or a wild byte offset")
+    view.dtype = <DType>number
+    view.itemsize = tensor.dtype.bits * tensor.dtype.lanes // 8
+    view.data = <char*>(<size_t>tensor.data + tensor.byte_offset) if tensor.data else NULL
+    view.ndim = tensor.ndim
+    for axis in range(view.ndim):
+        view.shape[axis] = tensor.shape[axis]
+    return _set_strides(view, tensor.strides, view.itemsize, op, name)
+
+
+cdef object _import_numpy(object array, const char* op, const char* name, View* view, Origin* origin):
+    number = _from_numpy(array.dtype)
+    if number < 0:
+        raise TypeError(f"{op}: {name} must hold plain data; got dtype {array.dtype}")
+    cdef _Lease lease = _Lease.__new__(_Lease)
+    # Without a format, since NumPy has none for the types of ml_dtypes.
+    PyObject_GetBuffer(array, &lease.buffer, PyBUF_STRIDES)
+    lease.has_buffer = True
+    _check_axes(lease.buffer.ndim, op, name)
+    view.data, view.device, view.ndim = <char*>lease.buffer.buf, kHost, lease.buffer.ndim
+    view.dtype, view.itemsize = <DType>number, lease.buffer.itemsize
+    for axis in range(view.ndim):
+        view.shape[axis] = lease.buffer.shape[axis]
+    _set_strides(view, <const int64_t*>lease.buffer.strides, 1, op, name)
+    origin.writable = not lease.buffer.readonly
+    return lease
+
+
+cdef object _import_dlpack(
+    object array, const char* op, const char* name, View* view, Origin* origin, object stream
+):
+    options = {}
+    try:
+        if array.__dlpack_device__()[0] in (dl.DEVICE_CUDA, dl.DEVICE_CUDA_MANAGED):
+            # torch and CuPy arrays are ready on their current streams, and JAX can't be told not to wait.
+            options["stream"] = (
+                -1 if origin.library in (TORCH, CUPY) else None if origin.library == JAX and stream == -1 else stream
+            )
+        try:
+            capsule = array.__dlpack__(max_version=(dl.MAJOR_VERSION, dl.MINOR_VERSION), **options)
+        except TypeError:
+            capsule = array.__dlpack__(**options)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise TypeError(
+            f"{op}: {name} must be exportable through DLPack; got a {type(array).__name__} that fails: {error}"
+        ) from error
+
+    cdef _Lease lease = _Lease.__new__(_Lease)
+    origin.writable = origin.library != JAX
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        lease.versioned = <dl.DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        PyCapsule_SetName(capsule, "used_dltensor_versioned")
+        if lease.versioned.version.major != dl.MAJOR_VERSION:
+            raise ValueError(f"{op}: {name} must use DLPack version 1; got {lease.versioned.version.major}")
+        # Writing to a copy would be lost.
+        if lease.versioned.flags & (dl.FLAG_READ_ONLY | dl.FLAG_IS_COPIED):
+            origin.writable = False
+        _read_tensor(&lease.versioned.dl_tensor, view, op, name)
+    elif PyCapsule_IsValid(capsule, "dltensor"):
+        lease.legacy = <dl.DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor")
+        PyCapsule_SetName(capsule, "used_dltensor")
+        _read_tensor(&lease.legacy.dl_tensor, view, op, name)
+    else:
+        raise TypeError(f"{op}: {name} must export an unused DLPack capsule; got {capsule!r}")
+    return lease
+
+
+cdef object _import_torch(object tensor, const char* op, const char* name, View* view, Origin* origin):
+    cdef dl.DLTensor described
+    if not _torch_api:
+        return _import_dlpack(tensor.detach(), op, name, view, origin, None)
+    try:
+        _torch_api.dltensor_from_py_object_no_sync(<void*>tensor, &described)
+    except (RuntimeError, BufferError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise TypeError(f"{op}: {name} must be a strided tensor with memory; torch says: {reason}") from None
+    _read_tensor(&described, view, op, name)
+    # These flags change a tensor's values but not its bytes.
+    if (described.dtype.code == 5 and tensor.is_conj()) or (view.dtype in (kFloat32, kFloat64) and tensor.is_neg()):
+        raise ValueError(f"{op}: {name} must not be a lazy conjugate or negation; call resolve_conj or resolve_neg")
+    origin.writable = True
+    return tensor
+
+
+cdef object import_array(
+    object array, const char* op, const char* name, View* view, Origin* origin, object stream
+):
+    if type(array) is Array:
+        view[0] = (<Array>array).view
+        origin.library, origin.writable = OTHER, (<Array>array).writable
+        return (<Array>array).owner
+    origin.library = <Library>_library_of(type(array))
+    if origin.library == TORCH:
+        return _import_torch(array, op, name, view, origin)
+    if origin.library == NUMPY:
+        return _import_numpy(array, op, name, view, origin)
+    if hasattr(type(array), "__dlpack__"):
+        return _import_dlpack(array, op, name, view, origin, stream)
+    if PyObject_CheckBuffer(array):
+        try:
+            array = np.asarray(memoryview(array))
+        except (ValueError, BufferError, NotImplementedError) as error:
+            raise TypeError(f"{op}: {name} must be a strided buffer of plain data: {error}") from None
+        return _import_numpy(array, op, name, view, origin)
+    raise TypeError(
+        f"{op}: {name} must be an array with DLPack or the buffer protocol; got {type(array).__name__}"
+    )
+
+
+cdef int check_writable(
+    object array, const View* view, Origin origin, const char* op, const char* name
+) except -1:
+    if not origin.writable:
+        what = "a JAX array, which is immutable" if origin.library == JAX else "a read-only array"
+        raise ValueError(f"{op}: {name} must be writable; got {what}")
+    if origin.library == TORCH and array.requires_grad:
+        raise ValueError(f"{op}: {name} must be writable; got a tensor that requires grad")
+    for axis in range(view.ndim):
+        if view.strides[axis] == 0 and view.shape[axis] > 1 and (<View*>view).size():
+            raise ValueError(f"{op}: {name} must be writable; got a broadcast, with stride 0 on axis {axis}")
+    return 0
+
+
+cdef tuple shape_of(const View* view):
+    return tuple([view.shape[axis] for axis in range(view.ndim)])

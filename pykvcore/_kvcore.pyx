@@ -1,0 +1,57 @@
+"""The module that holds the native library, and turns its errors into Python's."""
+
+from cpython.ref cimport Py_DECREF
+from libcpp cimport bool as cbool
+from libcpp.vector cimport vector
+
+
+cdef extern from "core/error.h" nogil:
+    """
+    // The kind of the C++ exception being handled, as an index into _EXCEPTIONS, and its message.
+    static int current_error(const char** message) {
+      try {
+        throw;
+      } catch (const kv::Error& error) {
+        return *message = error.what(), int(error.kind);
+      } catch (const std::bad_alloc&) {
+        return *message = "pykvcore ran out of host memory", int(kv::ErrorKind::kMemory);
+      } catch (const std::length_error&) {
+        return *message = "pykvcore ran out of host memory", int(kv::ErrorKind::kMemory);
+      } catch (const std::exception& error) {
+        return *message = error.what(), 5;
+      }
+    }
+    """
+    int current_error(const char** message)
+
+
+cdef extern from "cuda/pending.h" namespace "kv::cuda" nogil:
+    cbool has_pending()
+    void collect(vector[void*]& owners) except +raise_error
+
+
+class CudaError(RuntimeError):
+    """The CUDA runtime failed, or an operation needs a GPU and there is none."""
+
+
+CudaError.__module__ = "pykvcore"
+
+cdef tuple _EXCEPTIONS = (TypeError, ValueError, IndexError, MemoryError, CudaError, RuntimeError)
+
+
+cdef int raise_error() except -1:
+    cdef const char* message = NULL
+    kind = current_error(&message)
+    raise _EXCEPTIONS[kind](message.decode("utf-8", "replace"))
+
+
+cpdef int release_finished() except -1:
+    cdef vector[void*] owners
+    if not has_pending():
+        return 0
+    try:
+        collect(owners)
+    finally:
+        for owner in owners:
+            Py_DECREF(<object>owner)
+    return 0

@@ -1,0 +1,40 @@
+# The native entry points of the copy family.
+
+from libc.stdint cimport int64_t
+from libcpp cimport bool as cbool
+
+from pykvcore._kvcore cimport Cache, Launch, View, raise_error
+
+
+cdef extern from "ops/copy.h" namespace "kv" nogil:
+    cdef enum class Method(int):
+        kAuto, kKernel, kDma
+
+    cdef cppclass CopyOptions:
+        Method method
+        int max_sms
+
+    cdef cppclass CopyJob:
+        void begin(const char* op, cbool by_token, const CopyOptions& options)
+        int add_ids(const View& ids, const Cache& cache, const char* name) except +raise_error
+        void limit_tokens(int64_t count)
+        void limit_tokens(const View& counts, const Cache& cache) except +raise_error
+        void add_leg(
+            const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head, int64_t dst_head,
+            int64_t num_heads,
+        ) except +raise_error
+        cbool check(Launch& launch) except +raise_error
+        void run(Launch& launch, int64_t first_layer, int64_t num_layers) except +raise_error
+
+    void write_tokens(
+        Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value, const View& slots
+    ) except +raise_error
+    void read_tokens(
+        Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value, const View& slots
+    ) except +raise_error
+    void copy_array(Launch& launch, const View& src, const View& dst) except +raise_error
+
+
+cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+    int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
+    void order_streams(int device, void* stream, int waiter_device, void* waiter, const char* op) except +raise_error

@@ -1,0 +1,234 @@
+"""Waiting, pinning and threads."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libcpp cimport bool as cbool
+
+from pykvcore._arrays cimport TORCH, Origin, device_name, import_array, integer
+from pykvcore._call cimport Call, begin
+from pykvcore._kvcore cimport View, kHost, raise_error, release_finished
+
+from pykvcore._arrays import parse_device
+
+
+cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+    cdef cppclass DeviceScope:
+        DeviceScope(int device, const char* op) except +raise_error
+
+    cdef cppclass NativeEvent "kv::cuda::Event":
+        NativeEvent(int device, const char* op) except +raise_error
+        void record(void* stream) except +raise_error
+        cbool wait_for(int milliseconds) except +raise_error
+        void hold_back(void* stream) except +raise_error
+
+    int device_count()
+    cbool is_started()
+    int current_device() except +raise_error
+    int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
+    void wait_for_devices(const char* op) except +raise_error
+    void raise_recorded_fault() except +raise_error
+
+
+cdef extern from "cuda/driver.h" namespace "kv::cuda" nogil:
+    cbool has_primary_context(int device)
+
+
+cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
+    void free_discarded(cbool everything) except +raise_error
+    void pin_range "kv::cuda::pin"(void* address, size_t bytes, cbool read_only, const char* op) except +raise_error
+    void unpin(void* address, const char* op) except +raise_error
+
+
+cdef extern from "cuda/residence.h" namespace "kv::cuda" nogil:
+    cbool is_pinned(const char* begin, const char* end)
+
+
+cdef extern from "cpu/threads.h" namespace "kv::cpu" nogil:
+    const int kMaxThreads
+    int num_threads()
+    void set_thread_count "kv::cpu::set_num_threads"(int count)
+
+
+# How long a wait goes without looking for Ctrl-C.
+cdef int SIGNAL_INTERVAL_MS = 50
+
+
+@cython.final
+cdef class OnDevice:
+    """Makes a GPU current within a `with`."""
+
+    cdef int device
+    cdef DeviceScope* scope
+
+    def __init__(self, int device):
+        self.device = device
+
+    def __enter__(self):
+        self.scope = new DeviceScope(self.device, "CopyStream")
+
+    def __exit__(self, *error):
+        del self.scope
+        self.scope = NULL
+
+
+@cython.final
+cdef class Mark:
+    """The point that a stream has reached. Unlike a plain event's, its queries can't break a graph capture."""
+
+    cdef NativeEvent* event
+
+    def __init__(self, int device, size_t stream):
+        with OnDevice(device):
+            self.event = new NativeEvent(device, "synchronize")
+            self.event.record(<void*>stream)
+
+    def __dealloc__(self):
+        del self.event
+
+    def done(self):
+        return self.event.wait_for(0)
+
+    def wait(self):
+        cdef bint done = False
+        while not done:
+            with nogil:
+                done = self.event.wait_for(SIGNAL_INTERVAL_MS)
+            PyErr_CheckSignals()
+
+    def hold_back(self, int device, size_t stream):
+        with OnDevice(device):
+            self.event.hold_back(<void*>stream)
+
+
+def resolve_stream(stream, device=None):
+    """A stream argument as (GPU, handle); None if this process has used no GPU, and so has no work on one."""
+    cdef Call call = begin("synchronize", stream)
+    if not is_started():
+        return None
+    cdef int ordinal = device_of_stream(call.launch.stream, current_device() if device is None else device, "synchronize")
+    if not has_primary_context(ordinal):
+        return None
+    call.start(ordinal)
+    return ordinal, <size_t>call.launch.stream
+
+
+def cuda_available():
+    """Whether there is an NVIDIA GPU with a driver that the library can use.
+
+    >>> import pykvcore as kv
+    >>> device = "cuda" if kv.cuda_available() else "cpu"
+    """
+    return device_count() > 0
+
+
+def check_indices():
+    """Raise IndexError if a kernel has met an index that was out of range, and forget it. It does not wait.
+
+    >>> import pykvcore as kv
+    >>> kv.check_indices()
+
+    Kernels treat a bad index as -1 and clamp a bad length or offset. The process keeps the first such fault.
+    """
+    release_finished()
+    raise_recorded_fault()
+
+
+def synchronize(stream=None):
+    """Wait for a stream, or with None for every GPU in use; then `check_indices`.
+
+    >>> import pykvcore as kv
+    >>> kv.synchronize()
+
+    With None it also frees the GPU and pinned memory of arrays that have been dropped.
+    """
+    if stream is None:
+        with nogil:
+            wait_for_devices("synchronize")
+    elif (resolved := resolve_stream(stream)) is not None:
+        Mark(*resolved).wait()
+    # The first pass can drop a cache, whose tables the second frees.
+    release_finished()
+    if stream is None:
+        release_finished()
+        with nogil:
+            free_discarded(True)
+    raise_recorded_fault()
+
+
+def set_num_threads(count):
+    """Set how many threads the CPU back end uses: by default one for each core, up to 16.
+
+    >>> import pykvcore as kv
+    >>> kv.set_num_threads(kv.get_num_threads())
+    """
+    set_thread_count(integer(count, "set_num_threads", "count", 1, kMaxThreads))
+
+
+def get_num_threads():
+    """How many threads the CPU back end uses."""
+    return num_threads()
+
+
+class Pin:
+    """Host memory that `pin` has page-locked, until `close` or the end of a ``with``."""
+
+    def __init__(self, address, owner):
+        self._held = [(address, owner)] if address else []
+        # If nobody closes it the memory stays pinned, and so must stay allocated.
+        if address:
+            _open_pins[address] = owner
+
+    def close(self):
+        """Wait for the GPU, and unpin the memory. Closing again does nothing."""
+        cdef size_t address
+        try:
+            address, _owner = self._held.pop()
+        except IndexError:
+            return
+        del _open_pins[address]
+        with nogil:
+            unpin(<void*>address, "pin")
+        release_finished()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+
+Pin.__module__ = "pykvcore"
+_open_pins = {}
+
+
+def pin(array):
+    """Page-lock an array's existing host memory, shared mappings included, so that a GPU reaches it directly.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> pool = np.zeros((64, 4096), np.uint8)
+    >>> if kv.cuda_available():
+    ...     with kv.pin(pool):
+    ...         assert kv.asarray(pool).device == "pinned"
+
+    Returns
+    -------
+    Pin
+        The memory stays pinned and allocated until it is closed. If it was pinned already, closing does
+        nothing.
+    """
+    cdef View view
+    cdef Origin origin
+    owner = import_array(array, "pin", "array", &view, &origin, None)
+    if view.device != kHost:
+        raise ValueError(f"pin: array must be in host memory; got {device_name(view.device)}")
+    parse_device("pinned", "pin")
+    if view.size() == 0:
+        return Pin(0, None)
+    cdef char* first = view.data + view.lowest_offset()
+    cdef char* end = view.data + view.end_offset()
+    with OnDevice(current_device()):
+        if is_pinned(first, end):
+            return Pin(0, None)
+        with nogil:
+            pin_range(first, end - first, not origin.writable, "pin")
+    return Pin(<size_t>first, array.detach() if origin.library == TORCH else owner)

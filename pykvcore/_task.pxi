@@ -1,0 +1,226 @@
+# A copy between caches, from its checked arguments to its run.
+
+cdef dict _METHODS = {"auto": Method.kAuto, "kernel": Method.kKernel, "dma": Method.kDma}
+
+
+@cython.final
+cdef class CopyTask:
+    """A checked copy that has not run yet. CopyStream runs it later, on its own stream."""
+
+    cdef Call call
+    cdef ops.CopyJob job
+    cdef bint by_token
+    cdef list gpus  # that hold its caches
+    cdef readonly int64_t num_layers
+
+    cdef int add_cache(self, KVCache cache, KVCache model, const char* name, bint written) except -1:
+        cdef Cache* own = &cache.native
+        cdef Cache* other = &model.native
+        if own.size(kLayer) != other.size(kLayer):
+            self.refuse(name, "num_layers", cache, model)
+        if own.size(kDim) != other.size(kDim):
+            self.refuse(name, "head_dim", cache, model)
+        if own.num_parts != other.num_parts or own.parts[1].axes[<int>kDim].size != other.parts[1].axes[<int>kDim].size:
+            self.refuse(name, "value_dim", cache, model)
+        if not self.by_token and own.size(kToken) != other.size(kToken):
+            self.refuse(name, "block_size", cache, model)
+        if written:
+            self.call.write_cache(cache, name)
+        else:
+            self.call.read_cache(cache)
+        if own.device != kHost and own.device not in self.gpus:
+            self.gpus.append(own.device)
+        self.num_layers = own.size(kLayer)
+        return 0
+
+    cdef int refuse(self, const char* name, str size, KVCache cache, KVCache model) except -1:
+        hint = {"block_size": "; the token calls take differing ones", "num_heads": "; reshard regroups heads"}
+        raise ValueError(
+            f"{self.call.launch.op}: {name} must have the source's {size}, {getattr(model, size)}; "
+            f"got {getattr(cache, size)}{hint.get(size, '')}"
+        )
+
+    cdef int add_ids(self, object ids, KVCache cache, const char* name) except -1:
+        cdef View view
+        self.take_list(ids, name, &view)
+        return self.job.add_ids(view, cache.native, name)
+
+    cdef int take_list(self, object entries, const char* name, View* view) except -1:
+        self.call.indices(entries, name, view)
+        if view.device != kHost and view.device not in self.gpus:
+            places = ["the host", *[device_name(gpu) for gpu in self.gpus]]
+            raise ValueError(
+                f"{self.call.launch.op}: {name} must be on {' or '.join(places)}, like the data; "
+                f"got {device_name(view.device)}"
+            )
+        return 0
+
+    cdef int limit_tokens(self, object num_tokens, KVCache cache) except -1:
+        cdef View view
+        if num_tokens is None:
+            return 0
+        if isinstance(num_tokens, numbers.Number) or getattr(num_tokens, "shape", None) == ():
+            self.job.limit_tokens(integer(num_tokens, self.call.launch.op, "num_tokens", 0, cache.block_size))
+        else:
+            self.take_list(num_tokens, "num_tokens", &view)
+            self.job.limit_tokens(view, cache.native)
+        return 0
+
+    cdef int run_now(self) except -1:
+        try:
+            _meet_peers(self.call, self.gpus, True)
+            self.run_layers(0, self.num_layers)
+            _meet_peers(self.call, self.gpus, False)
+        finally:
+            self.call.finish()
+        return 0
+
+    @property
+    def stream(self):
+        """The GPU that runs it and the caller's stream there; None for a copy between host caches."""
+        return (self.call.launch.device, <size_t>self.call.launch.stream) if self.gpus else None
+
+    def move_to(self, int device, size_t stream):
+        """Makes it run on another stream, and hold all of its arrays until it is done."""
+        if device not in self.gpus:
+            raise ValueError(
+                f"{self.call.launch.op}: a cache must be on the CopyStream's {device_name(device)}; "
+                f"got {device_name(self.gpus[0])}"
+            )
+        self.call.launch.device, self.call.launch.stream = device, <void*>stream
+        self.call.on_torch_stream = self.call.on_cupy_stream = False
+
+    def check(self):
+        """Raises if running it would. Returns whether running it keeps the host busy."""
+        return self.job.check(self.call.launch)
+
+    cpdef int run_layers(self, int64_t first, int64_t count) except -1:
+        with nogil:
+            self.job.run(self.call.launch, first, count)
+        return 0
+
+    def finish(self):
+        self.call.finish()
+
+
+cdef CopyTask _new_task(const char* op, bint by_token, object method, object max_sms, object stream):
+    cdef ops.CopyOptions options
+    cdef CopyTask task = CopyTask.__new__(CopyTask)
+    if not isinstance(method, str) or method not in _METHODS:
+        raise ValueError(f"{op}: method must be 'auto', 'kernel' or 'dma'; got {method!r}")
+    options.method = _METHODS[method]
+    if max_sms is not None:
+        options.max_sms = integer(max_sms, op, "max_sms", 1, kMaxIndex)
+    task.call, task.by_token, task.gpus = begin(op, stream), by_token, []
+    task.job.begin(op, by_token, options)
+    return task
+
+
+cdef int _start(Call call, list gpus) except -1:
+    """Runs on the first GPU that holds data, or on whichever of several the given stream belongs to."""
+    if len(gpus) < 2:
+        return call.start(gpus[0] if gpus else kHost)
+    call.start(ops.device_of_stream(call.launch.stream, gpus[0], call.launch.op))
+    # No library's allocator knows of a stream on another GPU.
+    call.on_torch_stream = call.on_cupy_stream = False
+    return 0
+
+
+cdef int _meet_peers(Call call, list gpus, bint before) except -1:
+    """With stream=None, keeps the current streams of the other GPUs in order with the call's."""
+    cdef Launch* launch = &call.launch
+    cdef int peer
+    if len(gpus) < 2 or call.stream is not None:
+        return 0
+    for peer in gpus[1:]:
+        if before:
+            ops.order_streams(peer, call.stream_on(peer), launch.device, launch.stream, launch.op)
+        else:
+            ops.order_streams(launch.device, launch.stream, peer, call.stream_on(peer), launch.op)
+    return 0
+
+
+cdef CopyTask _plan_copy(
+    const char* op, bint by_token, object src, object dst, object src_ids, object dst_ids, object num_tokens,
+    object method, object max_sms, object stream,
+):
+    cdef KVCache source = as_cache(src, op, "src"), target = as_cache(dst, op, "dst")
+    cdef CopyTask task = _new_task(op, by_token, method, max_sms, stream)
+    task.add_cache(source, source, "src", False)
+    task.add_cache(target, source, "dst", True)
+    if target.native.size(kHead) != source.native.size(kHead):
+        task.refuse("dst", "num_heads", target, source)
+    src_list = task.add_ids(src_ids, source, _ids_name(by_token, False))
+    dst_list = task.add_ids(dst_ids, target, _ids_name(by_token, True))
+    task.limit_tokens(num_tokens, source)
+    task.job.add_leg(source.native, target.native, src_list, dst_list, 0, 0, source.native.size(kHead))
+    _start(task.call, task.gpus)
+    return task
+
+
+cdef const char* _ids_name(bint by_token, bint written) noexcept:
+    if by_token:
+        return "dst_slots" if written else "src_slots"
+    return "dst_ids" if written else "src_ids"
+
+
+cdef list _ranks(object caches, const char* op, const char* name):
+    if isinstance(caches, KVCache):
+        caches = [caches]
+    if not isinstance(caches, (list, tuple)):
+        raise TypeError(f"{op}: {name} must be a list of KVCache in rank order; got {type(caches).__name__}")
+    if not caches:
+        raise ValueError(f"{op}: {name} must hold at least one KVCache; got none")
+    return [as_cache(cache, op, name) for cache in caches]
+
+
+cdef list _add_rank_ids(CopyTask task, object ids, list caches, const char* name):
+    """One list of ids for all ranks, or one for each: as a list of lists, or the rows of an array."""
+    cdef View view, row
+    cdef KVCache cache
+    cdef const char* op = task.call.launch.op
+    if isinstance(ids, (list, tuple)) and ids and (
+        isinstance(ids[0], (list, tuple, range)) or len(getattr(ids[0], "shape", ())) or not hasattr(ids[0], "__index__")
+    ) and not isinstance(ids[0], numbers.Number):
+        if len(ids) != len(caches):
+            raise ValueError(f"{op}: {name} must be one list, or one for each of {len(caches)} ranks; got {len(ids)}")
+        return [task.add_ids(own, cache, name) for own, cache in zip(ids, caches)]
+    task.take_list(ids, name, &view)
+    if view.ndim != 2:
+        return [task.job.add_ids(view, cache.native, name) for cache in caches]
+    if view.shape[0] != len(caches):
+        raise ValueError(f"{op}: {name} must be one list, or one for each of {len(caches)} ranks; got {view.shape[0]}")
+    row = view
+    row.ndim, row.shape[0], row.strides[0] = 1, view.shape[1], view.strides[1]
+    lists = []
+    for cache in caches:
+        lists.append(task.job.add_ids(row, cache.native, name))
+        row.data += view.strides[0]
+    return lists
+
+
+cdef CopyTask _plan_reshard(
+    const char* op, bint by_token, object srcs, object dsts, object src_ids, object dst_ids, object num_heads,
+    object num_tokens, object method, object max_sms, object stream,
+):
+    cdef list sources = _ranks(srcs, op, "srcs"), targets = _ranks(dsts, op, "dsts")
+    cdef CopyTask task = _new_task(op, by_token, method, max_sms, stream)
+    for cache in sources:
+        task.add_cache(cache, sources[0], "srcs", False)
+    for cache in targets:
+        task.add_cache(cache, sources[0], "dsts", True)
+    if num_heads is not None:
+        num_heads = integer(num_heads, op, "num_heads", 1, kMaxIndex)
+    moves = head_moves(
+        [cache.num_heads for cache in sources], [cache.num_heads for cache in targets], num_heads, op.decode()
+    )
+    src_lists = _add_rank_ids(task, src_ids, sources, _ids_name(by_token, False))
+    dst_lists = _add_rank_ids(task, dst_ids, targets, _ids_name(by_token, True))
+    task.limit_tokens(num_tokens, sources[0])
+    for src_rank, dst_rank, src_head, dst_head, count in moves:
+        task.job.add_leg(
+            (<KVCache>sources[src_rank]).native, (<KVCache>targets[dst_rank]).native, src_lists[src_rank],
+            dst_lists[dst_rank], src_head, dst_head, count,
+        )
+    _start(task.call, task.gpus)
+    return task

@@ -1,0 +1,204 @@
+"""Single tokens into and out of a cache."""
+
+import numpy as np
+from libc.stdint cimport int64_t
+
+from pykvcore cimport _ops as ops
+from pykvcore._arrays cimport device_name, dtype_name, integer, parse_dtype, shape_of
+from pykvcore._cache cimport KVCache, as_cache
+from pykvcore._call cimport Call, begin
+from pykvcore._kvcore cimport (
+    Cache, DType, View, is_8bit, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex, raise_error
+)
+
+from pykvcore._copy import host_indices
+
+
+cdef int _token_shape(const Cache* cache, int part, bint layered, int64_t count, int64_t* shape) noexcept:
+    """Fills in [layer, n, head, dim] or [n, head, dim], and returns the number of axes."""
+    shape[0] = cache.parts[part].axes[<int>kLayer].size
+    shape[layered] = count
+    shape[layered + 1] = cache.parts[part].axes[<int>kHead].size
+    shape[layered + 2] = cache.parts[part].axes[<int>kDim].size
+    return layered + 3
+
+
+cdef int _check_tokens(
+    KVCache cache, const View* tokens, object layer, const View* slots, const char* op, const char* name
+) except -1:
+    """`tokens` are the keys and, if the cache has them, the values."""
+    cdef int64_t shape[4]
+    cdef bint layered = layer is None and (cache.native.size(kLayer) > 1 or tokens[0].ndim == 4), fits
+    if layer is not None and cache.native.size(kLayer) == 1:
+        layered = tokens[0].ndim == 4
+    for part in range(cache.native.num_parts):
+        ndim = _token_shape(&cache.native, part, layered, slots.shape[0], shape)
+        fits = tokens[part].ndim == ndim
+        for axis in range(ndim):
+            fits = fits and tokens[part].shape[axis] == shape[axis]
+        if not fits:
+            raise ValueError(
+                f"{op}: {name}{'value' if part else 'key'} must be [{'layer, ' if layered else ''}n, head, dim] = "
+                f"{tuple([shape[axis] for axis in range(ndim)])} for {slots.shape[0]} slots and layer={layer}; "
+                f"got {shape_of(&tokens[part])}"
+            )
+    if cache.native.num_parts == 2 and tokens[1].dtype != tokens[0].dtype:
+        raise TypeError(
+            f"{op}: {name}value must have the key's dtype, {dtype_name(tokens[0].dtype)}; got {dtype_name(tokens[1].dtype)}"
+        )
+    if cache.native.num_parts == 2 and tokens[1].device != tokens[0].device:
+        raise ValueError(
+            f"{op}: {name}value must be with the key, on {device_name(tokens[0].device)}; got {device_name(tokens[1].device)}"
+        )
+    return 0
+
+
+cdef int _check_value(KVCache cache, object value, const char* op, const char* name) except -1:
+    if (value is None) != (cache.native.num_parts == 1):
+        wanted = "be None for a cache without values" if value is not None else "be an array for a cache with values"
+        raise ValueError(f"{op}: {name} must {wanted}; got {type(value).__name__}")
+    return 0
+
+
+cdef int _take_slots(Call call, object slots, View* view) except -1:
+    call.indices(slots, "slots", view)
+    if view.ndim != 1:
+        raise ValueError(f"{call.launch.op}: slots must have one axis; got shape {shape_of(view)}")
+    return 0
+
+
+cdef int _start(Call call, int cache_device, int tokens_device, const View* slots) except -1:
+    call.start(cache_device if tokens_device == kHost else tokens_device)
+    if cache_device != kHost and cache_device != call.launch.device:
+        # No library's allocator knows of a stream on another GPU.
+        call.on_torch_stream = call.on_cupy_stream = False
+    return call.reachable(slots, "slots")
+
+
+def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
+    """Write keys and values to slots of a cache, converting them to its dtype.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> cache = kv.KVCache(np.zeros((2, 2, 1), np.int8), "block token dim", scales=0.5)
+    >>> kv.write_tokens(cache, np.float32([1, 2, 100]).reshape(3, 1, 1), None, [3, -1, 0])
+    >>> cache.arrays[..., 0].tolist()
+    [[127, 0], [0, 2]]
+
+    Parameters
+    ----------
+    cache : KVCache
+    key, value : array
+        ``[n, head, dim]`` for one ``layer``, or ``[layer, n, head, dim]`` for all; a one-layer cache takes
+        either. ``value`` is None for a cache without values. In the cache's own dtype, bytes move unchanged.
+    slots : list, range or int32/int64 array
+        ``block * block_size + token`` for each of the ``n`` tokens; -1 skips one.
+    layer : int, optional
+    stream : object with ``__cuda_stream__`` or int, optional
+    """
+    cdef View tokens[2]
+    cdef View places
+    cdef KVCache target = as_cache(cache, "write_tokens", "cache")
+    cdef Call call = begin("write_tokens", stream)
+    cdef int64_t index = -1 if layer is None else target.layer_index(layer, "write_tokens")
+    call.write_cache(target, "cache")
+    _check_value(target, value, "write_tokens", "value")
+    call.read(key, "key", &tokens[0])
+    if value is not None:
+        call.read(value, "value", &tokens[1])
+    _take_slots(call, slots, &places)
+    _check_tokens(target, tokens, layer, &places, "write_tokens", "")
+    _start(call, target.native.device, tokens[0].device, &places)
+    try:
+        with nogil:
+            ops.write_tokens(
+                call.launch, target.native, index, tokens[0], &tokens[1] if target.native.num_parts == 2 else NULL, places
+            )
+    finally:
+        call.finish()
+
+
+def read_tokens(cache, slots, *, layer=None, dtype=None, out=None, stream=None):
+    """Gather the keys and values in some slots of a cache. Slot -1 reads as zeros.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> cache = kv.KVCache(np.int8([[1, 2], [3, 4]]), "block token", scales=0.5)
+    >>> key, value = kv.read_tokens(cache, [3, -1, 0], layer=0)
+    >>> key.ravel().tolist(), value
+    ([2.0, 0.0, 0.5], None)
+
+    Parameters
+    ----------
+    cache, slots, layer, stream
+        As for `write_tokens`.
+    dtype : str or any library's dtype, optional
+        By default that of ``out``; else the cache's, or float32 for an 8-bit cache. The cache's own 8-bit
+        dtype gives the stored bytes.
+    out : (key, value), optional
+        Arrays to fill, on the host or a GPU.
+
+    Returns
+    -------
+    key, value
+        ``[n, head, dim]`` with ``layer``, else ``[layer, n, head, dim]``. ``value`` is None for a cache
+        without values.
+    """
+    cdef View tokens[2]
+    cdef View places
+    cdef int64_t shape[4]
+    cdef KVCache source = as_cache(cache, "read_tokens", "cache")
+    cdef Call call = begin("read_tokens", stream)
+    cdef int64_t index = -1 if layer is None else source.layer_index(layer, "read_tokens")
+    cdef DType wanted = kFloat32 if is_8bit(source.native.dtype) else source.native.dtype
+    if dtype is not None:
+        wanted = parse_dtype(dtype, "read_tokens")
+    call.read_cache(source)
+    _take_slots(call, slots, &places)
+    results = [None, None]
+    if out is None:
+        _start(call, source.native.device, kHost, &places)
+        for part in range(source.native.num_parts):
+            ndim = _token_shape(&source.native, part, layer is None, places.shape[0], shape)
+            results[part] = call.result(None, "out", ndim, shape, wanted, &tokens[part])
+    else:
+        if not isinstance(out, (tuple, list)) or len(out) != 2:
+            raise TypeError(f"read_tokens: out must be a pair (key, value); got {type(out).__name__}")
+        _check_value(source, out[1], "read_tokens", "out's value")
+        for part in range(source.native.num_parts):
+            call.write(out[part], "out", &tokens[part])
+        _check_tokens(source, tokens, layer, &places, "read_tokens", "out's ")
+        if dtype is not None and tokens[0].dtype != wanted:
+            raise TypeError(f"read_tokens: out must be {dtype_name(wanted)}, as dtype says; got {dtype_name(tokens[0].dtype)}")
+        _start(call, source.native.device, tokens[0].device, &places)
+    try:
+        with nogil:
+            ops.read_tokens(
+                call.launch, source.native, index, tokens[0], &tokens[1] if source.native.num_parts == 2 else NULL, places
+            )
+    finally:
+        call.finish()
+    return out if out is not None else (call.publish(results[0]), call.publish(results[1]))
+
+
+def slots(block_ids, block_size, start=0, stop=None):
+    """The slots of a sequence's tokens ``start`` to ``stop``, as an int64 NumPy array.
+
+    >>> import pykvcore as kv
+    >>> kv.slots([7, 2], 4, start=2, stop=6).tolist()
+    [30, 31, 8, 9]
+
+    ``stop`` defaults to the end of the last block. The tokens of block -1 have slot -1.
+    """
+    size = integer(block_size, "slots", "block_size", 1, kMaxIndex)
+    ids = host_indices(block_ids, "slots")
+    if ids.ndim != 1:
+        raise ValueError(f"slots: block_ids must have one axis; got shape {ids.shape}")
+    end = len(ids) * size if stop is None else integer(stop, "slots", "stop", 0, len(ids) * size)
+    first = integer(start, "slots", "start", 0, end)
+    if end - first > kMaxIndex:
+        raise ValueError(f"slots: one call gives at most {kMaxIndex} slots; got {end - first}")
+    positions = np.arange(first, end, dtype=np.int64)
+    blocks = ids[positions // size]
+    wrong = blocks[(blocks < -1) | (blocks > kMaxIndex)]
+    if wrong.size:
+        raise IndexError(f"slots: block_ids must be -1 or from 0 to {kMaxIndex}; got {wrong[0]}")
+    return np.where(blocks < 0, -1, blocks * size + positions % size)
