@@ -121,7 +121,8 @@ cdef int _fill_part(Part* part, _Store store, object fitted, const char* op) exc
     for index, (name, size_name) in enumerate(_layout.SIZE_NAMES.items()):
         integer(fitted.size(name), op, size_name, 0 if name == "block" else 1, kMaxIndex)
         unit = _layout.Factor(name, 1, 0, 0)
-        outer, inner = [unit, unit, *[factor for factor in fitted.factors if factor.name == name]][-2:]
+        mentions = [unit, unit] + [factor for factor in fitted.factors if factor.name == name]
+        outer, inner = mentions[-2], mentions[-1]
         part.axes[index] = make_axis(
             outer.size, Step(outer.step_bytes, outer.step_entries),
             inner.size, Step(inner.step_bytes, inner.step_entries),

@@ -234,7 +234,7 @@ cdef object import_array(
     if type(array) is Array:
         view[0] = (<Array>array).view
         origin.library, origin.writable = OTHER, (<Array>array).writable
-        return (<Array>array).owner
+        return array
     origin.library = <Library>_library_of(type(array))
     if origin.library == TORCH:
         return _import_torch(array, op, name, view, origin)
