@@ -1,0 +1,34 @@
+// Prefix sums over lanes and warps. All 32 lanes of a warp must make each call.
+#pragma once
+
+#include "core/config.h"
+
+namespace kv::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+// How many lanes below `lane` are in `mask`.
+__device__ __forceinline__ int lanes_before(unsigned mask, int lane) { return __popc(mask & ((1u << lane) - 1)); }
+
+// The sum of `value` over lanes 0 to `lane`.
+__device__ __forceinline__ uint32_t running_sum(uint32_t value, int lane) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    uint32_t lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value += lower;
+  }
+  return value;
+}
+
+// Of one count for each warp of the CTA: the sum over the warps before this one, and over all.
+struct WarpOffset {
+  uint32_t before, total;
+};
+
+__device__ __forceinline__ WarpOffset offset_of_warp(const uint32_t* warp_counts) {
+  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const uint32_t count = lane < blockDim.x / 32 ? warp_counts[lane] : 0;
+  return {__reduce_add_sync(kAllLanes, lane < warp ? count : 0u), __reduce_add_sync(kAllLanes, count)};
+}
+
+}  // namespace kv::cuda

@@ -1,0 +1,14 @@
+// Entry points of the mixture-of-experts operations. Each takes a job that plan/moe.h has checked, checks
+// its host indices, and runs it on the launch's device.
+#pragma once
+
+#include "core/launch.h"
+#include "plan/moe.h"
+
+namespace kv {
+
+void moe_prepare(PrepareJob& job, Launch& launch);
+void moe_dispatch(DispatchJob& job, Launch& launch);
+void moe_combine(CombineJob& job, Launch& launch);
+
+}  // namespace kv
