@@ -30,7 +30,6 @@ struct Gather {
   IndexTable<2> output_permutation;
   uint32_t topk, num_rows;
   FaultSink faults;
-  int mode;
 };
 
 __device__ __noinline__ float load_rare_weight(const char* at, DType type) { return load_weight(at, type); }
@@ -123,13 +122,15 @@ struct ScalarUnit {
 
 // A thread sums one unit of one token over the token's rows, with a batch of rows in flight. Each thread
 // fetches one route of the batch, and its neighbours take it by shuffle.
-template <class Unit>
-__global__ void __launch_bounds__(512) sum_rows(const __grid_constant__ Gather job) {
+template <class Unit, int kMode = 0>
+__global__ void __launch_bounds__(512, kMode & 4 ? 3 : 1) sum_rows(const __grid_constant__ Gather job) {
   uint32_t token, unit;
   job.tiling.locate(token, unit);
   const bool has_token = token < job.tiling.tokens, has_unit = has_token && unit < job.tiling.units;
-  const int64_t first_column = int64_t(unit) * Unit::kColumns;
-  const char* column = job.rows.data + first_column * job.rows.column_stride;
+  // Threads past the row's end repeat its last unit, which spares each load a test.
+  const int64_t first_column = int64_t(min(unit, job.tiling.units - 1)) * Unit::kColumns;
+  const char* column = settled(job.rows.data + first_column * job.rows.column_stride);
+  char* result = settled(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride);
   await_inputs();
   admit_next_kernel();
 
@@ -139,31 +140,21 @@ __global__ void __launch_bounds__(512) sum_rows(const __grid_constant__ Gather j
     int32_t fetched_row = -1;
     float fetched_weight = 0;
     if (has_token && choice < job.topk) {
-      const int64_t row = job.output_permutation.load(token, choice);
+      FetchedIndex row;
+      job.output_permutation.fetch(row, token, choice);
       const float weight = weight_of(job.weights, token, choice);
-      fetched_row = job.faults.checked(kBadRow, row, job.num_rows);
+      fetched_row = job.faults.checked(kBadRow, job.output_permutation.value_of(row), job.num_rows);
       // A missing route adds 0 * 0, which changes no sum: starting from +0, none is ever -0.
       if (fetched_row >= 0) fetched_weight = weight;
     }
     typename Unit::Bits batch[kRouteBatch] = {};
-    if (job.mode & 1) {
 #pragma unroll
     for (int i = 0; i < kRouteBatch; ++i) {
       const int32_t row = __shfl_sync(kAllLanes, fetched_row, i, kRouteBatch);
-      if constexpr (Unit::kColumns > 1) if (has_unit && row >= 0) batch[i] = __ldcs(reinterpret_cast<const uint4*>(column + row * job.rows.row_stride));
-    }
-    } else if (job.mode & 2) {
-#pragma unroll
-    for (int i = 0; i < kRouteBatch; ++i) {
-      const int32_t row = __shfl_sync(kAllLanes, fetched_row, i, kRouteBatch);
-      if constexpr (Unit::kColumns > 1) if (has_unit && row >= 0) batch[i] = __ldcg(reinterpret_cast<const uint4*>(column + row * job.rows.row_stride));
-    }
-    } else {
-#pragma unroll
-    for (int i = 0; i < kRouteBatch; ++i) {
-      const int32_t row = __shfl_sync(kAllLanes, fetched_row, i, kRouteBatch);
-      if (has_unit && row >= 0) batch[i] = Unit::load(column + row * job.rows.row_stride, job.rows.aligned);
-    }
+      const char* at = at_row(column, row, job.rows.row_stride);
+      if constexpr (kMode & 1) { if (row >= 0) batch[i] = __ldcs(reinterpret_cast<const uint4*>(at)); } else
+      if constexpr (kMode & 2) { if (row >= 0) batch[i] = __ldcg(reinterpret_cast<const uint4*>(at)); } else
+      if (row >= 0) batch[i] = Unit::load(at, job.rows.aligned);
     }
 #pragma unroll
     for (int i = 0; i < kRouteBatch; ++i) {
@@ -174,9 +165,7 @@ __global__ void __launch_bounds__(512) sum_rows(const __grid_constant__ Gather j
       for (int c = 0; c < Unit::kColumns; ++c) sums[c] = __fadd_rn(sums[c], __fmul_rn(weight, values[c]));
     }
   }
-  if (has_unit) {
-    Unit::store(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride, job.y.dtype, sums);
-  }
+  if (has_unit) Unit::store(result, job.y.dtype, sums);
 }
 
 template <template <DType> class Unit>
@@ -205,10 +194,12 @@ void moe_combine(const CombineJob& job, Launch& launch) {
   gather.topk = uint32_t(job.output_permutation.shape[1]);
   gather.num_rows = uint32_t(rows.shape[0]);
   gather.faults = fault_sink(launch);
-  gather.mode = vectors ? KV_KNOB("MOE_MODE", 0) : 0;
   Grid grid = tile_tokens(launch, gather.tiling, y.shape[0], y.shape[1] / (vectors ? columns : 1), KV_KNOB("MOE_ROW_THREADS", kThreads));
   grid.overlaps = KV_KNOB("MOE_PDL", 1);
   grid.shared_bytes = KV_KNOB("MOE_SHARED", 0);
+  using B = VectorUnit<kBFloat16>;
+  static constexpr void (*modes[])(Gather) = {sum_rows<B>, sum_rows<B, 1>, sum_rows<B, 2>, sum_rows<B, 4>, sum_rows<B, 6>};
+  if (int mode = KV_KNOB("MOE_MODE", 0)) return launch_kernel(launch, modes[mode], grid, gather);
   launch_kernel(launch, vectors ? kernel_for<VectorUnit>(rows.dtype) : kernel_for<ScalarUnit>(rows.dtype), grid, gather);
 }
 

@@ -22,7 +22,6 @@ struct Scatter {
   IndexTable<1> input_permutation, rows_in_use;
   uint32_t topk, num_rows, token_ctas, scan_rows;
   FaultSink faults;
-  int mode;
 
   template <class Unit>
   __device__ __forceinline__ int64_t offset_of(uint32_t unit, int64_t run_stride) const {
@@ -37,8 +36,10 @@ __device__ __forceinline__ void zero_padding(const Scatter& job) {
   const uint32_t thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread % 32;
   const uint32_t first_row = (blockIdx.x - job.token_ctas) * job.scan_rows;
   const bool scans = lane < job.scan_rows && first_row + lane < job.num_rows;
-  const int64_t token = scans ? job.input_permutation.load(first_row + lane) : 0;
+  FetchedIndex fetched;
+  if (scans) job.input_permutation.fetch(fetched, first_row + lane);
   const int64_t used = job.faults.clamped(kBadOffset, job.rows_in_use.load(0), 0, job.num_rows);
+  const int64_t token = job.input_permutation.value_of(fetched);
   const bool is_padding =
       scans && first_row + lane < used && job.faults.checked(kBadToken, token, job.tiling.tokens) < 0;
   for (unsigned left = __ballot_sync(kAllLanes, is_padding); left; left &= left - 1) {
@@ -51,19 +52,19 @@ __device__ __forceinline__ void zero_padding(const Scatter& job) {
 
 // A thread reads one unit of one token, and stores it to each of the token's rows. The data and the rows are
 // fetched together, so a decode batch costs one trip to memory. CTAs past the tokens' zero the padding.
-template <class Unit>
+template <class Unit, int kMode = 0>
 __global__ void __launch_bounds__(1024) scatter_tokens(const __grid_constant__ Scatter job) {
   uint32_t token, unit;
   job.tiling.locate(token, unit);
   const bool has_token = token < job.tiling.tokens, has_unit = has_token && unit < job.tiling.units;
-  const char* source = job.x + token * job.token_stride + job.offset_of<Unit>(unit, job.x_run_stride);
-  char* column = job.rows + job.offset_of<Unit>(unit, job.row_run_stride);
+  const char* source = settled(job.x + token * job.token_stride + job.offset_of<Unit>(unit, job.x_run_stride));
+  char* column = settled(job.rows + job.offset_of<Unit>(unit, job.row_run_stride));
   await_inputs();
   admit_next_kernel();
   if (blockIdx.x >= job.token_ctas) return zero_padding<Unit>(job);
 
   Unit value{};
-  if (has_unit) value = job.mode & 4 ? __ldcs(reinterpret_cast<const Unit*>(source)) : *reinterpret_cast<const Unit*>(source);
+  if (has_unit) value = kMode & 4 ? __ldcs(reinterpret_cast<const Unit*>(source)) : *reinterpret_cast<const Unit*>(source);
   for (uint32_t first = 0; first < job.topk; first += kRouteBatch) {
     const uint32_t choice = first + threadIdx.x % kRouteBatch;
     int32_t fetched = -1;
@@ -73,10 +74,10 @@ __global__ void __launch_bounds__(1024) scatter_tokens(const __grid_constant__ S
 #pragma unroll
     for (int i = 0; i < kRouteBatch; ++i) {
       const int32_t row = __shfl_sync(kAllLanes, fetched, i, kRouteBatch);
-      Unit* target = reinterpret_cast<Unit*>(column + row * job.row_stride);
+      Unit* target = reinterpret_cast<Unit*>(at_row(column, row, job.row_stride));
       if (has_unit && row >= 0) {
-        if (job.mode & 1) __stcs(target, value);
-        else if (job.mode & 2) __stcg(target, value);
+        if (kMode & 1) __stcs(target, value);
+        else if (kMode & 2) __stcg(target, value);
         else *target = value;
       }
     }
@@ -104,7 +105,6 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
   scatter.num_rows = uint32_t(num_rows);
   scatter.scan_rows = num_rows > job.output_permutation.size() ? kPaddedScanRows : kDenseScanRows;
   scatter.faults = fault_sink(launch);
-  scatter.mode = KV_KNOB("MOE_MODE", 0);
   const int64_t padding_ctas = ceil_div<int64_t>(num_rows, scatter.scan_rows);
   Grid grid = tile_tokens(launch, scatter.tiling, x.shape[0], runs.count * run_units, KV_KNOB("MOE_ROW_THREADS", kThreads), padding_ctas);
   grid.overlaps = KV_KNOB("MOE_PDL", 1);
@@ -114,6 +114,8 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
   static constexpr void (*kernels[])(Scatter) = {scatter_tokens<uint8_t>, scatter_tokens<uint16_t>,
                                                  scatter_tokens<uint32_t>, scatter_tokens<uint2>,
                                                  scatter_tokens<uint4>};
+  static constexpr void (*modes[])(Scatter) = {scatter_tokens<uint4>, scatter_tokens<uint4, 1>, scatter_tokens<uint4, 2>, scatter_tokens<uint4, 4>, scatter_tokens<uint4, 5>};
+  if (int mode = KV_KNOB("MOE_MODE", 0)) return launch_kernel(launch, modes[mode], grid, scatter);
   launch_kernel(launch, kernels[unit_log2], grid, scatter);
 }
 

@@ -24,6 +24,22 @@ struct TokenTiling {
   }
 };
 
+// The address of row `row` in a column. Rows are never negative, which saves instructions.
+template <class Byte>
+__device__ __forceinline__ Byte* at_row(Byte* column, int32_t row, int64_t row_stride) {
+  return column + uint32_t(row) * row_stride;
+}
+
+// Keeps an address in registers, where the compiler would work it out again at each use.
+template <class Byte>
+__device__ __forceinline__ Byte* settled(Byte* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 // Sets the tiling and returns its grid, with `extra_ctas` more at the end.
 inline Grid tile_tokens(const Launch& launch, TokenTiling& tiling, int64_t tokens, int64_t units, int threads,
                         int64_t extra_ctas = 0) {

@@ -9,9 +9,8 @@
 namespace kv::cuda {
 namespace {
 
-constexpr int kMinThreads = 128;
 constexpr int kMaxThreads = 512;
-constexpr int kBatch = 4;                          // loads in flight in each thread
+constexpr int kLongBatch = 4;  // picks or blocks in flight in each thread, where one each is not enough
 constexpr size_t kMaxSharedBitmapBytes = 32 * 1024;  // 262,144 blocks; a wider table's bitmaps go to scratch
 
 // A set of cells. Neighbours lie in different words, so that sorted picks don't queue for one atomic.
@@ -27,7 +26,7 @@ struct Bitmap {
 
 struct Shorten {
   SparsePlan plan;
-  Divisor batch;
+  Divisor batch, threads;
   uint32_t* spilled_bitmaps;
   FaultSink faults;
 };
@@ -35,8 +34,8 @@ struct Shorten {
 // One CTA for each head and sequence. Its threads stride over the picks and mark them. Then each warp takes a
 // strip of consecutive blocks, a lane to a block: it counts the picked ones, and once the earlier warps'
 // counts are known, copies their entries.
-template <bool kShared>
-__global__ void __launch_bounds__(1024) shorten_tables(const __grid_constant__ Shorten job) {
+template <int kBatch, bool kShared>
+__global__ void __launch_bounds__(1024, 1) shorten_tables(const __grid_constant__ Shorten job) {
   extern __shared__ uint32_t shared_words[];
   __shared__ uint32_t warp_counts[32];
   const SparsePlan& plan = job.plan;
@@ -51,39 +50,56 @@ __global__ void __launch_bounds__(1024) shorten_tables(const __grid_constant__ S
   if constexpr (kShared) await_inputs();
   admit_next_kernel();
 
-  const int64_t given_length = plan.seq_lens.load(sequence);
+  FetchedIndex given_length, given_begin, given_end;
+  plan.seq_lens.fetch(given_length, sequence);
   uint32_t begin = 0, end = plan.num_picks;
   if (plan.offsets.data) {
-    const int64_t given_begin = plan.offsets.load(sequence), given_end = plan.offsets.load(sequence + 1);
-    begin = uint32_t(job.faults.clamped(kBadOffset, given_begin, 0, end));
-    end = uint32_t(job.faults.clamped(kBadOffset, given_end, begin, end));
+    plan.offsets.fetch(given_begin, sequence);
+    plan.offsets.fetch(given_end, sequence + 1);
+    begin = uint32_t(job.faults.clamped(kBadOffset, plan.offsets.value_of(given_begin), 0, end));
+    end = uint32_t(job.faults.clamped(kBadOffset, plan.offsets.value_of(given_end), begin, end));
   }
-  int64_t indices[kBatch];
+  FetchedIndex picks[kBatch];
   auto fetch_picks = [&](uint32_t first) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const uint32_t pick = first + i * blockDim.x;
-      indices[i] = pick < end ? plan.indices.load(head, sequence, pick) : -1;
+      picks[i] = {};
+      if (pick < end) plan.indices.fetch(picks[i], head, sequence, pick);
     }
   };
-  // The first picks are on their way before the length is looked at.
   fetch_picks(begin + threadIdx.x);
-  const uint32_t length = uint32_t(job.faults.clamped(kBadLength, given_length, 0, plan.max_length));
+
+  const int64_t any_length = plan.seq_lens.value_of(given_length);
+  const uint32_t length = uint32_t(job.faults.clamped(kBadLength, any_length, 0, plan.max_length));
   const uint32_t units = plan.pieces(length, plan.granularity), blocks = plan.pieces(length, plan.block_size);
+  const uint32_t strip_blocks = plan.pieces(blocks, job.threads) * 32;
+  const uint32_t strip_begin = warp * strip_blocks, strip_end = min(strip_begin + strip_blocks, blocks);
+  // Entries are fetched whether or not they are picked, so that they travel at the same time as the picks.
+  FetchedIndex entries[kBatch][2];
+  auto fetch_entries = [&](uint32_t first) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t block = first + 32 * i + lane;
+      if (block < strip_end) plan.block_table.fetch(entries[i][0], sequence, 0, block);
+      if (block < strip_end && plan.planes == 2) plan.block_table.fetch(entries[i][1], sequence, 1, block);
+    }
+  };
+  fetch_entries(strip_begin);
+
   for (uint32_t first = begin + threadIdx.x; first < end; fetch_picks(first += kBatch * blockDim.x)) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (indices[i] < -1) job.faults.report(kBadIndex, indices[i]);
-      if (uint64_t(indices[i]) >= units) continue;
-      const CellRange cells = plan.cells_of(uint32_t(indices[i]), plan.granularity, length);
+      const int64_t index = plan.indices.value_of(picks[i]);
+      if (index < -1) job.faults.report(kBadIndex, index);
+      if (uint64_t(index) >= units) continue;
+      const CellRange cells = plan.cells_of(uint32_t(index), plan.granularity, length);
       bitmap.mark(cells.first);
       if (cells.last != cells.first) bitmap.mark(cells.last);
     }
   }
   __syncthreads();
 
-  const uint32_t strip_blocks = ceil_div(blocks, blockDim.x) * 32;
-  const uint32_t strip_begin = warp * strip_blocks, strip_end = min(strip_begin + strip_blocks, blocks);
   auto is_picked = [&](uint32_t block, uint32_t limit) {
     if (block >= limit) return false;
     if (plan.cell_size.value == plan.block_size.value) return bitmap.has(block);
@@ -91,6 +107,7 @@ __global__ void __launch_bounds__(1024) shorten_tables(const __grid_constant__ S
     return bitmap.has(cells.first) || bitmap.has(cells.last);
   };
   uint32_t count = 0;
+#pragma unroll 1
   for (uint32_t block = strip_begin + lane; block < strip_end; block += 32) count += is_picked(block, strip_end);
   count = __reduce_add_sync(kAllLanes, count);
   if (lane == 0) warp_counts[warp] = count;
@@ -98,29 +115,22 @@ __global__ void __launch_bounds__(1024) shorten_tables(const __grid_constant__ S
 
   const WarpOffset offset = offset_of_warp(warp_counts);
   uint32_t next_place = offset.before;
-  for (uint32_t first = strip_begin; first < strip_end; first += 32 * kBatch) {
-    bool picked[kBatch];
-    int64_t entries[kBatch][2] = {};
+  for (uint32_t first = strip_begin; first < strip_end; fetch_entries(first += 32 * kBatch)) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const uint32_t block = first + 32 * i + lane;
-      picked[i] = is_picked(block, strip_end);
-      if (picked[i]) entries[i][0] = plan.block_table.load(sequence, 0, block);
-      if (picked[i] && plan.planes == 2) entries[i][1] = plan.block_table.load(sequence, 1, block);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const unsigned lanes = __ballot_sync(kAllLanes, picked[i]);
+      const bool picked = is_picked(first + 32 * i + lane, strip_end);
+      const unsigned lanes = __ballot_sync(kAllLanes, picked);
       const uint32_t place = next_place + lanes_before(lanes, lane);
       next_place += __popc(lanes);
 #pragma unroll
       for (int plane = 0; plane < 2; ++plane) {
-        if (!picked[i] || plane >= plan.planes) continue;
-        const int32_t entry = job.faults.checked(kBadBlockId, entries[i][plane], kMaxIndex + 1);
-        plan.table.store(entry, head, sequence, plane, place);
+        if (!picked || plane >= plan.planes) continue;
+        const int64_t entry = plan.block_table.value_of(entries[i][plane]);
+        plan.table.store(job.faults.checked(kBadBlockId, entry, kMaxIndex + 1), head, sequence, plane, place);
       }
     }
   }
+#pragma unroll kBatch
   for (uint32_t place = offset.total + threadIdx.x; place < plan.width; place += blockDim.x) {
     plan.table.store(-1, head, sequence, 0, place);
     if (plan.planes == 2) plan.table.store(-1, head, sequence, 1, place);
@@ -133,14 +143,15 @@ __global__ void __launch_bounds__(1024) shorten_tables(const __grid_constant__ S
 }  // namespace
 
 void sparse_block_table(const SparseJob& job, Launch& launch) {
-  Shorten shorten{SparsePlan(job), Divisor::of(uint32_t(job.batch())), nullptr, fault_sink(launch)};
   const int64_t ctas = job.lens.size(), most_items = std::max(job.width(), job.indices.size() / ctas);
-  const int64_t warps = std::clamp<int64_t>(most_items / (32 * kBatch), kMinThreads / 32, kMaxThreads / 32);
+  const unsigned threads = KV_KNOB("SPARSE_THREADS", 32 * std::clamp<int64_t>(ceil_div<int64_t>(most_items, 32), 1, kMaxThreads / 32));
+  Shorten shorten{SparsePlan(job), Divisor::of(uint32_t(job.batch())), Divisor::of(threads), nullptr, fault_sink(launch)};
   const size_t bitmap_bytes = size_t{4} * Bitmap::words_for(shorten.plan.width);
   const bool shared = bitmap_bytes <= kMaxSharedBitmapBytes;
   if (!shared) shorten.spilled_bitmaps = static_cast<uint32_t*>(scratch(launch, ctas * bitmap_bytes));
-  launch_kernel(launch, shared ? shorten_tables<true> : shorten_tables<false>,
-                {unsigned(ctas), unsigned(KV_KNOB("SPARSE_THREADS", 32 * warps)), shared ? bitmap_bytes : 0, bool(KV_KNOB("MOE_PDL", 1))}, shorten);
+  auto kernel = !shared ? shorten_tables<kLongBatch, false> : shorten_tables<kLongBatch, true>;
+  if (shared && KV_KNOB("SPARSE_SHORT", most_items <= threads)) kernel = shorten_tables<1, true>;
+  launch_kernel(launch, kernel, {unsigned(ctas), threads, shared ? bitmap_bytes : 0, bool(KV_KNOB("MOE_PDL", 1))}, shorten);
 }
 
 }  // namespace kv::cuda

@@ -8,6 +8,12 @@
 
 namespace kv {
 
+// An index that a kernel has asked for but not yet looked at. Widening it at once would make the thread wait
+// for this load before it starts the next.
+struct FetchedIndex {
+  int32_t low = -1, high = -1;
+};
+
 // The address and byte strides of an int32 or int64 array: small enough to be a kernel parameter.
 template <int kAxes>
 struct IndexTable {
@@ -36,6 +42,18 @@ struct IndexTable {
   template <class... Place>
   KV_HD int64_t load(Place... place) const {
     return load_index(at(place...), wide);
+  }
+
+  // load() in two steps, for kernels. What was never fetched is -1.
+  template <class... Place>
+  KV_HD void fetch(FetchedIndex& index, Place... place) const {
+    const int32_t* halves = reinterpret_cast<const int32_t*>(at(place...));
+    index.low = halves[0];
+    if (wide) index.high = halves[1];
+  }
+
+  KV_HD int64_t value_of(FetchedIndex index) const {
+    return wide ? int64_t(uint64_t(index.high) << 32 | uint32_t(index.low)) : index.low;
   }
 
   // Results are always int32. On the host they may be misaligned.
