@@ -29,11 +29,11 @@ struct Tiles {
     return uint32_t(min(uint64_t(tile) * tile_routes, uint64_t(routes.count)));
   }
 
-  // The CTA's threads call visit(route, expert) for each route of its tile that has an expert.
+  // The CTA's threads call visit(route, expert) for each route of a tile that has an expert.
   template <class Visit>
-  __device__ __forceinline__ void for_each_route(Visit visit) const {
-    const uint32_t end = start_of(blockIdx.x + 1);
-    for (uint32_t route = start_of(blockIdx.x) + threadIdx.x; route < end; route += kThreads) {
+  __device__ __forceinline__ void for_each_route(uint32_t tile, Visit visit) const {
+    const uint32_t end = start_of(tile + 1);
+    for (uint32_t route = start_of(tile) + threadIdx.x; route < end; route += kThreads) {
       const int32_t expert = routes.expert_of<false>(routes.fetch(route, end));
       if (expert >= 0) visit(route, expert);
     }
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 1) count_tiles(const Tiles tiles, ui
   admit_next_kernel();
   for (uint32_t expert = threadIdx.x; expert < routes.num_experts; expert += kThreads) counts[expert] = 0;
   __syncthreads();
-  tiles.for_each_route([&](uint32_t, uint32_t expert) { atomicAdd(&counts[expert], 1); });
+  tiles.for_each_route(blockIdx.x, [&](uint32_t, uint32_t expert) { atomicAdd(&counts[expert], 1); });
   if constexpr (kShared) {
     __syncthreads();
     for (uint32_t expert = threadIdx.x; expert < routes.num_experts; expert += kThreads) {
@@ -179,8 +179,10 @@ __global__ void __launch_bounds__(kThreads, 1) place_routes(const __grid_constan
 
   const FetchedIndex first_id = routes.fetch(strip_begin + threadIdx.x % 32, strip_end);
   if (sort.tile_counts) add_other_tiles(sort, counters, counters + last_line * experts);
-  sort.tiles.for_each_route([&](uint32_t route, uint32_t expert) {
-    atomicAdd(&counters[(1 + sort.strip_routes.quotient(route - begin)) * experts + expert], 1);
+  // A single tile has no table of counts, so the CTAs that help with its padding count it too.
+  sort.tiles.for_each_route(sort.tile_counts ? blockIdx.x : 0, [&](uint32_t route, uint32_t expert) {
+    const uint32_t line = route < begin ? 0 : 1 + sort.strip_routes.quotient(route - begin);
+    atomicAdd(&counters[line * experts + expert], 1);
   });
   __syncthreads();
 

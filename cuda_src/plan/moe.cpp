@@ -21,6 +21,22 @@ int64_t plan_prepare(const PrepareJob& job, const char* op) {
   return rows;
 }
 
+int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t* shape) {
+  auto set = [shape](std::initializer_list<int64_t> sizes) {
+    std::copy(sizes.begin(), sizes.end(), shape);
+    return int(sizes.size());
+  };
+  switch (field) {
+    case kExpertCounts: return set({job.num_experts});
+    case kExpertOffsets:
+    case kBlockscaleOffsets: return set({job.num_experts + 1});
+    case kInputPermutation:
+    case kRowExperts: return set({rows});
+    case kOutputPermutation: return set({job.topk_ids.shape[0], job.topk_ids.shape[1]});
+    default: return set({job.num_experts, 3});
+  }
+}
+
 RoutingWriter::RoutingWriter(const PrepareJob& job)
     : counts(job.fields[kExpertCounts]),
       offsets(job.fields[kExpertOffsets]),
@@ -77,6 +93,13 @@ void plan_combine(const CombineJob& job, const char* op) {
   if (!job.has_weights) return;
   const int64_t* shape = job.output_permutation.shape;
   require_axes(op, "weights", job.weights, "[tokens, topk]", {shape[0], shape[1]});
+}
+
+void plan_shuffle(const View& x, const View& row_map, const char* op) {
+  require_axes(op, "x", x, "[rows, width]", {kAnySize, kAnySize});
+  require_axes(op, "row_map", row_map, "[n]", {kAnySize});
+  require_countable(op, "the row count", x.shape[0]);
+  require_countable(op, "the length of row_map", row_map.shape[0]);
 }
 
 }  // namespace kv

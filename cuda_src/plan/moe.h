@@ -47,6 +47,9 @@ struct PrepareJob {
 // Checks the inputs, and returns the row count.
 int64_t plan_prepare(const PrepareJob& job, const char* op);
 
+// Sets a field's shape, and returns its number of axes.
+int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t* shape);
+
 // Fills a Routing, on the host or in a kernel.
 struct RoutingWriter {
   IndexTable<1> counts, offsets, blockscale_offsets, input_permutation, row_experts;
@@ -114,6 +117,9 @@ struct CombineJob {
 
 // Checks the inputs.
 void plan_combine(const CombineJob& job, const char* op);
+
+// Checks the inputs of shuffle_rows, which the copy family runs.
+void plan_shuffle(const View& x, const View& row_map, const char* op);
 
 // One weight of any float type, at any alignment.
 KV_HD float load_weight(const char* at, DType type) {

@@ -1,0 +1,127 @@
+"""The MoE kernels of SGLang, vLLM and torch, on the same data as ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pykvcore.bench import Trial
+
+EXPERTS, TOPK, WIDTH, INTERMEDIATE = 256, 8, 7168, 2048
+
+# The aligning sorts pad each expert to a GEMM tile. Ours is timed without padding, so they may go without too.
+ALIGN_BLOCK_SIZES = (1, 16, 64)
+
+
+@dataclass
+class Batch:
+    ids: np.ndarray
+    placed_ids: Any
+    routing: Any
+    route_rows: np.ndarray  # the output permutation, from NumPy
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.ids.reshape(-1), minlength=EXPERTS)
+
+
+def _integers(trial: Trial, *shape: int) -> Any:
+    torch = trial.peers.torch()
+    return torch.zeros(shape, dtype=torch.int32, device="cuda")
+
+
+def _add_aligning_sort(trial: Trial, batch: Batch, name: str, bind: Callable[..., Any]) -> None:
+    outputs: dict[int, Any] = {}
+
+    def setup() -> dict[str, Any]:
+        calls = {}
+        for size in ALIGN_BLOCK_SIZES:
+            rows = batch.ids.size + min(EXPERTS + 1, batch.ids.size) * (size - 1)
+            rows += -rows % max(size, 4)  # filled by 16-byte stores
+            outputs[size] = _integers(trial, rows), _integers(trial, rows // size), _integers(trial, 1)
+            calls[f"block size {size}"] = bind(trial.peers.tensor(batch.placed_ids), size, *outputs[size])
+        return calls
+
+    def is_sorted() -> bool:
+        for size, (routes, _, used) in outputs.items():
+            padded = -(-batch.counts // size) * size
+            firsts = routes.cpu().numpy()[(np.cumsum(padded) - padded)[batch.counts > 0]]
+            experts = batch.ids.reshape(-1)[firsts]
+            if used.item() != padded.sum() or not np.array_equal(experts, np.flatnonzero(batch.counts)):
+                return False
+        return True
+
+    trial.peer(name, setup, check=is_sorted)
+
+
+def _add_gemm_sort(trial: Trial, batch: Batch, name: str, bind: Callable[..., Any]) -> None:
+    outputs: list[Any] = []
+
+    def setup() -> Any:
+        shapes = (EXPERTS + 1,), (EXPERTS, 3), (EXPERTS, 3), (batch.ids.size,), (batch.ids.size,)
+        outputs.extend(_integers(trial, *shape) for shape in shapes)
+        return bind(trial.peers.tensor(batch.placed_ids), *outputs)
+
+    trial.peer(name, setup, check=lambda: np.array_equal(np.diff(outputs[0].cpu().numpy()), batch.counts))
+
+
+def add_sorts(trial: Trial, batch: Batch) -> None:
+    def sglang_align(ids: Any, size: int, *outputs: Any) -> Any:
+        op = trial.peers.ops("sglang.so").sgl_kernel.moe_align_block_size.default
+        # It keeps expert 0 for dropped routes, and is spared from filling the padding.
+        return partial(op, ids, EXPERTS + 1, size, *outputs, _integers(trial, EXPERTS + 2), False, False)
+
+    def vllm_align(ids: Any, size: int, *outputs: Any) -> Any:
+        op = trial.peers.ops("vllm_moe.so")._moe_C.moe_align_block_size.default
+        return partial(op, ids, EXPERTS, size, *outputs, None)
+
+    def sglang_gemm(ids: Any, offsets: Any, *outputs: Any) -> Any:
+        op = trial.peers.ops("sglang.so").sgl_kernel.prepare_moe_input.default
+        return partial(op, ids, offsets, None, *outputs, EXPERTS, INTERMEDIATE, WIDTH)
+
+    def vllm_gemm(ids: Any, *outputs: Any) -> Any:
+        op = trial.peers.ops("vllm_cache.so")._C.get_cutlass_moe_mm_data.default
+        return partial(op, ids, *outputs, EXPERTS, INTERMEDIATE, WIDTH, None, True)
+
+    _add_aligning_sort(trial, batch, "SGLang moe_align_block_size", sglang_align)
+    _add_aligning_sort(trial, batch, "vLLM moe_align_block_size", vllm_align)
+    _add_gemm_sort(trial, batch, "SGLang prepare_moe_input", sglang_gemm)
+    _add_gemm_sort(trial, batch, "vLLM get_cutlass_moe_mm_data", vllm_gemm)
+
+
+def add_dispatches(trial: Trial, batch: Batch, x: Any, rows: Any, check: Callable[[], bool]) -> None:
+    tensor, row_tokens = trial.peers.tensor, batch.routing.input_permutation
+
+    def index_select() -> dict[str, Any]:
+        select = partial(trial.peers.torch().index_select, tensor(x), 0, out=tensor(rows))
+        return {"int32": partial(select, tensor(row_tokens)), "int64": partial(select, tensor(row_tokens).long())}
+
+    def shuffle(file_name: str, namespace: str) -> Any:
+        op = getattr(trial.peers.ops(file_name), namespace).shuffle_rows.default
+        return partial(op, tensor(x), tensor(row_tokens), tensor(rows))
+
+    for name, setup in (
+        ("torch.index_select", index_select),
+        ("SGLang shuffle_rows", partial(shuffle, "sglang.so", "sgl_kernel")),
+        ("vLLM shuffle_rows", partial(shuffle, "vllm_moe.so", "_moe_C")),
+    ):
+        trial.peer(name, setup, check=check, reset=lambda: tensor(rows).zero_())
+
+
+def add_combines(trial: Trial, batch: Batch, rows: Any, weights: Any, y: Any, check: Callable[[], bool]) -> None:
+    tensor, route_rows = trial.peers.tensor, batch.routing.output_permutation
+
+    def sglang() -> Any:
+        op = trial.peers.ops("sglang.so").sgl_kernel.apply_shuffle_mul_sum.default
+        return partial(op, tensor(rows), tensor(y), tensor(route_rows).view(-1), tensor(weights).bfloat16().view(-1))
+
+    def vllm() -> Any:
+        op = trial.peers.ops("vllm_moe.so")._moe_C.moe_unpermute.default
+        return partial(op, tensor(rows), tensor(weights), tensor(route_rows), None, TOPK, tensor(y))
+
+    for name, setup in (("SGLang apply_shuffle_mul_sum", sglang), ("vLLM moe_unpermute", vllm)):
+        trial.peer(name, setup, check=check, reset=lambda: tensor(y).zero_())

@@ -1,0 +1,21 @@
+from typing import Any
+
+from pykvcore._moe_routing import Routing as Routing
+
+__all__ = ["Routing", "combine", "dispatch", "prepare", "shuffle_rows"]
+
+def prepare(
+    topk_ids: Any,
+    num_experts: int,
+    *,
+    hidden_size: int | None = None,
+    intermediate_size: int | None = None,
+    gated: bool = True,
+    expert_map: Any = None,
+    align: int = 1,
+    out: Routing | None = None,
+    stream: Any = None,
+) -> Routing: ...
+def dispatch(x: Any, routing: Routing, *, out: Any = None, stream: Any = None) -> Any: ...
+def combine(rows: Any, routing: Any, weights: Any = None, *, out: Any = None, stream: Any = None) -> Any: ...
+def shuffle_rows(x: Any, row_map: Any, *, out: Any = None, stream: Any = None) -> Any: ...

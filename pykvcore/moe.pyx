@@ -1,0 +1,302 @@
+"""The steps around a grouped matrix product: sort routes by expert, move tokens there, and sum them back."""
+
+from libc.stdint cimport int64_t
+from libcpp cimport bool as cbool
+
+from pykvcore._arrays cimport dtype_name, integer
+from pykvcore._call cimport Call, begin
+from pykvcore._kvcore cimport (
+    DType, Launch, View, is_8bit, is_convertible, kFloat32, kFloat64, kHost, kInt8, kInt32, kMaxIndex,
+    raise_error,
+)
+
+from pykvcore._moe_routing import Routing
+
+__all__ = ["Routing", "combine", "dispatch", "prepare", "shuffle_rows"]
+
+
+cdef extern from "ops/moe.h" namespace "kv" nogil:
+    const int64_t kMaxExperts
+    enum:
+        kProblemSizes1, kNumRoutingFields
+
+    cdef cppclass PrepareJob:
+        View topk_ids, expert_map
+        cbool has_expert_map, gated
+        int64_t num_experts, align, hidden_size, intermediate_size
+        View fields[kNumRoutingFields]
+
+    cdef cppclass DispatchJob:
+        View x, output_permutation, input_permutation, expert_offsets, rows
+
+    cdef cppclass CombineJob:
+        View rows, output_permutation, weights, y
+        cbool has_weights
+
+    int64_t plan_prepare(const PrepareJob& job, const char* op) except +raise_error
+    void plan_dispatch(const DispatchJob& job, const char* op) except +raise_error
+    void plan_combine(const CombineJob& job, const char* op) except +raise_error
+    void plan_shuffle(const View& x, const View& row_map, const char* op) except +raise_error
+    int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t* shape)
+    void moe_prepare(PrepareJob& job, Launch& launch) except +raise_error
+    void moe_dispatch(DispatchJob& job, Launch& launch) except +raise_error
+    void moe_combine(CombineJob& job, Launch& launch) except +raise_error
+
+
+cdef extern from "ops/copy.h" namespace "kv" nogil:
+    void gather_rows(const View& x, const View& row_map, const View& out, Launch& launch) except +raise_error
+
+
+# In the order of RoutingField.
+cdef tuple FIELDS = (
+    "expert_counts", "expert_offsets", "blockscale_offsets", "input_permutation", "output_permutation",
+    "row_experts", "problem_sizes1", "problem_sizes2",
+)
+cdef tuple OUT_NAMES = tuple([f"out.{field}".encode() for field in FIELDS])
+
+
+cdef int require_routing(object routing, str op, str name) except -1:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"{op}: {name} must be a kv.moe.Routing, got {type(routing).__name__}")
+    return 0
+
+
+def prepare(
+    topk_ids, num_experts, *, hidden_size=None, intermediate_size=None, gated=True, expert_map=None, align=1,
+    out=None, stream=None,
+):
+    """Sort routes by expert, stably.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> routing = kv.moe.prepare(np.array([[0, -1], [1, 0]]), 2)
+    >>> routing.expert_offsets.tolist(), routing.input_permutation.tolist()
+    ([0, 2, 3], [0, 1, 1, -1])
+
+    Parameters
+    ----------
+    topk_ids : indices, ``[tokens, topk]``
+        Each route's expert, or -1 to drop the route.
+    num_experts : int
+        The number of local experts, from 1 to 1,048,576.
+    hidden_size, intermediate_size : int, optional
+        Give both to get ``problem_sizes1`` and ``problem_sizes2``.
+    gated : bool
+        Whether the first product yields gate and up together, and so is twice as wide.
+    expert_map : indices, ``[global experts]``, optional
+        Each global expert's local id, or -1 for one held elsewhere.
+    align : int
+        Each expert's rows start at a multiple of this.
+    out : Routing, optional
+        An earlier result for the same shapes, to be overwritten.
+    stream : stream, optional
+
+    Returns
+    -------
+    Routing
+        With ``routes + min(num_experts, routes) * (align - 1)`` rows, rounded down to ``align``, where
+        ``routes = tokens * topk``.
+    """
+    cdef Call call = begin("moe.prepare", stream)
+    cdef const char* op = call.launch.op
+    cdef PrepareJob job
+    cdef int64_t shape[2]
+    cdef int field, ndim
+    cdef bint has_sizes = hidden_size is not None
+    if has_sizes != (intermediate_size is not None):
+        raise ValueError(
+            "moe.prepare: expected both or neither of hidden_size and intermediate_size, "
+            f"got {hidden_size!r} and {intermediate_size!r}"
+        )
+    job.num_experts = integer(num_experts, op, "num_experts", 1, kMaxExperts)
+    job.align = integer(align, op, "align", 1, kMaxIndex)
+    job.hidden_size = integer(hidden_size, op, "hidden_size", 1, kMaxIndex) if has_sizes else 0
+    job.intermediate_size = integer(intermediate_size, op, "intermediate_size", 1, kMaxIndex) if has_sizes else 0
+    job.gated = bool(gated)
+    if out is not None:
+        require_routing(out, "moe.prepare", "out")
+        for name in FIELDS[kProblemSizes1:]:
+            if has_sizes and getattr(out, name) is None:
+                raise ValueError(f"moe.prepare: with hidden_size, out.{name} must be an array, got None")
+            if not has_sizes and getattr(out, name) is not None:
+                raise ValueError(f"moe.prepare: without hidden_size, out.{name} must be None, got an array")
+
+    call.indices_as_data(topk_ids, "topk_ids", &job.topk_ids)
+    cdef int device = job.topk_ids.device
+    job.has_expert_map = expert_map is not None
+    if job.has_expert_map:
+        call.indices(expert_map, "expert_map", &job.expert_map)
+        if device == kHost:
+            device = job.expert_map.device
+    if device == kHost and out is not None:
+        call.write(out.expert_counts, "out.expert_counts", &job.fields[0])
+        device = job.fields[0].device
+    cdef int64_t rows = plan_prepare(job, op)
+
+    cdef list results = []
+    call.start(device)
+    try:
+        if job.has_expert_map:
+            call.reachable(&job.expert_map, "expert_map")
+        for field in range(<int>kNumRoutingFields if has_sizes else <int>kProblemSizes1):
+            ndim = routing_field_shape(job, field, rows, shape)
+            given = None if out is None else getattr(out, FIELDS[field])
+            if out is not None and given is None:
+                raise TypeError(f"moe.prepare: out.{FIELDS[field]} must be an array, got None")
+            results.append(call.result(given, <bytes>OUT_NAMES[field], ndim, shape, kInt32, &job.fields[field]))
+        with nogil:
+            moe_prepare(job, call.launch)
+    finally:
+        call.finish()
+    if out is not None:
+        return out
+    return Routing(**{FIELDS[field]: call.publish(results[field]) for field in range(len(results))})
+
+
+def dispatch(x, routing, *, out=None, stream=None):
+    """Copy each token to the row of each of its routes.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> routing = kv.moe.prepare(np.array([[1], [0], [1]]), 2, align=2)
+    >>> kv.moe.dispatch(np.array([[10], [20], [30]]), routing).tolist()
+    [[20], [0], [10], [30]]
+
+    Each token is read once. Padding rows become zeros. Rows from ``routing.expert_offsets[-1]`` on are not
+    written, so in a new result they hold anything.
+
+    Parameters
+    ----------
+    x : array, ``[tokens, width]``
+        Of any dtype.
+    routing : Routing
+    out : array, ``[rows, width]``, optional
+    stream : stream, optional
+
+    Returns
+    -------
+    array, ``[rows, width]``
+    """
+    cdef Call call = begin("moe.dispatch", stream)
+    cdef DispatchJob job
+    require_routing(routing, "moe.dispatch", "routing")
+    call.read(x, "x", &job.x)
+    call.indices(routing.output_permutation, "routing.output_permutation", &job.output_permutation)
+    call.indices(routing.input_permutation, "routing.input_permutation", &job.input_permutation)
+    call.indices(routing.expert_offsets, "routing.expert_offsets", &job.expert_offsets)
+    plan_dispatch(job, call.launch.op)
+    cdef int64_t[2] shape = [job.input_permutation.shape[0], job.x.shape[1]]
+    call.start(job.x.device)
+    try:
+        call.reachable(&job.output_permutation, "routing.output_permutation")
+        call.reachable(&job.input_permutation, "routing.input_permutation")
+        call.reachable(&job.expert_offsets, "routing.expert_offsets")
+        rows = call.result(out, "out", 2, shape, job.x.dtype, &job.rows)
+        with nogil:
+            moe_dispatch(job, call.launch)
+    finally:
+        call.finish()
+    return call.publish(rows)
+
+
+cdef int require_convertible(const View* view, str name) except -1:
+    if not is_convertible(view.dtype):
+        raise TypeError(
+            f"moe.combine: {name} must be float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 or int8, "
+            f"got {dtype_name(view.dtype)}"
+        )
+    return 0
+
+
+def combine(rows, routing, weights=None, *, out=None, stream=None):
+    """Sum each token's rows: ``y[t] = sum_j weights[t, j] * rows[output_permutation[t, j]]``.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> rows = np.array([[1], [2], [4]], np.float32)
+    >>> kv.moe.combine(rows, [[0, 2], [1, -1]], np.array([[0.5, 2.0], [3.0, 9.0]])).tolist()
+    [[8.5], [6.0]]
+
+    Products and sums are in float32, in the order of ``j`` and never fused, so every back end gives the same
+    bits. A route of -1 adds nothing, whatever its weight.
+
+    Parameters
+    ----------
+    rows : array, ``[rows, width]``
+        float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 or int8.
+    routing : Routing or indices
+        A routing, or its ``output_permutation`` of shape ``[tokens, topk]``.
+    weights : array, ``[tokens, topk]``, optional
+        Of any float type. The default is 1 for every route.
+    out : array, ``[tokens, width]``, optional
+        Of any type that ``rows`` may have. The 8-bit types saturate.
+    stream : stream, optional
+
+    Returns
+    -------
+    array, ``[tokens, width]``
+        Without ``out``, of the dtype of ``rows``, or float32 for 8-bit rows.
+    """
+    cdef Call call = begin("moe.combine", stream)
+    cdef CombineJob job
+    call.read(rows, "rows", &job.rows)
+    require_convertible(&job.rows, "rows")
+    if isinstance(routing, Routing):
+        routing = routing.output_permutation
+    call.indices(routing, "output_permutation", &job.output_permutation)
+    job.has_weights = weights is not None
+    if job.has_weights:
+        call.read(weights, "weights", &job.weights)
+        if job.weights.dtype >= kInt8 and job.weights.dtype != kFloat64:
+            raise TypeError(f"moe.combine: weights must be of a float type, got {dtype_name(job.weights.dtype)}")
+    plan_combine(job, call.launch.op)
+    cdef int64_t[2] shape = [job.output_permutation.shape[0], job.rows.shape[1]]
+    cdef DType dtype = kFloat32 if is_8bit(job.rows.dtype) else job.rows.dtype
+    call.start(job.rows.device)
+    try:
+        call.reachable(&job.output_permutation, "output_permutation")
+        if job.has_weights:
+            call.same_device(&job.weights, "weights")
+        if out is not None:
+            call.write(out, "out", &job.y)
+            require_convertible(&job.y, "out")
+            dtype = job.y.dtype
+        y = call.result(out, "out", 2, shape, dtype, &job.y)
+        with nogil:
+            moe_combine(job, call.launch)
+    finally:
+        call.finish()
+    return call.publish(y)
+
+
+def shuffle_rows(x, row_map, *, out=None, stream=None):
+    """Gather rows: ``out[i] = x[row_map[i]]``, or zeros where ``row_map[i]`` is -1.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> kv.moe.shuffle_rows(np.array([[1, 2], [3, 4]]), [1, -1, 1]).tolist()
+    [[3, 4], [0, 0], [3, 4]]
+
+    Parameters
+    ----------
+    x : array, ``[rows, width]``
+        Of any dtype.
+    row_map : indices, ``[n]``
+    out : array, ``[n, width]``, optional
+    stream : stream, optional
+
+    Returns
+    -------
+    array, ``[n, width]``
+    """
+    cdef Call call = begin("moe.shuffle_rows", stream)
+    cdef View source, map_view, target
+    call.read(x, "x", &source)
+    call.indices(row_map, "row_map", &map_view)
+    plan_shuffle(source, map_view, call.launch.op)
+    cdef int64_t[2] shape = [map_view.shape[0], source.shape[1]]
+    call.start(source.device)
+    try:
+        call.reachable(&map_view, "row_map")
+        shuffled = call.result(out, "out", 2, shape, source.dtype, &target)
+        with nogil:
+            gather_rows(source, map_view, target, call.launch)
+    finally:
+        call.finish()
+    return call.publish(shuffled)
