@@ -27,7 +27,12 @@ def test_prepare_with_an_expert_map():
 
 def test_dispatch_zeroes_padding_and_keeps_the_rest():
     routing = moe.prepare([[1], [-1], [-1]], 2, align=2)
-    assert moe.dispatch(np.array([[5], [6], [7]]), routing, np.full((4, 1), 9)).tolist() == [[5], [0], [9], [9]]
+    assert moe.dispatch(np.array([[5], [6], [7]]), routing, np.full((4, 1), 9)).tolist() == [
+        [5],
+        [0],
+        [9],
+        [9],
+    ]
 
 
 def test_combine_sums_in_order_in_float32():
@@ -44,6 +49,8 @@ def test_combine_rounds_once():
 
 
 def test_sparse_block_table():
-    table, lens = sparse.sparse_block_table([[7, 3, 5, 9]], [11], [[[1]], [[-1]], [[4]], [[3]]], block_size=4, granularity=3)
+    table, lens = sparse.sparse_block_table(
+        [[7, 3, 5, 9]], [11], [[[1]], [[-1]], [[4]], [[3]]], block_size=4, granularity=3
+    )
     assert table.tolist() == [[[7, 3, -1, -1]], [[-1] * 4], [[-1] * 4], [[5, -1, -1, -1]]]
     assert lens.tolist() == [[8], [0], [0], [3]]

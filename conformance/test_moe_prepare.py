@@ -78,7 +78,9 @@ def test_random_shapes(backend, rng, rounds):
     for _ in range(25 * rounds):
         tokens, num_experts, align = (int(2 ** rng.uniform(0, bits)) for bits in (12, 12, 6))
         spread = rng.choice(["uniform", "skewed", "dropped"])
-        check(backend, draw_ids(rng, tokens, rng.integers(1, 10), num_experts, spread), num_experts, align=align)
+        check(
+            backend, draw_ids(rng, tokens, rng.integers(1, 10), num_experts, spread), num_experts, align=align
+        )
 
 
 def test_dropped_routes_leave_no_map_unwritten(backend):

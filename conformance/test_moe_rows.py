@@ -50,7 +50,15 @@ def test_moves_at_each_vector_width(backend, rng, width):
 
 @pytest.mark.parametrize(
     ("tokens", "topk", "width", "align"),
-    [(0, 8, 16, 4), (4, 0, 16, 4), (4, 2, 0, 4), (1, 1, 8, 128), (33, 19, 40, 1), (64, 8, 7168, 1), (125_000, 8, 2, 2)],
+    [
+        (0, 8, 16, 4),
+        (4, 0, 16, 4),
+        (4, 2, 0, 4),
+        (1, 1, 8, 128),
+        (33, 19, 40, 1),
+        (64, 8, 7168, 1),
+        (125_000, 8, 2, 2),
+    ],
 )
 def test_shapes(backend, rng, tokens, topk, width, align):
     check_moves(backend, rng, tokens, topk, width, "bfloat16", align)
@@ -70,7 +78,9 @@ def check_combine(backend, rng, tokens, topk, width, dtype, weight_dtype="float3
     got = kv.moe.combine(backend.place(rows, dtype), routing, placed_weights, out=out)
     out_dtype = out_dtype or ("float32" if dtype in numbers.EIGHT_BIT else dtype)
     assert dtype_of(got) == out_dtype
-    assert_same_bits(read(got), moe.combine(rows, dtype, fields["output_permutation"], weights, out_dtype), out_dtype)
+    assert_same_bits(
+        read(got), moe.combine(rows, dtype, fields["output_permutation"], weights, out_dtype), out_dtype
+    )
 
 
 @pytest.mark.sanitize
@@ -106,7 +116,12 @@ def test_strides_on_either_side(backend, rng, name, side):
     num_rows, permutation = len(fields["row_experts"]), fields["output_permutation"]
     source_view, result_view = (VIEWS[name if side == own else "padded"] for own in ("source", "result"))
     for source_rows, result_rows, operation, oracle in (
-        (10, num_rows, lambda x, out: kv.moe.dispatch(x, routing, out=out), lambda x, old: moe.dispatch(x, fields, old)),
+        (
+            10,
+            num_rows,
+            lambda x, out: kv.moe.dispatch(x, routing, out=out),
+            lambda x, old: moe.dispatch(x, fields, old),
+        ),
         (
             num_rows,
             10,
@@ -149,7 +164,9 @@ def test_combine_bounds_rows_by_their_own_count(backend):
 def test_combine_accumulates_in_float32(backend):
     ones = backend.place(numbers.encode(np.ones((3, 8)), "bfloat16"), "bfloat16")
     weights = backend.place(numbers.encode([[256, 1, 1]], "bfloat16"), "bfloat16")
-    assert numbers.decode(read(kv.moe.combine(ones, [[0, 1, 2]], weights)), "bfloat16").tolist() == [[258] * 8]
+    assert numbers.decode(read(kv.moe.combine(ones, [[0, 1, 2]], weights)), "bfloat16").tolist() == [
+        [258] * 8
+    ]
 
 
 def test_rows_past_four_gibibytes(backend, rng):
@@ -214,7 +231,11 @@ def test_a_bad_gpu_row_is_skipped_and_reported(cuda, wild):
 def test_a_bad_gpu_offset_is_clamped_and_reported(cuda, used, want):
     routing = kv.moe.prepare(cuda.indices([[0]]), 1, align=4)
     out = cuda.place(np.full((4, 1), 9))
-    kv.moe.dispatch(cuda.indices([[5]], "int64"), dataclasses.replace(routing, expert_offsets=cuda.indices([0, used])), out=out)
+    kv.moe.dispatch(
+        cuda.indices([[5]], "int64"),
+        dataclasses.replace(routing, expert_offsets=cuda.indices([0, used])),
+        out=out,
+    )
     with pytest.raises(IndexError, match=rf"moe\.dispatch.*{used}"):
         kv.synchronize()
     assert out.read()[:, 0].tolist() == want
@@ -227,7 +248,12 @@ def test_bad_arguments_write_nothing(backend):
     x, routing, out = ones(2, 4), kv.moe.prepare([[0], [1]], 2), backend.poisoned((2, 4), "float32")
     before = out.read()
     for name, arguments, error, message in (
-        ("dispatch", (ones(3, 4), routing), ValueError, r"x must have shape \[tokens, width\] = \(2, any\), got \(3, 4\)"),
+        (
+            "dispatch",
+            (ones(3, 4), routing),
+            ValueError,
+            r"x must have shape \[tokens, width\] = \(2, any\), got \(3, 4\)",
+        ),
         ("dispatch", (ones(2, 5), routing), ValueError, "out"),
         ("dispatch", (ones(2, 4, dtype="float16"), routing), (TypeError, ValueError), "out"),
         ("dispatch", (x, [[0], [1]]), TypeError, "routing must be a kv.moe.Routing"),

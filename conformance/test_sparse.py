@@ -40,7 +40,8 @@ def check(backend, rng, heads, batch, width, picks, block_size, granularity, **f
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("planes", [(), (2,)])
 @pytest.mark.parametrize(
-    ("block_size", "granularity"), [(64, 1), (64, 16), (64, 64), (16, 64), (1, 1), (7, 3), (3, 7), (4, 2**31 - 1)]
+    ("block_size", "granularity"),
+    [(64, 1), (64, 16), (64, 64), (16, 64), (1, 1), (7, 3), (3, 7), (4, 2**31 - 1)],
 )
 def test_forms_and_granularities(backend, rng, block_size, granularity, planes, ragged):
     check(backend, rng, 3, 5, 45, 9, block_size, granularity, planes=planes, ragged=ragged)
@@ -48,7 +49,15 @@ def test_forms_and_granularities(backend, rng, block_size, granularity, planes, 
 
 @pytest.mark.parametrize(
     ("heads", "batch", "width", "picks"),
-    [(0, 3, 4, 2), (2, 0, 4, 2), (2, 3, 0, 2), (2, 3, 4, 0), (1, 70_000, 2, 1), (2, 2, 600, 20_000), (2, 4, 2048, 2048)],
+    [
+        (0, 3, 4, 2),
+        (2, 0, 4, 2),
+        (2, 3, 0, 2),
+        (2, 3, 4, 0),
+        (1, 70_000, 2, 1),
+        (2, 2, 600, 20_000),
+        (2, 4, 2048, 2048),
+    ],
 )
 def test_sizes(backend, rng, heads, batch, width, picks):
     check(backend, rng, heads, batch, width, picks, 64, 1, ragged=picks > 1)
@@ -68,7 +77,10 @@ def test_random_shapes(backend, rng, rounds):
 
 def test_known_lengths(backend):
     picked = [([0, 1], [1, 2, 3]), ([0, 1, 2], [1, 2]), ([1], [3])]
-    indices = [[[64 * block + 1 for block in blocks] + [-1] * (3 - len(blocks)) for blocks in head] for head in picked]
+    indices = [
+        [[64 * block + 1 for block in blocks] + [-1] * (3 - len(blocks)) for blocks in head]
+        for head in picked
+    ]
     table = backend.indices([[10, 11, 12, 13], [20, 21, 22, 23]])
     got, lens = kv.sparse_block_table(table, [146, 195], indices, block_size=64)
     assert read(lens).tolist() == [[128, 131], [146, 128], [64, 3]]

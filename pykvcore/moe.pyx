@@ -44,7 +44,7 @@ cdef extern from "ops/moe.h" namespace "kv" nogil:
 
 
 cdef extern from "ops/copy.h" namespace "kv" nogil:
-    void gather_rows(const View& x, const View& row_map, const View& out, Launch& launch) except +raise_error
+    void gather_rows(Launch& launch, const View& x, const View& row_map, const View& out) except +raise_error
 
 
 # In the order of RoutingField.
@@ -296,7 +296,7 @@ def shuffle_rows(x, row_map, *, out=None, stream=None):
         call.reachable(&map_view, "row_map")
         shuffled = call.result(out, "out", 2, shape, source.dtype, &target)
         with nogil:
-            gather_rows(source, map_view, target, call.launch)
+            gather_rows(call.launch, source, map_view, target)
     finally:
         call.finish()
     return call.publish(shuffled)

@@ -35,7 +35,9 @@ def cases():
         inputs = dict(x=x, row_map=routing["input_permutation"])
         yield Case(f"shuffle-{dtype}", "moe.shuffle_rows", {}, inputs, dict(x=dtype, out=dtype))
     for dtype in numbers.CONVERTIBLE:
-        inputs = dict(rows=random_values(rng, (num_rows, 16), dtype, 20), routing=routing["output_permutation"])
+        inputs = dict(
+            rows=random_values(rng, (num_rows, 16), dtype, 20), routing=routing["output_permutation"]
+        )
         dtypes = dict(rows=dtype, out="float32" if dtype in numbers.EIGHT_BIT else dtype)
         weights = rng.random(ids.shape, np.float32)
         yield Case(f"combine-{dtype}", "moe.combine", {}, inputs | dict(weights=weights), dtypes)
@@ -51,7 +53,9 @@ def expected(case):
         return dict(out=moe.dispatch(inputs["x"], inputs, inputs["out"]))
     if case.operation == "moe.shuffle_rows":
         return dict(out=moe.shuffle_rows(**inputs))
-    return dict(out=moe.combine(inputs["rows"], case.dtypes["rows"], inputs["routing"], inputs.get("weights")))
+    return dict(
+        out=moe.combine(inputs["rows"], case.dtypes["rows"], inputs["routing"], inputs.get("weights"))
+    )
 
 
 def run(case, backend):

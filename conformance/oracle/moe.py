@@ -20,7 +20,9 @@ def _offsets(counts, multiple):
     return np.concatenate([[0], np.cumsum(-(-counts // multiple) * multiple)])
 
 
-def prepare(topk_ids, num_experts, *, hidden_size=None, intermediate_size=None, gated=True, expert_map=None, align=1):
+def prepare(
+    topk_ids, num_experts, *, hidden_size=None, intermediate_size=None, gated=True, expert_map=None, align=1
+):
     """The fields of a `Routing` by name; the problem sizes only if `hidden_size` is given."""
     tokens, topk = np.shape(topk_ids)
     experts = np.asarray(topk_ids, np.int64).reshape(-1)
@@ -33,11 +35,22 @@ def prepare(topk_ids, num_experts, *, hidden_size=None, intermediate_size=None, 
     rows = np.arange(len(order)) + np.repeat((offsets - _offsets(counts, 1))[:-1], counts)
 
     num_rows = (experts.size + min(num_experts, experts.size) * (align - 1)) // align * align
-    row_tokens, row_experts, route_rows = np.full(num_rows, -1), np.full(num_rows, -1), np.full(experts.size, -1)
+    row_tokens, row_experts, route_rows = (
+        np.full(num_rows, -1),
+        np.full(num_rows, -1),
+        np.full(experts.size, -1),
+    )
     row_tokens[rows] = np.repeat(np.arange(tokens), topk)[order]
     row_experts[rows] = experts[order]
     route_rows[order] = rows
-    fields = [counts, offsets, _offsets(counts, 128), row_tokens, route_rows.reshape(tokens, topk), row_experts]
+    fields = [
+        counts,
+        offsets,
+        _offsets(counts, 128),
+        row_tokens,
+        route_rows.reshape(tokens, topk),
+        row_experts,
+    ]
     if hidden_size is not None:
         n, k = np.full(num_experts, intermediate_size), np.full(num_experts, hidden_size)
         fields += [np.stack([counts, 2 * n if gated else n, k], 1), np.stack([counts, k, n], 1)]

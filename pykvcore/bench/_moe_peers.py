@@ -98,7 +98,10 @@ def add_dispatches(trial: Trial, batch: Batch, x: Any, rows: Any, check: Callabl
 
     def index_select() -> dict[str, Any]:
         select = partial(trial.peers.torch().index_select, tensor(x), 0, out=tensor(rows))
-        return {"int32": partial(select, tensor(row_tokens)), "int64": partial(select, tensor(row_tokens).long())}
+        return {
+            "int32": partial(select, tensor(row_tokens)),
+            "int64": partial(select, tensor(row_tokens).long()),
+        }
 
     def shuffle(file_name: str, namespace: str) -> Any:
         op = getattr(trial.peers.ops(file_name), namespace).shuffle_rows.default
@@ -112,12 +115,16 @@ def add_dispatches(trial: Trial, batch: Batch, x: Any, rows: Any, check: Callabl
         trial.peer(name, setup, check=check, reset=lambda: tensor(rows).zero_())
 
 
-def add_combines(trial: Trial, batch: Batch, rows: Any, weights: Any, y: Any, check: Callable[[], bool]) -> None:
+def add_combines(
+    trial: Trial, batch: Batch, rows: Any, weights: Any, y: Any, check: Callable[[], bool]
+) -> None:
     tensor, route_rows = trial.peers.tensor, batch.routing.output_permutation
 
     def sglang() -> Any:
         op = trial.peers.ops("sglang.so").sgl_kernel.apply_shuffle_mul_sum.default
-        return partial(op, tensor(rows), tensor(y), tensor(route_rows).view(-1), tensor(weights).bfloat16().view(-1))
+        return partial(
+            op, tensor(rows), tensor(y), tensor(route_rows).view(-1), tensor(weights).bfloat16().view(-1)
+        )
 
     def vllm() -> Any:
         op = trial.peers.ops("vllm_moe.so")._moe_C.moe_unpermute.default

@@ -51,7 +51,10 @@ def run_prepare(tokens: int, trial: Trial) -> None:
 
 def run_dispatch(tokens: int, trial: Trial) -> None:
     batch = make_batch(trial, tokens)
-    x, rows = trial.random((len(batch.ids), WIDTH), "bfloat16"), trial.random((batch.ids.size, WIDTH), "bfloat16")
+    x, rows = (
+        trial.random((len(batch.ids), WIDTH), "bfloat16"),
+        trial.random((batch.ids.size, WIDTH), "bfloat16"),
+    )
 
     def is_right() -> bool:
         return all(
@@ -68,7 +71,10 @@ def run_dispatch(tokens: int, trial: Trial) -> None:
 
 def run_combine(tokens: int, trial: Trial) -> None:
     batch = make_batch(trial, tokens)
-    rows, y = trial.random((batch.ids.size, WIDTH), "bfloat16"), trial.random((len(batch.ids), WIDTH), "bfloat16")
+    rows, y = (
+        trial.random((batch.ids.size, WIDTH), "bfloat16"),
+        trial.random((len(batch.ids), WIDTH), "bfloat16"),
+    )
     # Exact in bfloat16, so that a peer that takes that type sums the same numbers.
     weights = to_float32(from_float32(trial.rng.random(batch.ids.shape), "bfloat16"), "bfloat16")
     placed = trial.upload(weights)

@@ -16,7 +16,9 @@ def run(batch: int, length: int, picks: int, granularity: int, trial: Trial) -> 
     length, picks = length * trial.scale, picks * trial.scale
     width, units = -(-length // BLOCK_SIZE), -(-length // granularity)
     entries = trial.shuffled(batch * 2 * width, batch * 2 * width, "int32").reshape(batch, 2, width)
-    indices = np.array([trial.rng.choice(units, picks, replace=False) for _ in range(HEADS * batch)], np.int32)
+    indices = np.array(
+        [trial.rng.choice(units, picks, replace=False) for _ in range(HEADS * batch)], np.int32
+    )
     inputs = entries, np.full(batch, length), indices.reshape(HEADS, -1), np.arange(batch + 1) * picks
     placed = [trial.upload(array.astype(np.int32)) for array in inputs]
     out = trial.random((HEADS, *entries.shape), "int32"), trial.random((HEADS, batch), "int32")
@@ -25,13 +27,19 @@ def run(batch: int, length: int, picks: int, granularity: int, trial: Trial) -> 
 
     table, lens = map(download, out)
     for (head, sequence), picked in zip(np.ndindex(HEADS, batch), indices, strict=True):
-        blocks = np.unique(picked * granularity // BLOCK_SIZE)  # every granularity here divides the block size
+        blocks = np.unique(
+            picked * granularity // BLOCK_SIZE
+        )  # every granularity here divides the block size
         listed, rest = np.split(table[head, sequence], [len(blocks)], axis=1)
         trial.check("table", np.array_equal(listed, entries[sequence][:, blocks]) and (rest == -1).all())
-        trial.check("lens", lens[head, sequence] == np.minimum(length - blocks * BLOCK_SIZE, BLOCK_SIZE).sum())
+        trial.check(
+            "lens", lens[head, sequence] == np.minimum(length - blocks * BLOCK_SIZE, BLOCK_SIZE).sum()
+        )
 
 
-def row(name: str, batch: int, length: int, picks: int, granularity: int, target_us: float | None = None) -> Row:
+def row(
+    name: str, batch: int, length: int, picks: int, granularity: int, target_us: float | None = None
+) -> Row:
     """With a target, a row of the table; without, one for the demo or the sweep, on either device."""
     work = f"batch {batch}, length {length}, {picks} picks of {granularity}"
     call = partial(run, batch, length, picks, granularity)
