@@ -152,9 +152,9 @@ def test_a_bad_gpu_map_entry_is_dropped_and_reported(cuda):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        (dict(topk_ids=[[0, 2]]), IndexError, r"topk_ids\[0, 1\].*\[0, 2\), got 2"),
+        (dict(topk_ids=[[0, 2]]), IndexError, r"topk_ids\[0, 1\].*\[0, 2\); got 2"),
         (dict(topk_ids=[[-2, 0]]), IndexError, "got -2"),
-        (dict(expert_map=[0]), IndexError, r"topk_ids.*\[0, 1\), got 1"),
+        (dict(expert_map=[0]), IndexError, r"topk_ids.*\[0, 1\); got 1"),
         (dict(expert_map=[0, 2]), IndexError, r"expert_map\[1\].*got 2"),
         (dict(topk_ids=[0, 1]), ValueError, r"topk_ids.*\[tokens, topk\]"),
         (dict(topk_ids=np.zeros((1, 2), np.float32)), TypeError, "topk_ids"),

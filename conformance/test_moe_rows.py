@@ -252,7 +252,7 @@ def test_bad_arguments_write_nothing(backend):
             "dispatch",
             (ones(3, 4), routing),
             ValueError,
-            r"x must have shape \[tokens, width\] = \(2, any\), got \(3, 4\)",
+            r"x must have shape \[tokens, width\] = \(2, any\); got \(3, 4\)",
         ),
         ("dispatch", (ones(2, 5), routing), ValueError, "out"),
         ("dispatch", (ones(2, 4, dtype="float16"), routing), (TypeError, ValueError), "out"),

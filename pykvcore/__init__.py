@@ -13,6 +13,7 @@ from pykvcore._locate import use_installed_copy as _use_installed_copy
 
 _use_installed_copy(__path__)
 
+from pykvcore import moe
 from pykvcore._arrays import Array, asarray, empty
 from pykvcore._background import CopyStream, Transfer
 from pykvcore._cache import KVCache
@@ -27,6 +28,7 @@ from pykvcore._runtime import (
     set_num_threads,
     synchronize,
 )
+from pykvcore._sparse import sparse_block_table
 from pykvcore._tokens import read_tokens, slots, write_tokens
 
 __version__ = "0.1.0"
@@ -46,6 +48,7 @@ __all__ = [
     "cuda_available",
     "empty",
     "get_num_threads",
+    "moe",
     "pack_gqa",
     "pin",
     "read_tokens",
@@ -53,6 +56,7 @@ __all__ = [
     "reshard_tokens",
     "set_num_threads",
     "slots",
+    "sparse_block_table",
     "synchronize",
     "unpack_gqa",
     "write_tokens",

@@ -63,7 +63,7 @@ def sparse_block_table(
     table = lens = None
     if out is not None:
         if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
-            raise TypeError(f"sparse_block_table: out must be two arrays (table, lens), got {type(out).__name__}")
+            raise TypeError(f"sparse_block_table: out must be (table, lens); got {type(out).__name__}")
         table, lens = out
 
     call.indices_as_data(block_table, "block_table", &job.block_table)

@@ -57,7 +57,7 @@ cdef tuple OUT_NAMES = tuple([f"out.{field}".encode() for field in FIELDS])
 
 cdef int require_routing(object routing, str op, str name) except -1:
     if not isinstance(routing, Routing):
-        raise TypeError(f"{op}: {name} must be a kv.moe.Routing, got {type(routing).__name__}")
+        raise TypeError(f"{op}: {name} must be a kv.moe.Routing; got {type(routing).__name__}")
     return 0
 
 
@@ -104,21 +104,23 @@ def prepare(
     cdef bint has_sizes = hidden_size is not None
     if has_sizes != (intermediate_size is not None):
         raise ValueError(
-            "moe.prepare: expected both or neither of hidden_size and intermediate_size, "
+            "moe.prepare: expected both or neither of hidden_size and intermediate_size; "
             f"got {hidden_size!r} and {intermediate_size!r}"
         )
     job.num_experts = integer(num_experts, op, "num_experts", 1, kMaxExperts)
     job.align = integer(align, op, "align", 1, kMaxIndex)
-    job.hidden_size = integer(hidden_size, op, "hidden_size", 1, kMaxIndex) if has_sizes else 0
-    job.intermediate_size = integer(intermediate_size, op, "intermediate_size", 1, kMaxIndex) if has_sizes else 0
+    job.hidden_size = job.intermediate_size = 0
+    if has_sizes:
+        job.hidden_size = integer(hidden_size, op, "hidden_size", 1, kMaxIndex)
+        job.intermediate_size = integer(intermediate_size, op, "intermediate_size", 1, kMaxIndex)
     job.gated = bool(gated)
     if out is not None:
         require_routing(out, "moe.prepare", "out")
         for name in FIELDS[kProblemSizes1:]:
             if has_sizes and getattr(out, name) is None:
-                raise ValueError(f"moe.prepare: with hidden_size, out.{name} must be an array, got None")
+                raise ValueError(f"moe.prepare: with hidden_size, out.{name} must be an array; got None")
             if not has_sizes and getattr(out, name) is not None:
-                raise ValueError(f"moe.prepare: without hidden_size, out.{name} must be None, got an array")
+                raise ValueError(f"moe.prepare: without hidden_size, out.{name} must be None; got an array")
 
     call.indices_as_data(topk_ids, "topk_ids", &job.topk_ids)
     cdef int device = job.topk_ids.device
@@ -141,8 +143,9 @@ def prepare(
             ndim = routing_field_shape(job, field, rows, shape)
             given = None if out is None else getattr(out, FIELDS[field])
             if out is not None and given is None:
-                raise TypeError(f"moe.prepare: out.{FIELDS[field]} must be an array, got None")
-            results.append(call.result(given, <bytes>OUT_NAMES[field], ndim, shape, kInt32, &job.fields[field]))
+                raise TypeError(f"moe.prepare: out.{FIELDS[field]} must be an array; got None")
+            name = OUT_NAMES[field]
+            results.append(call.result(given, <bytes>name, ndim, shape, kInt32, &job.fields[field]))
         with nogil:
             moe_prepare(job, call.launch)
     finally:
@@ -245,7 +248,7 @@ def combine(rows, routing, weights=None, *, out=None, stream=None):
     if job.has_weights:
         call.read(weights, "weights", &job.weights)
         if job.weights.dtype >= kInt8 and job.weights.dtype != kFloat64:
-            raise TypeError(f"moe.combine: weights must be of a float type, got {dtype_name(job.weights.dtype)}")
+            raise TypeError(f"moe.combine: weights must be floats; got {dtype_name(job.weights.dtype)}")
     plan_combine(job, call.launch.op)
     cdef int64_t[2] shape = [job.output_permutation.shape[0], job.rows.shape[1]]
     cdef DType dtype = kFloat32 if is_8bit(job.rows.dtype) else job.rows.dtype

@@ -50,7 +50,8 @@ void moe_prepare(const PrepareJob& job, const std::vector<int32_t>& experts) {
   auto for_each_route = [&](auto visit) {
     parallel_for(tiles, 1, [&](int64_t begin, int64_t end) {
       for (int64_t tile = begin; tile < end; ++tile) {
-        for (int64_t route = routes * tile / tiles, stop = routes * (tile + 1) / tiles; route < stop; ++route) {
+        for (int64_t route = routes * tile / tiles, stop = routes * (tile + 1) / tiles; route < stop;
+             ++route) {
           visit(route, experts[route], &counters[tile * num_experts]);
         }
       }
@@ -65,7 +66,8 @@ void moe_prepare(const PrepareJob& job, const std::vector<int32_t>& experts) {
   for (int expert = 0; expert < num_experts; ++expert) {
     writer.write_offsets(expert, row, scale_row);
     const uint32_t first_row = row;
-    for (int64_t tile = 0; tile < tiles; ++tile) row += std::exchange(counters[tile * num_experts + expert], row);
+    for (int64_t tile = 0; tile < tiles; ++tile)
+      row += std::exchange(counters[tile * num_experts + expert], row);
     const uint32_t count = row - first_row;
     writer.write_count(expert, count);
     scale_row += writer.blockscaled(count);
@@ -127,7 +129,8 @@ void moe_combine(const CombineJob& job, const std::vector<int32_t>& route_rows) 
         decode_row(first, rows.strides[1], rows.dtype, 1, values, count);
         add_weighted(sums, values, weight, count);
       }
-      encode_row(sums, 1, y.data + token * y.strides[0] + column * y.strides[1], y.strides[1], y.dtype, count);
+      encode_row(sums, 1, y.data + token * y.strides[0] + column * y.strides[1], y.strides[1], y.dtype,
+                 count);
     }
   });
 }

@@ -41,7 +41,8 @@ void shorten(const SparsePlan& plan, int64_t head, int64_t sequence, std::vector
   }
   plan.lens.store(plan.picked_length(count, picked, length), head, sequence);
   for (uint32_t plane = 0; plane < plan.planes; ++plane) {
-    for (uint32_t place = count; place < plan.width; ++place) plan.table.store(-1, head, sequence, plane, place);
+    for (uint32_t place = count; place < plan.width; ++place)
+      plan.table.store(-1, head, sequence, plane, place);
   }
 }
 

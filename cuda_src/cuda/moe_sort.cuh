@@ -1,8 +1,8 @@
 // What the two stable counting sorts of routes by expert share.
 //
 // The routes are cut into tiles of consecutive routes, one for each CTA, and a tile into strips, one for each
-// warp. A route's row is its expert's first row, plus that expert's routes in earlier tiles, in earlier strips
-// and earlier in its own strip. Atomics only ever add, so their order decides nothing.
+// warp. A route's row is its expert's first row, plus that expert's routes in earlier tiles, in earlier
+// strips and earlier in its own strip. Atomics only ever add, so their order decides nothing.
 #pragma once
 
 #include <algorithm>

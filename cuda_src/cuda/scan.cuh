@@ -8,7 +8,9 @@ namespace kv::cuda {
 constexpr unsigned kAllLanes = 0xffffffff;
 
 // How many lanes below `lane` are in `mask`.
-__device__ __forceinline__ int lanes_before(unsigned mask, int lane) { return __popc(mask & ((1u << lane) - 1)); }
+__device__ __forceinline__ int lanes_before(unsigned mask, int lane) {
+  return __popc(mask & ((1u << lane) - 1));
+}
 
 // The sum of `value` over lanes 0 to `lane`.
 __device__ __forceinline__ uint32_t running_sum(uint32_t value, int lane) {

@@ -17,7 +17,7 @@ std::vector<int32_t> host_entries(const Launch& launch, const char* name, const 
 int64_t checked_rows_in_use(const DispatchJob& job, const char* op) {
   int64_t used = IndexTable<1>(job.expert_offsets).load(job.expert_offsets.shape[0] - 1);
   if (used < 0 || used > job.rows.shape[0]) {
-    fail(ErrorKind::kIndex, op, "expert_offsets[-1] must be in [0, ", job.rows.shape[0], "], got ", used);
+    fail(ErrorKind::kIndex, op, "expert_offsets[-1] must be in [0, ", job.rows.shape[0], "]; got ", used);
   }
   return used;
 }

@@ -14,11 +14,11 @@ void require_axes(const char* op, const char* name, const View& view, const char
   for (int64_t size : sizes) {
     expected += (expected.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
   }
-  fail(ErrorKind::kValue, op, name, " must have shape ", axes, " = (", expected, "), got ", shape_text(view));
+  fail(ErrorKind::kValue, op, name, " must have shape ", axes, " = (", expected, "); got ", shape_text(view));
 }
 
 void require_countable(const char* op, const char* what, int64_t count) {
-  if (count > kMaxIndex) fail(ErrorKind::kValue, op, what, " must be at most ", kMaxIndex, ", got ", count);
+  if (count > kMaxIndex) fail(ErrorKind::kValue, op, what, " must be at most ", kMaxIndex, "; got ", count);
 }
 
 std::vector<int32_t> checked_entries(const char* op, const char* name, const View& view, int64_t limit) {
@@ -31,7 +31,7 @@ std::vector<int32_t> checked_entries(const char* op, const char* name, const Vie
       int64_t entry = table.load(row, column);
       if (entry < -1 || entry >= limit) {
         fail(ErrorKind::kIndex, op, name, "[", view.ndim == 2 ? std::to_string(row) + ", " : "", column,
-             "] must be -1 or in [0, ", limit, "), got ", entry);
+             "] must be -1 or in [0, ", limit, "); got ", entry);
       }
       entries[row * columns + column] = int32_t(entry);
     }

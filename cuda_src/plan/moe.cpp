@@ -70,7 +70,7 @@ void plan_dispatch(const DispatchJob& job, const char* op) {
   require_axes(op, "input_permutation", job.input_permutation, "[rows]", {kAnySize});
   require_axes(op, "expert_offsets", job.expert_offsets, "[experts + 1]", {kAnySize});
   if (job.expert_offsets.shape[0] == 0) {
-    fail(ErrorKind::kValue, op, "expert_offsets must end with the number of rows in use, got an empty array");
+    fail(ErrorKind::kValue, op, "expert_offsets must end with the number of rows in use; got an empty array");
   }
   require_countable(op, "the row count", job.input_permutation.shape[0]);
   require_countable(op, "the width of x", job.x.shape[1]);

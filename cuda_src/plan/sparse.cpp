@@ -14,7 +14,7 @@ void check_lengths_and_entries(const SparseJob& job, const SparsePlan& plan, con
     const int64_t length = plan.seq_lens.load(sequence);
     if (length < 0 || length > plan.max_length) {
       fail(ErrorKind::kIndex, op, "seq_lens[", sequence, "] must be in [0, ", plan.max_length,
-           "], the tokens that block_table can hold, got ", length);
+           "], the tokens that block_table can hold; got ", length);
     }
     if (job.block_table.device != kHost) continue;
     for (uint32_t plane = 0; plane < plan.planes; ++plane) {
@@ -22,7 +22,7 @@ void check_lengths_and_entries(const SparseJob& job, const SparsePlan& plan, con
         const int64_t entry = plan.block_table.load(sequence, plane, block);
         if (entry >= -1 && entry <= kMaxIndex) continue;
         fail(ErrorKind::kIndex, op, "block_table entry ", block, " of sequence ", sequence,
-             " must be -1 or in [0, ", kMaxIndex, "], got ", entry);
+             " must be -1 or in [0, ", kMaxIndex, "]; got ", entry);
       }
     }
   }
@@ -61,7 +61,8 @@ void check_host_inputs(const SparseJob& job, const char* op) {
     for (int64_t i = 0; i <= job.batch(); ++i) {
       const int64_t offset = plan.offsets.load(i);
       if (offset < end || offset > plan.num_picks) {
-        fail(ErrorKind::kIndex, op, "offsets[", i, "] must be in [", end, ", ", plan.num_picks, "], got ", offset);
+        fail(ErrorKind::kIndex, op, "offsets[", i, "] must be in [", end, ", ", plan.num_picks, "]; got ",
+             offset);
       }
       if (i == 0) begin = offset;
       end = offset;
@@ -73,7 +74,8 @@ void check_host_inputs(const SparseJob& job, const char* op) {
     for (int64_t sequence = 0; sequence < (job.has_offsets ? 1 : job.batch()); ++sequence) {
       for (int64_t pick = begin; pick < end; ++pick) {
         const int64_t index = plan.indices.load(head, sequence, pick);
-        if (index < -1) fail(ErrorKind::kIndex, op, "indices must be -1 or more, got ", index, " for head ", head);
+        if (index < -1)
+          fail(ErrorKind::kIndex, op, "indices must be -1 or more; got ", index, " for head ", head);
       }
     }
   }

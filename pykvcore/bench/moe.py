@@ -43,7 +43,7 @@ def run_prepare(tokens: int, trial: Trial) -> None:
     trial.time(partial(kv.moe.prepare, batch.placed_ids, EXPERTS, **sizes, out=routing, stream=trial.stream))
     row_tokens = download(routing.input_permutation)
     trial.check("stable order", np.array_equal(download(routing.output_permutation), batch.route_rows))
-    trial.check("inverse", (row_tokens[batch.route_rows].T == np.arange(len(batch.ids))).all())
+    trial.check("inverse", (np.arange(len(batch.ids)) == row_tokens[batch.route_rows].T).all())
     trial.check("offsets", np.array_equal(np.diff(download(routing.expert_offsets)), batch.counts))
     if trial.on_gpu:
         peers.add_sorts(trial, batch)
