@@ -1,0 +1,235 @@
+"""Attention over a paged cache, and merging its partial results."""
+
+from libc.math cimport fabs, sqrt
+from libc.stdint cimport INT64_MAX, int64_t
+from libcpp cimport bool as cbool
+from libcpp.vector cimport vector
+
+from pykvcore._arrays cimport integer
+from pykvcore._cache cimport KVCache, as_cache
+from pykvcore._call cimport Call, begin
+from pykvcore._kvcore cimport Cache, Launch, View, kDim, kFloat32, kMaxDims, raise_error
+
+
+cdef extern from "ops/attention.h" namespace "kv" nogil:
+    cdef cppclass AttentionCall:
+        View q, block_table, seq_lens, query_offsets, sinks, out, lse
+        const Cache* cache
+        int64_t layer, window, num_splits
+        cbool has_offsets, has_sinks, has_lse, causal
+        double softmax_scale, softcap
+
+    cdef cppclass AttentionSchedule:
+        size_t scratch_bytes
+
+    void check_attention(const AttentionCall& call, const char* op) except +raise_error
+    AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& launch) except +raise_error
+    void run_attention "kv::paged_attention"(
+        AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch
+    ) except +raise_error
+
+
+cdef extern from "ops/merge.h" namespace "kv" nogil:
+    cdef cppclass MergeInput:
+        vector[View] views
+        cbool stacked
+
+    cdef cppclass MergeCall:
+        MergeInput outs, lses
+        View out, lse
+
+    View check_merge(const MergeCall& call, const char* op) except +raise_error
+    void run_merge "kv::merge_attention"(const MergeCall& call, Launch& launch) except +raise_error
+
+
+cdef double real_number(object value, str name) except? -1:
+    """A factor of the scores. The bound keeps it, and its inverse if it has to have one, in float32."""
+    cdef double number
+    try:
+        number = value
+    except TypeError:
+        raise TypeError(f"paged_attention: {name} must be a number, got {type(value).__name__}") from None
+    except OverflowError:
+        number = float("inf")
+    if not fabs(number) <= 1e18:
+        raise ValueError(f"paged_attention: {name} must be finite and at most 1e18 in size, got {number}")
+    return number
+
+
+cdef tuple result_pair(object out, str op):
+    if out is None:
+        return None, None
+    if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
+        raise TypeError(f"{op}: out must be two arrays (out, lse), got {type(out).__name__}")
+    return out[0], out[1]
+
+
+def paged_attention(
+    q, cache, block_table, seq_lens, *, layer=None, query_offsets=None, softmax_scale=None, causal=True,
+    window=None, softcap=None, sinks=None, num_splits=None, return_lse=False, out=None, stream=None
+):
+    """Attend to the keys and values that a block table lists.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> pool = np.zeros((2, 3, 4, 1, 2), np.float32)
+    >>> pool[1, 2, :2, 0] = [[1, 2], [3, 6]]
+    >>> cache = kv.KVCache(pool, "kv block token head dim")
+    >>> kv.paged_attention(np.ones((1, 2, 2), np.float32), cache, [[2]], [2]).tolist()
+    [[[2.0, 4.0], [2.0, 4.0]]]
+
+    Parameters
+    ----------
+    q : float32, float16 or bfloat16 array
+        ``[batch, head, dim]``, ``[batch, q_len, head, dim]``, or ``[total, head, dim]`` with
+        ``query_offsets``. Query head ``h`` uses KV head ``h // group``.
+    cache : KVCache
+        With keys and values; it may be quantised.
+    block_table : indices, ``[batch, width]`` or ``[kv_head, batch, width]``
+        -1 masks a block.
+    seq_lens : indices, ``[batch]`` or ``[kv_head, batch]``
+        The keys in the cache, the queries' own included.
+    layer : int, optional
+        Required unless the cache has one layer.
+    query_offsets : indices, ``[batch + 1]``, optional
+        Sequence ``b`` owns ``q[query_offsets[b]:query_offsets[b + 1]]``.
+    softmax_scale : float, optional
+        ``dim ** -0.5`` by default.
+    causal : bool
+        The mask is aligned to the sequence's end.
+    window : int, optional
+        How many keys a query sees, its own included. Needs ``causal`` and one table for all heads.
+    softcap : float, optional
+        Scores become ``softcap * tanh(score / softcap)``.
+    sinks : float array, ``[head]``, optional
+        A logit that joins each row's denominator and ``lse``.
+    num_splits : int, optional
+        Cut every sequence's keys into this many parts. By default the work is shared out evenly.
+    return_lse : bool
+    out : array, or with ``return_lse`` a tuple of two, optional
+    stream : stream, optional
+
+    Returns
+    -------
+    out : array of ``q``'s dtype, ``[*q.shape[:-1], value_dim]``
+        0 in a row that has no key.
+    lse : float32 array, ``q.shape[:-1]``
+        Only with ``return_lse``: the natural log of each row's denominator, or ``-inf``.
+    """
+    cdef Call call = begin("paged_attention", stream)
+    cdef const char* op = call.launch.op
+    cdef KVCache source = as_cache(cache, op, "cache")
+    cdef AttentionCall job
+    job.cache = &source.native
+    job.layer = source.layer_index(layer, op)
+    job.causal = causal
+    job.has_lse = return_lse
+    if window is not None:
+        job.window = integer(window, op, "window", 1, INT64_MAX)
+    if num_splits is not None:
+        job.num_splits = integer(num_splits, op, "num_splits", 1, INT64_MAX)
+    if softcap is not None:
+        job.softcap = real_number(softcap, "softcap")
+        if job.softcap < 1e-18:
+            raise ValueError(f"paged_attention: softcap must be positive (1e-18 or more) or None, got {softcap}")
+    if softmax_scale is None:
+        job.softmax_scale = 1 / sqrt(max(source.native.size(kDim), 1))
+    else:
+        job.softmax_scale = real_number(softmax_scale, "softmax_scale")
+    result, lse = result_pair(out, "paged_attention") if job.has_lse else (out, None)
+
+    call.read(q, "q", &job.q)
+    call.read_cache(source)
+    call.indices(block_table, "block_table", &job.block_table)
+    call.indices(seq_lens, "seq_lens", &job.seq_lens)
+    job.has_offsets = query_offsets is not None
+    if job.has_offsets:
+        call.indices(query_offsets, "query_offsets", &job.query_offsets)
+    job.has_sinks = sinks is not None
+    if job.has_sinks:
+        call.read(sinks, "sinks", &job.sinks)
+    with nogil:
+        check_attention(job, op)
+
+    cdef int64_t shape[kMaxDims]
+    shape = job.q.shape
+    shape[job.q.ndim - 1] = source.native.parts[1].axes[<int>kDim].size
+    cdef AttentionSchedule schedule
+    cdef void* scratch = NULL
+    call.start(source.native.device)
+    try:
+        call.same_device(&job.q, "q")
+        call.reachable(&job.block_table, "block_table")
+        call.reachable(&job.seq_lens, "seq_lens")
+        if job.has_offsets:
+            call.reachable(&job.query_offsets, "query_offsets")
+        if job.has_sinks:
+            call.same_device(&job.sinks, "sinks")
+        result = call.result(result, "out", job.q.ndim, shape, job.q.dtype, &job.out)
+        if job.has_lse:
+            lse = call.result(lse, "out[1]", job.q.ndim - 1, shape, kFloat32, &job.lse)
+        schedule = prepare_attention(job, call.launch)
+        if schedule.scratch_bytes:
+            scratch = call.scratch(schedule.scratch_bytes)
+        with nogil:
+            run_attention(job, schedule, scratch, call.launch)
+    finally:
+        call.finish()
+    if out is not None:
+        return out
+    return (call.publish(result), call.publish(lse)) if job.has_lse else call.publish(result)
+
+
+cdef int read_parts(Call call, object parts, const char* name, MergeInput* side) except -1:
+    cdef View view
+    side.stacked = not isinstance(parts, (list, tuple))
+    for part in (parts,) if side.stacked else tuple(parts):
+        call.read(part, name, &view)
+        side.views.push_back(view)
+    return 0
+
+
+def merge_attention(outs, lses, *, out=None, stream=None):
+    """Join the results of attention over disjoint sets of keys.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> outs = np.array([[[1, 2]], [[3, 6]], [[9, 9]]], np.float32)
+    >>> lses = np.array([[0], [0], [-np.inf]], np.float32)
+    >>> out, lse = kv.merge_attention(outs, lses)
+    >>> out.tolist(), round(float(lse[0]), 4)
+    ([[2.0, 4.0]], 0.6931)
+
+    Parameters
+    ----------
+    outs : float32, float16 or bfloat16 arrays, ``[..., dim]``
+        A list of them, or one array with the parts along its first axis.
+    lses : float32 arrays, ``[...]``
+        Likewise. A row whose lse is ``-inf`` is ignored.
+    out : tuple of two arrays, optional
+        They may be one part's own arrays.
+    stream : stream, optional
+
+    Returns
+    -------
+    out, lse : arrays like one part's
+        0 and ``-inf`` in a row that no part has a key for.
+    """
+    cdef Call call = begin("merge_attention", stream)
+    cdef MergeCall job
+    cdef size_t index
+    result, lse = result_pair(out, "merge_attention")
+    read_parts(call, outs, "outs", &job.outs)
+    read_parts(call, lses, "lses", &job.lses)
+    cdef View like = check_merge(job, call.launch.op)
+    call.start(like.device)
+    try:
+        for index in range(job.outs.views.size()):
+            call.same_device(&job.outs.views[index], "outs")
+        for index in range(job.lses.views.size()):
+            call.same_device(&job.lses.views[index], "lses")
+        result = call.result(result, "out[0]", like.ndim, like.shape, like.dtype, &job.out)
+        lse = call.result(lse, "out[1]", like.ndim - 1, like.shape, kFloat32, &job.lse)
+        with nogil:
+            run_merge(job, call.launch)
+    finally:
+        call.finish()
+    return (call.publish(result), call.publish(lse)) if out is None else out
