@@ -1,0 +1,138 @@
+"""Attention problems with shuffled blocks and NaN in every unused slot, and their check against the oracle."""
+
+import dataclasses
+
+import numpy as np
+
+import pykvcore as kv
+from conformance.harness import assert_close, random_values
+from conformance.oracle import attention as oracle
+from conformance.oracle import copies, numbers
+from conformance.rigs import Rig
+
+WILD_ENTRY = 2**31 - 7  # fills a table past each sequence's end
+MEANING = ("query_offsets", "softmax_scale", "causal", "window", "softcap", "sinks")
+
+
+@dataclasses.dataclass
+class Problem:
+    """`q` is held as `dtype`. Attention reads the model's last layer."""
+
+    q: np.ndarray
+    dtype: str
+    model: copies.Cache
+    table: np.ndarray
+    lens: np.ndarray
+    options: dict
+
+    @property
+    def layer(self):
+        return len(self.model.parts[0]) - 1
+
+    def expected(self, precision=None):
+        meaning = {name: value for name, value in self.options.items() if name in MEANING}
+        q = numbers.decode(self.q, self.dtype)
+        return oracle.paged_attention(
+            q, self.model, self.table, self.lens, layer=self.layer, precision=precision, **meaning
+        )
+
+    def poison(self, unused):
+        """Puts NaN in the slots where `unused`, which is `[block, token]`, holds."""
+        for part in self.model.parts:
+            part[:, unused] = numbers.encode(np.nan, self.model.dtype)
+        for scales in self.model.token_scales or ():
+            scales[:, unused] = np.nan
+
+    def arguments(self, backend, layout="flashinfer", index_dtype="int32", **rig_options):
+        """Those of `kv.paged_attention`, by name, with poisoned results."""
+        arguments = self.options | {
+            "q": backend.place(self.q, self.dtype, readonly=True),
+            "cache": Rig(self.model, layout, backend.device, **rig_options).cache,
+            "block_table": backend.indices(self.table, index_dtype),
+            "seq_lens": backend.indices(self.lens, index_dtype),
+            "layer": self.layer,
+            "return_lse": True,
+            "out": (
+                backend.poisoned((*self.q.shape[:-1], self.model.parts[1].shape[-1]), self.dtype),
+                backend.poisoned(self.q.shape[:-1], "float32"),
+            ),
+        }
+        if "query_offsets" in arguments:
+            arguments["query_offsets"] = backend.indices(arguments["query_offsets"], index_dtype)
+        if "sinks" in arguments:
+            arguments["sinks"] = backend.place(arguments["sinks"])
+        return arguments
+
+    def check(self, out, lse=None):
+        """`out` and `lse` are NumPy arrays, as `backend.read` gives them."""
+        __tracebackhide__ = True
+        exact, plain = self.expected(), self.expected(self.dtype)
+        tolerance = oracle.tolerance(exact[0], plain[0], self.dtype)
+        assert_close(numbers.decode(out, self.dtype), exact[0], tolerance, what="out")
+        if lse is not None:
+            # A float32 logarithm costs a few roundings of its own, even where the plain one is lucky.
+            tolerance = oracle.tolerance(exact[1], plain[1], "float32")
+            tolerance += 4 * oracle.rounding_error(np.abs(exact[1]) + 1, "float32")
+            assert_close(lse, exact[1], tolerance, what="lse")
+
+    def run(self, backend, **placing):
+        """Runs the library, checks the results and returns them."""
+        __tracebackhide__ = True
+        results = [backend.read(result) for result in kv.paged_attention(**self.arguments(backend, **placing))]
+        self.check(*results)
+        return results
+
+
+def _model(rng, shape, dims, dtype, scales):
+    spread = 30 if dtype == "int8" else 1
+    model = copies.Cache([random_values(rng, (*shape, dim), dtype, spread) for dim in dims], dtype)
+    if scales == "token":
+        model.token_scales = [rng.uniform(0.2, 2, (*shape, 1)).astype(np.float32) / spread for _ in dims]
+    elif scales == "static":
+        model.scales = rng.uniform(0.2, 2, (shape[0], 2, shape[3])).astype(np.float32) / spread
+    elif scales is not None:
+        model.scales = np.full((shape[0], 2, shape[3]), scales / spread, np.float32)
+    return model
+
+
+def problem(
+    rng,
+    lens,
+    queries=None,
+    *,
+    heads=(8, 2),
+    dim=64,
+    value_dim=None,
+    block_size=16,
+    dtype="bfloat16",
+    cache_dtype=None,
+    scales=None,
+    layers=1,
+    **options,
+):
+    """`queries` is None for `[batch, head, dim]`, a `q_len`, or a list of each sequence's count.
+
+    `heads` is the query and KV head counts. `sinks=True` draws some.
+    """
+    lens = np.array(lens, np.int64)
+    counts = -(-lens // block_size)
+    num_blocks = int(counts.sum()) + 2
+    table = np.full((len(lens), counts.max(initial=0) + 1), WILD_ENTRY)
+    table[np.arange(table.shape[1]) < counts[:, None]] = rng.permutation(num_blocks)[2:]
+    shape = (layers, num_blocks, block_size, heads[1])
+    model = _model(rng, shape, (dim, value_dim or dim), cache_dtype or dtype, scales)
+    if isinstance(queries, list):
+        leading, options["query_offsets"] = (sum(queries),), np.cumsum([0, *queries])
+    else:
+        leading = (len(lens),) if queries is None else (len(lens), queries)
+    if options.get("sinks") is True:
+        options["sinks"] = 2 * rng.standard_normal(heads[0], np.float32)
+    made = Problem(random_values(rng, (*leading, heads[0], dim), dtype, 1.5), dtype, model, table, lens, options)
+
+    unused = np.ones((num_blocks, block_size), bool)
+    each = np.broadcast_to(1 if queries is None else queries, lens.shape)
+    for row, length, count in zip(table, lens, each, strict=True):
+        keys = np.arange(max(length - count + 1 - options.get("window", length), 0), length)
+        unused[row[keys // block_size], keys % block_size] = False
+    made.poison(unused)
+    return made

@@ -1,0 +1,232 @@
+"""paged_attention against the float64 oracle, over shapes, types, layouts and options."""
+
+import numpy as np
+import pytest
+
+import pykvcore as kv
+from conformance.attention_cases import problem
+from conformance.harness import assert_same_bits
+from conformance.oracle import numbers
+from conformance.rigs import WITH_VALUES, Layout
+
+HALVES = ["float16", "bfloat16"]
+FLOATS = ["float32", *HALVES]
+# Lengths and queries that reach each GPU kernel, with and without a merge.
+BATCHES = {
+    "decode": ([1, 700, 0, 33, 290], None),
+    "speculative": ([5, 420, 64], 5),
+    "prefill": ([150, 531], 41),
+    "ragged": ([77, 300, 9, 0, 130, 40], [1, 45, 0, 2, 3, 40]),
+}
+each_batch = pytest.mark.parametrize("batch", BATCHES)
+
+
+@pytest.mark.sanitize
+@each_batch
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "scales"),
+    [("bfloat16", None, None), ("bfloat16", "float8_e4m3fn", "token"), ("float32", None, None)],
+)
+def test_each_kernel(backend, rng, batch, dtype, cache_dtype, scales):
+    problem(rng, *BATCHES[batch], dim=128, dtype=dtype, cache_dtype=cache_dtype, scales=scales).run(backend)
+
+
+@each_batch
+@pytest.mark.parametrize("dim", [8, 64, 80, 128, 256])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_head_sizes(backend, rng, batch, dim, dtype):
+    problem(rng, *BATCHES[batch], heads=(4, 1), dim=dim, dtype=dtype).run(backend)
+
+
+@pytest.mark.parametrize("dims", [(192, 128), (32, 96), (1, 1), (46, 3), (320, 520), (1024, 16)], ids=str)
+@pytest.mark.parametrize("queries", [None, 19])
+def test_unequal_and_odd_widths(backend, rng, dims, queries):
+    made = problem(rng, [600, 20], queries, heads=(3, 1), dim=dims[0], value_dim=dims[1])
+    made.run(backend, layout="vllm-unequal")
+
+
+@each_batch
+@pytest.mark.parametrize("scales", [0.37, "static", "token"])
+@pytest.mark.parametrize("cache_dtype", numbers.EIGHT_BIT)
+def test_quantised_caches(backend, rng, batch, cache_dtype, scales):
+    for dtype, dim in zip(FLOATS, (32, *rng.permutation([48, 128, 256])), strict=False):
+        options = dict(dtype=dtype, cache_dtype=cache_dtype, scales=scales, layers=2)
+        problem(rng, *BATCHES[batch], dim=int(dim), **options).run(backend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype"),
+    [("float32", "bfloat16"), ("float16", "bfloat16"), ("bfloat16", "float32"), ("float16", "float8_e5m2")],
+)
+def test_mixed_types_without_scales(backend, rng, dtype, cache_dtype):
+    problem(rng, *BATCHES["ragged"], dtype=dtype, cache_dtype=cache_dtype).run(backend)
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (8, 8), (14, 2), (16, 1), (17, 1), (96, 3), (71, 1), (24, 12)], ids=str)
+@pytest.mark.parametrize("queries", [None, 3, [2, 0, 11]], ids=str)
+def test_group_sizes(backend, rng, heads, queries):
+    problem(rng, [300, 17, 45], queries, heads=heads, dim=32).run(backend)
+
+
+@each_batch
+@pytest.mark.parametrize("block_size", [1, 3, 24, 256])
+def test_block_sizes(backend, rng, batch, block_size):
+    problem(rng, *BATCHES[batch], block_size=block_size).run(backend, index_dtype="int64")
+
+
+@pytest.mark.parametrize("layout", WITH_VALUES)
+def test_layouts(backend, rng, layout):
+    problem(rng, *BATCHES["ragged"], dim=32, layers=2).run(backend, layout=layout)
+
+
+def test_split_heads_and_tokens(backend, rng):
+    layout = Layout("layer kv head token block head token dim", 3, (), {"head": 2, "token": 4})
+    problem(rng, [70, 9], 2, heads=(8, 4), dim=16).run(backend, layout=layout)
+
+
+@each_batch
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(causal=False),
+        dict(window=1),
+        dict(window=37),
+        dict(window=300, sinks=True),
+        dict(softcap=2.5),
+        dict(sinks=True, softmax_scale=0.4),
+        dict(softmax_scale=-0.1),
+        dict(softmax_scale=0.0),
+        dict(num_splits=1),
+        dict(num_splits=5, sinks=True, softcap=30.0, window=200),
+    ],
+    ids=str,
+)
+def test_options(backend, rng, batch, dtype, options):
+    problem(rng, *BATCHES[batch], dtype=dtype, **options).run(backend)
+
+
+@each_batch
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_masked_blocks(backend, rng, batch, dtype):
+    made = problem(rng, *BATCHES[batch], dtype=dtype, block_size=8)
+    masked = (rng.random(made.table.shape) < 0.4) & (made.table < len(made.model.parts[0][0]))
+    masked[0] = made.table[0] < len(made.model.parts[0][0])
+    made.poison(made.table[masked])
+    made.table[masked] = -1
+    made.run(backend)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "lens", [[9600], [5000, 0, 1, 0, 2500], [3] * 90 + [3000] + [0] * 70, [512] * 8], ids=lambda lens: str(len(lens))
+)
+def test_long_and_uneven_sequences(backend, rng, dtype, lens):
+    problem(rng, lens, heads=(4, 2), dim=16, dtype=dtype).run(backend)
+
+
+def test_many_sequences_of_random_length(backend, rng):
+    problem(rng, (600 * rng.random(1100) ** 8).astype(int), heads=(2, 1), dim=8).run(backend)
+
+
+def test_long_prefill(backend, rng):
+    problem(rng, [700], 700, heads=(2, 1), dim=128).run(backend)
+
+
+@pytest.mark.parametrize("queries", [None, 40])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_scores_that_keep_growing(backend, rng, dtype, queries):
+    made = problem(rng, [640], queries, heads=(2, 1), dtype=dtype, block_size=640, num_splits=1)
+    made.q[..., 0] = numbers.encode(8, dtype)
+    made.model.parts[0][0, made.table[0, 0], :, 0, 0] = numbers.encode(np.linspace(-150, 150, 640), dtype)
+    made.run(backend)
+
+
+@pytest.mark.parametrize("queries", [None, 40])
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**40])
+def test_magnitudes_beyond_float16(backend, rng, size, queries):
+    made = problem(rng, [300, 50], queries, cache_dtype="float8_e4m3fn", scales="token")
+    made.q = numbers.encode(numbers.decode(made.q, made.dtype) * size, made.dtype)
+    made.model.token_scales[0] /= np.float32(size)
+    made.model.token_scales[1] *= np.float32(size) * 10 ** rng.uniform(-3, 3, made.model.token_scales[1].shape)
+    made.run(backend)
+
+
+@pytest.mark.parametrize("queries", [None, 40])
+@pytest.mark.parametrize("cache_dtype", numbers.EIGHT_BIT)
+def test_every_8_bit_value_comes_through(backend, rng, cache_dtype, queries):
+    made = problem(rng, [1], queries, heads=(1, 1), dim=256, dtype="float16", cache_dtype=cache_dtype, scales=1.0)
+    made.model.scales[:], made.options["causal"] = 1, False
+    codes = np.arange(256, dtype=np.uint8).view(numbers.storage(cache_dtype))
+    made.model.parts[1][0, made.table[0, 0], 0, 0] = codes
+    out, _ = kv.paged_attention(**made.arguments(backend))
+    np.testing.assert_array_equal(out.read().reshape(-1, 256)[-1], numbers.decode(codes, cache_dtype))
+
+
+@each_batch
+@pytest.mark.parametrize("which", ["q", "out", "cache", "indices"])
+def test_odd_strides_and_alignment(backend, rng, batch, which):
+    made = problem(rng, *BATCHES[batch], dim=32)
+    arguments = made.arguments(backend, misalign=int(which == "cache"))
+
+    def scattered(array, dtype=None):
+        wide = np.repeat(array[::-1], 2, axis=-1)
+        return backend.place(wide, dtype, misalign=1)[::-1][..., ::2]
+
+    if which == "q":
+        arguments["q"] = scattered(made.q, made.dtype)
+    elif which == "out":
+        arguments["out"] = tuple(scattered(result.read(), result.dtype) for result in arguments["out"])
+    elif which == "indices":
+        arguments |= {"block_table": scattered(made.table), "seq_lens": scattered(made.lens)}
+    made.check(*(result.read() for result in kv.paged_attention(**arguments)))
+
+
+def test_q_from_a_fused_projection_and_a_view_of_heads(backend, rng):
+    made = problem(rng, [310, 20], 2, heads=(8, 4), cache_dtype="int8", scales="static", layers=3)
+    arguments = made.arguments(backend) | {"out": None, "layer": None}
+    arguments |= {"q": arguments["q"][:, :, 2:6], "cache": arguments["cache"].select(layers=2, heads=slice(1, 3))}
+    made.q, made.model = made.q[:, :, 2:6], made.model.select(heads=slice(1, 3))
+    made.check(*map(backend.read, kv.paged_attention(**arguments)))
+
+
+@each_batch
+def test_same_bits_every_time(backend, rng, batch):
+    arguments = problem(rng, *BATCHES[batch]).arguments(backend) | {"out": None}
+    first, *others = ([backend.read(x) for x in kv.paged_attention(**arguments)] for _ in range(4))
+    for results in others:
+        for got, want in zip(results, first, strict=True):
+            assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("num_splits", [1, 3])
+def test_with_num_splits_a_sequence_does_not_depend_on_its_batch(backend, rng, num_splits):
+    made = problem(rng, [900, 40, 333], num_splits=num_splits)
+    together = made.run(backend)
+    made.q, made.table, made.lens = made.q[2:], made.table[2:], made.lens[2:]
+    for got, want in zip(made.run(backend), together, strict=True):
+        assert_same_bits(got, want[2:])
+
+
+def test_random_problems(backend, rng, rounds):
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    for _ in range(20 * rounds):
+        lens = (pick(40, 900) * rng.random(rng.integers(1, 6)) ** 2).astype(int)
+        queries = pick(None, int(rng.integers(1, 12)), [int(pick(0, 1, 2, 30)) for _ in lens])
+        kv_heads, cache_dtype = pick(1, 2, 3, 4), pick(None, None, *numbers.EIGHT_BIT)
+        options = pick({}, {"causal": False}, {"window": int(rng.integers(1, 400))}) | pick({}, {"softcap": 5.0})
+        options |= pick({}, {"sinks": True}) | pick({}, {}, {"num_splits": int(rng.integers(1, 20))})
+        problem(
+            rng,
+            lens,
+            queries,
+            heads=(kv_heads * pick(1, 2, 5, 8), kv_heads),
+            dim=pick(16, 24, 64, 96, 128, 160),
+            block_size=pick(1, 5, 16, 64),
+            dtype=pick(*HALVES, *FLOATS),
+            cache_dtype=cache_dtype,
+            scales=cache_dtype and pick(1.5, "static", "token"),
+            **options,
+        ).run(backend, layout=pick("vllm", "dynamo", "sglang"), index_dtype=pick("int32", "int64"))
