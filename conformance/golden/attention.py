@@ -110,6 +110,8 @@ def assert_merged(name, got, want, dtype):
 
 def compare(case, name, got, want):
     __tracebackhide__ = True
+    if got.dtype == np.float64:
+        return assert_close(got, want, 1e-9, what=name)
     if case.operation == "merge_attention":
         return assert_merged(name, got, want, case.dtypes["outs"])
     dtype = case.dtypes["q"]
