@@ -15,6 +15,7 @@ _use_installed_copy(__path__)
 
 from pykvcore import moe
 from pykvcore._arrays import Array, asarray, empty
+from pykvcore._attention import merge_attention, paged_attention
 from pykvcore._background import CopyStream, Transfer
 from pykvcore._cache import KVCache
 from pykvcore._copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
@@ -48,8 +49,10 @@ __all__ = [
     "cuda_available",
     "empty",
     "get_num_threads",
+    "merge_attention",
     "moe",
     "pack_gqa",
+    "paged_attention",
     "pin",
     "read_tokens",
     "reshard",
