@@ -44,7 +44,7 @@ def test_ways_to_name_a_dtype(dtype):
 
 
 def test_asarray_shares_memory_and_keeps_it_alive():
-    source = np.arange(12, dtype=np.int32).reshape(3, 4)
+    source = np.arange(12, dtype=np.int32).reshape(3, 4).copy()
     wrapped, alive = kv.asarray(source[::-1, ::2]), weakref.ref(source)
     assert (wrapped.shape, wrapped.strides) == ((3, 2), (-16, 8))
     source[2, 0] = -1

@@ -19,6 +19,7 @@ def assert_names(caught, *words):
     __tracebackhide__ = True
     missing = [word for word in words if word not in str(caught.value)]
     assert not missing, f"{missing} not in: {caught.value}"
+    assert "b'" not in str(caught.value), "a C string was formatted as bytes"
 
 
 def token_scales(*shape, dtype="float32"):
