@@ -39,7 +39,8 @@ foreach(source IN LISTS modules)
   add_custom_command(
     OUTPUT ${name}.cpp DEPENDS ${source} DEPFILE ${name}.cpp.dep VERBATIM
     COMMAND Python::Interpreter -m cython -3 --cplus --depfile --no-c-in-traceback -I ${PROJECT_SOURCE_DIR}
-            -X c_string_encoding=ascii,annotation_typing=False,auto_pickle=False ${source} -o ${name}.cpp)
+            -X c_string_type=str,c_string_encoding=ascii,annotation_typing=False,auto_pickle=False
+            ${source} -o ${name}.cpp)
   # SHARED, not MODULE, so that the other modules can link to _kvcore.
   add_library(${name} SHARED ${name}.cpp)
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ${module_suffix} INSTALL_RPATH "$ORIGIN"

@@ -84,7 +84,9 @@ cdef object _listed_indices(object entries, const char* op, const char* name, Vi
                 return import_array(_nested_indices(entries, op, name), op, name, view, &origin, None)
             values[index] = entry
     except OverflowError:
-        raise IndexError(f"{op}: {name} must hold indices that fit in 64 bits; got a larger one") from None
+        ends = [*entries[:1], *entries[-1:]] if type(entries) is range else entries
+        largest = max(np.array(ends, dtype=object).reshape(-1), key=abs)
+        raise IndexError(f"{op}: {name} must hold indices that fit in 64 bits; got {largest}") from None
     view.data, view.device, view.dtype, view.itemsize, view.ndim = <char*>values, kHost, kInt64, 8, 1
     view.shape[0] = len(entries)
     view.make_contiguous()

@@ -3,7 +3,11 @@
 import numpy as np
 from cpython.number cimport PyNumber_Index
 
-from pykvcore._kvcore cimport kHost
+from pykvcore._kvcore cimport kFirstOpaque, kHost, raise_error
+
+
+cdef extern from "core/dtype.h" namespace "kv":
+    void add_opaque_name(const char* name) except +raise_error
 
 
 # Name -> DLPack's (code, bits, lanes). The order is that of DType in core/dtype.h.
@@ -22,6 +26,8 @@ cdef list _names = list(_KNOWN)
 cdef list _dlpack_types = list(_KNOWN.values())
 cdef list _sizes = [bits * lanes // 8 for _, bits, lanes in _dlpack_types]
 cdef dict _numpy_dtypes = {}
+for _name in _names[<int>kFirstOpaque:]:
+    add_opaque_name(_name.encode())
 
 cdef dict _by_name = dict(zip(_names, range(len(_names))))
 cdef dict _by_numpy = {}
@@ -68,6 +74,7 @@ cdef int _from_numpy(object dtype) except -2:
         _numpy_dtypes[len(_names)] = dtype
         _by_name[name] = len(_names)
         _names.append(name)
+        add_opaque_name(name.encode())
         _dlpack_types.append(None)
         _sizes.append(dtype.itemsize)
     _by_numpy[dtype] = _by_name[name]

@@ -27,10 +27,9 @@ KV_HD constexpr int bytes_of(DType type) {
   return is_8bit(type) ? 1 : type == kFloat16 || type == kBFloat16 ? 2 : type >= kInt64 ? 8 : 4;
 }
 
-constexpr const char* name_of(DType type) {
-  constexpr const char* names[] = {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2",
-                                   "int8",    "int32",   "int64",    "float64"};
-  return type < kFirstOpaque ? names[type] : "another dtype";
-}
+const char* name_of(DType type);
+
+// Names the next opaque type, for messages.
+void add_opaque_name(const char* name);
 
 }  // namespace kv
