@@ -143,6 +143,14 @@ def test_scores_that_keep_growing(backend, rng, dtype, queries):
 
 
 @pytest.mark.parametrize("queries", [None, 40])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_huge_scores_pick_one_value(backend, rng, dtype, queries):
+    made = problem(rng, [300], queries, heads=(1, 1), dtype=dtype, softmax_scale=1e12)
+    out, _ = kv.paged_attention(**made.arguments(backend))
+    np.testing.assert_array_equal(numbers.decode(out.read(), dtype), made.expected()[0])
+
+
+@pytest.mark.parametrize("queries", [None, 40])
 @pytest.mark.parametrize("size", [2.0**-60, 2.0**40])
 def test_magnitudes_beyond_float16(backend, rng, size, queries):
     made = problem(rng, [300, 50], queries, cache_dtype="float8_e4m3fn", scales="token")

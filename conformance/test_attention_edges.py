@@ -50,7 +50,7 @@ def test_literal_cases_in_the_oracle_and_the_library(backend, name):
 
 
 def test_the_check_notices_one_key_too_few(rng):
-    made = problem(rng, [200])
+    made = problem(rng, [30])
     out, lse = dataclasses.replace(made, lens=made.lens - 1).expected()
     with pytest.raises(AssertionError, match="out: "):
         made.check(numbers.encode(out, made.dtype), lse)

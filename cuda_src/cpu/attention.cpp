@@ -13,6 +13,7 @@ namespace {
 constexpr int kTileRows = 32;
 constexpr int kTileKeys = 32;
 constexpr int kRowGroup = 4;      // rows that share a load of a key or value
+constexpr int kRunKeys = 8;       // short sums round less than one long one
 constexpr int kWantedTasks = 64;  // fixed, so that the splits don't follow the number of threads
 constexpr int kMinSplitKeys = 512;
 
@@ -31,7 +32,7 @@ struct Matrix {
 KV_HD Lanes* lanes_of(float* numbers) { return reinterpret_cast<Lanes*>(numbers); }
 
 // products[row][key] for kRowGroup rows and an even number of keys.
-KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num_keys, float* products) {
+KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num_keys, double* products) {
   for (int key = 0; key < num_keys; key += 2) {
     Lanes sums[kRowGroup][2] = {};
     for (int dim = 0; dim < width; dim += kLanes) {
@@ -46,7 +47,8 @@ KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRowGroup; ++i) {
       Lanes x = sums[i / 2][i % 2];
-      products[i / 2 * kTileKeys + key + i % 2] = ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+      products[i / 2 * kTileKeys + key + i % 2] =
+          (double(x[0] + x[4]) + double(x[2] + x[6])) + (double(x[1] + x[5]) + double(x[3] + x[7]));
     }
   }
 }
@@ -55,16 +57,21 @@ KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num
 KV_VECTORISED void multiply_values(const float* weights, float* values, int width, int num_keys, const float* kept,
                                    float* sums) {
   for (int dim = 0; dim < width; dim += 2 * kLanes) {
-    Lanes run[kRowGroup][2] = {};
-    for (int key = 0; key < num_keys; ++key) {
-      const Lanes* value = lanes_of(values + key * width + dim);
+    Lanes tile[2 * kRowGroup] = {};
+    for (int first = 0; first < num_keys; first += kRunKeys) {
+      Lanes run[2 * kRowGroup] = {};
+      for (int key = first; key < std::min(first + kRunKeys, num_keys); ++key) {
+        const Lanes* value = lanes_of(values + key * width + dim);
 #pragma GCC unroll 8
-      for (int i = 0; i < 2 * kRowGroup; ++i) run[i / 2][i % 2] += weights[i / 2 * kTileKeys + key] * value[i % 2];
+        for (int i = 0; i < 2 * kRowGroup; ++i) run[i] += weights[i / 2 * kTileKeys + key] * value[i % 2];
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < 2 * kRowGroup; ++i) tile[i] += run[i];
     }
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRowGroup; ++i) {
       Lanes* sum = lanes_of(sums + i / 2 * width + dim) + i % 2;
-      *sum = *sum * kept[i / 2] + run[i / 2][i % 2];
+      *sum = *sum * kept[i / 2] + tile[i];
     }
   }
 }
@@ -145,8 +152,9 @@ class Worker {
   }
 
   void add_keys(const RowTile& tile, int first_row, int count, RowSums& state) {
+    double scores[kRowGroup][kTileKeys];
     float weights[kRowGroup][kTileKeys], kept[kRowGroup] = {};
-    multiply_keys(queries_[first_row], parts_[0][0], queries_.width, count + count % 2, weights[0]);
+    multiply_keys(queries_[first_row], parts_[0][0], queries_.width, count + count % 2, scores[0]);
     for (int i = 0; i < kRowGroup; ++i) {
       int row = first_row + i;
       if (row >= tile.num_rows) {
@@ -156,13 +164,13 @@ class Worker {
       KeyRange seen = problem_.keys_of(tile, row);
       float top = state.peak[row];
       for (int key = 0; key < count; ++key) {
-        float score = weights[i][key] * problem_.score_factor;
-        if (problem_.cap_factor != 0) score = problem_.cap_factor * std::tanh(score);
-        weights[i][key] = positions_[key] >= seen.begin && positions_[key] < seen.end ? score : -INFINITY;
-        top = std::max(top, weights[i][key]);
+        double score = scores[i][key] * problem_.score_factor;
+        if (problem_.cap_factor != 0) score = problem_.cap_factor * std::tanh(float(score));
+        scores[i][key] = positions_[key] >= seen.begin && positions_[key] < seen.end ? score : -INFINITY;
+        top = std::max(top, float(scores[i][key]));
       }
       double total = 0;
-      for (int key = 0; key < count; ++key) total += weights[i][key] = std::exp2(weights[i][key] - top);
+      for (int key = 0; key < count; ++key) total += weights[i][key] = std::exp2(below_peak(scores[i][key], top));
       kept[i] = std::exp2(state.peak[row] - top);
       state.peak[row] = top;
       state.total[row] = float(double(state.total[row]) * kept[i] + total);

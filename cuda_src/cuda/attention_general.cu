@@ -8,8 +8,9 @@ namespace kv::cuda {
 namespace {
 
 constexpr int kLaneDims = kGeneralDims / 32;
-// Products are added up in runs, which keeps the rounding error of a long head down.
-constexpr int kRunDims = 16;
+// Sums are made in short runs, and a score's runs are joined in float64. One long float32 sum would be less
+// exact than a plain matrix product, and float64 throughout is slow on most GPUs.
+constexpr int kRunTerms = 8;
 
 union GeneralShared {
   struct {
@@ -32,21 +33,19 @@ __device__ __forceinline__ Step token_offset(const PartView& part, int block, in
   return part.axes[kBlock].offset(block) + part.axes[kToken].offset(token) + part.axes[kHead].offset(head);
 }
 
-__device__ __forceinline__ float4 multiply_key(const CacheLayer& layer, const GeneralShared& shared, Step key,
-                                               int head_dim) {
-  return with_number(layer.dtype, [&](auto number) {
-    float4 products = {};
+__device__ __forceinline__ void multiply_key(const CacheLayer& layer, const GeneralShared& shared, Step key,
+                                             int head_dim, double (&products)[kGeneralRows]) {
+  with_number(layer.dtype, [&](auto number) {
 #pragma unroll 1
-    for (int first = 0; first < head_dim; first += kRunDims) {
+    for (int first = 0; first < head_dim; first += kRunTerms) {
       float4 run = {};
 #pragma unroll 2
-      for (int dim = first; dim < min(first + kRunDims, head_dim); ++dim) {
+      for (int dim = first; dim < min(first + kRunTerms, head_dim); ++dim) {
         float x = load_element(layer.parts[0].address(key + shared.inputs.key_dims[dim]), number);
         add_scaled(run, shared.inputs.queries[dim], x);
       }
-      add_scaled(products, run, 1);
+      products[0] += run.x, products[1] += run.y, products[2] += run.z, products[3] += run.w;
     }
-    return products;
   });
 }
 
@@ -88,51 +87,52 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
       int64_t id = problem.table.at(rows.kv_head, rows.sequence, column);
       block = params.faults.checked(kBadBlockId, id, problem.num_blocks);
     }
-    float4 products = {};
+    double products[kGeneralRows] = {};
     float key_scale = 0, value_scale = 0;
     Step value = {};
     if (block >= 0) {
       Step at = token_offset(layer.parts[0], block, token, rows.kv_head);
-      products = multiply_key(layer, shared, at, problem.head_dim);
+      multiply_key(layer, shared, at, problem.head_dim, products);
       key_scale = layer.scale_of(0, block, token, rows.kv_head);
       value_scale = layer.scale_of(1, block, token, rows.kv_head);
       value = token_offset(layer.parts[1], block, token, rows.kv_head);
     }
 
-    float weights[kGeneralRows] = {products.x, products.y, products.z, products.w}, kept[kGeneralRows];
+    float weights[kGeneralRows], kept[kGeneralRows];
 #pragma unroll
     for (int row = 0; row < kGeneralRows; ++row) {
       KeyRange seen = problem.keys_of(rows, row);
-      float score = weights[row] * key_scale * problem.score_factor;
-      if (problem.cap_factor != 0) score = problem.cap_factor * tanhf(score);
+      double score = products[row] * key_scale * problem.score_factor;
+      if (problem.cap_factor != 0) score = problem.cap_factor * tanhf(float(score));
       if (block < 0 || key < seen.begin || key >= seen.end) score = -INFINITY;
-      float top = across_warp(fmaxf(score, peak[row]), [](float a, float b) { return fmaxf(a, b); });
-      float weight = exp2f(score - top);
+      float top = across_warp(fmaxf(float(score), peak[row]), [](float a, float b) { return fmaxf(a, b); });
+      float weight = exp2f(below_peak(score, top));
       kept[row] = exp2f(peak[row] - top);
       peak[row] = top;
       total[row] = fmaf(total[row], kept[row], across_warp(weight, [](float a, float b) { return a + b; }));
       weights[row] = weight * value_scale;
     }
 
-    float4 run[kLaneDims] = {};
+#pragma unroll
+    for (float4& sum : sums) sum = {sum.x * kept[0], sum.y * kept[1], sum.z * kept[2], sum.w * kept[3]};
+    for (uint32_t left = __ballot_sync(kWholeWarp, block >= 0); left;) {
+      float4 run[kLaneDims] = {};
 #pragma unroll 1
-    for (uint32_t left = __ballot_sync(kWholeWarp, block >= 0); left; left &= left - 1) {
-      auto of_key = [&](auto x) { return __shfl_sync(kWholeWarp, x, __ffs(left) - 1); };
-      Step at = {of_key(value.bytes), of_key(value.entries)};
-      float4 weight = {of_key(weights[0]), of_key(weights[1]), of_key(weights[2]), of_key(weights[3])};
-      with_number(layer.dtype, [&](auto number) {
+      for (int term = 0; term < kRunTerms && left; ++term, left &= left - 1) {
+        auto of_key = [&](auto x) { return __shfl_sync(kWholeWarp, x, __ffs(left) - 1); };
+        Step at = {of_key(value.bytes), of_key(value.entries)};
+        float4 weight = {of_key(weights[0]), of_key(weights[1]), of_key(weights[2]), of_key(weights[3])};
+        with_number(layer.dtype, [&](auto number) {
 #pragma unroll
-        for (int i = 0; i < kLaneDims; ++i) {
-          if (lane + 32 * i >= num_dims) break;
-          const char* from = layer.parts[1].address(at + shared.inputs.value_dims[lane + 32 * i]);
-          add_scaled(run[i], weight, load_element(from, number));
-        }
-      });
-    }
+          for (int i = 0; i < kLaneDims; ++i) {
+            if (lane + 32 * i >= num_dims) break;
+            const char* from = layer.parts[1].address(at + shared.inputs.value_dims[lane + 32 * i]);
+            add_scaled(run[i], weight, load_element(from, number));
+          }
+        });
+      }
 #pragma unroll
-    for (int i = 0; i < kLaneDims; ++i) {
-      sums[i] = {fmaf(sums[i].x, kept[0], run[i].x), fmaf(sums[i].y, kept[1], run[i].y),
-                 fmaf(sums[i].z, kept[2], run[i].z), fmaf(sums[i].w, kept[3], run[i].w)};
+      for (int i = 0; i < kLaneDims; ++i) add_scaled(sums[i], run[i], 1);
     }
   }
 

@@ -25,6 +25,12 @@ constexpr float kLn2 = 0.693147180559945309f;
 // The peak of a row that has seen no key. It is finite, so that a masked score minus it is not NaN.
 constexpr float kNoPeak = -FLT_MAX;
 
+// score - peak, where the peak is a score rounded to float32. Among huge scores that rounding alone could make
+// a weight overflow or vanish, so there the score is rounded as well.
+KV_HD float below_peak(double score, float peak) {
+  return fabsf(peak) < 0x1p20f ? float(score - peak) : float(score) - peak;
+}
+
 struct AttentionCall {
   View q, block_table, seq_lens, query_offsets, sinks, out, lse;
   const Cache* cache = nullptr;
