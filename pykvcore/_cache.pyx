@@ -276,8 +276,8 @@ cdef class KVCache:
 
 cdef KVCache _allocate(object layout, object dtype, object device, object scales, dict sizes, const char* op):
     sizes = _checked_sizes(sizes, op)
-    layouts = _layout.parse_all(layout, op.decode())
-    shapes = _layout.shapes_for(layouts, sizes, op.decode())
+    layouts = _layout.parse_all(layout, op)
+    shapes = _layout.shapes_for(layouts, sizes, op)
     _check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
     _check_scalable(parse_dtype(dtype, op), scales, op)
     arrays = [empty(shape, dtype, device=device) for shape in shapes]

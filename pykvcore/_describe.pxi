@@ -234,10 +234,10 @@ cdef int _describe(
     cdef Cache fresh
     cache.native = fresh
     sizes = _checked_sizes(sizes, op)
-    layouts = _layout.parse_all(layout, op.decode())
+    layouts = _layout.parse_all(layout, op)
     if len(layouts) == 1:
         keys = values = _import_arrays(arrays, op)
-        fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op.decode())
+        fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op)
     else:
         if not isinstance(arrays, (list, tuple)) or len(arrays) != 2:
             raise ValueError(f"{op}: with a pair of layouts, arrays must be [keys, values]; got {type(arrays).__name__}")
@@ -247,7 +247,7 @@ cdef int _describe(
                 f"{op}: keys and values must share dtype and device; got {_describe_array(&keys.first)} and "
                 f"{_describe_array(&values.first)}"
             )
-        fitted = _layout.fit_pair(layouts, [keys.axes, values.axes], sizes, op.decode())
+        fitted = _layout.fit_pair(layouts, [keys.axes, values.axes], sizes, op)
 
     cache.native.num_parts, cache.native.device = len(fitted), keys.first.device
     cache.native.itemsize = keys.first.itemsize

@@ -42,7 +42,7 @@ cdef tuple _EXCEPTIONS = (TypeError, ValueError, IndexError, MemoryError, CudaEr
 cdef int raise_error() except -1:
     cdef const char* message = NULL
     kind = current_error(&message)
-    raise _EXCEPTIONS[kind](message.decode("utf-8", "replace"))
+    raise _EXCEPTIONS[kind]((<bytes>message).decode("utf-8", "replace"))
 
 
 cpdef int release_finished() except -1:

@@ -212,7 +212,7 @@ cdef CopyTask _plan_reshard(
     if num_heads is not None:
         num_heads = integer(num_heads, op, "num_heads", 1, kMaxIndex)
     moves = head_moves(
-        [cache.num_heads for cache in sources], [cache.num_heads for cache in targets], num_heads, op.decode()
+        [cache.num_heads for cache in sources], [cache.num_heads for cache in targets], num_heads, op
     )
     src_lists = _add_rank_ids(task, src_ids, sources, _ids_name(by_token, False))
     dst_lists = _add_rank_ids(task, dst_ids, targets, _ids_name(by_token, True))
