@@ -1,0 +1,20 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvcore._cache import KVCache
+
+def write_tokens(
+    cache: KVCache, key: Any, value: Any, slots: Any, *, layer: int | None = None, stream: Any = None
+) -> None: ...
+def read_tokens(
+    cache: KVCache,
+    slots: Any,
+    *,
+    layer: int | None = None,
+    dtype: Any = None,
+    out: tuple[Any, Any] | list[Any] | None = None,
+    stream: Any = None,
+) -> tuple[Any, Any]: ...
+def slots(block_ids: Any, block_size: int, start: int = 0, stop: int | None = None) -> NDArray[np.int64]: ...
