@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(pykvcore LANGUAGES CXX)
 
-set(PYKVCORE_CUDA_ARCHS "$ENV{PYKVCORE_CUDA_ARCHS}" CACHE STRING
+set(PYKVCORE_CUDA_ARCHS "" CACHE STRING
     "GPU architectures, such as \"80;90\"; the last also gets PTX. Default: the GPUs present, else 80;90")
 option(PYKVCORE_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
 
@@ -19,14 +19,7 @@ if(PYKVCORE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB_RECURSE native_sources CONFIGURE_DEPENDS cuda_src/*.cpp cuda_src/*.cu)
-add_library(kvcore STATIC ${native_sources})
-target_include_directories(kvcore PRIVATE cuda_src)
-target_include_directories(kvcore SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# Without contraction, CPU results don't depend on whether the processor has FMA.
-target_compile_options(kvcore PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-ffp-contract=off;-fno-math-errno;-fno-semantic-interposition>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+add_subdirectory(cuda_src)
 
 set(module_suffix ".${Python_SOABI}.so")
 if(SKBUILD_SABI_VERSION)
