@@ -1,5 +1,6 @@
 """fork, Ctrl-C, exit with work in flight, and leaks. Each runs in a process of its own."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,9 @@ ROOT = Path(__file__).parents[2]
 
 def run_python(*arguments):
     command = [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", *arguments]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    # No scenario runs work beside a stalled stream, so the driver's usual number of queues will do.
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_DEVICE_MAX_CONNECTIONS"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout + done.stderr) == (0, ""), done.stderr
 
 
