@@ -1,4 +1,4 @@
-"""Attention problems with shuffled blocks and NaN in every unused slot, and their check against the oracle."""
+"""Attention problems with shuffled blocks and NaN in every unused slot, checked against the oracle."""
 
 import dataclasses
 
@@ -78,7 +78,9 @@ class Problem:
     def run(self, backend, **placing):
         """Runs the library, checks the results and returns them."""
         __tracebackhide__ = True
-        results = [backend.read(result) for result in kv.paged_attention(**self.arguments(backend, **placing))]
+        results = [
+            backend.read(result) for result in kv.paged_attention(**self.arguments(backend, **placing))
+        ]
         self.check(*results)
         return results
 
@@ -127,7 +129,9 @@ def problem(
         leading = (len(lens),) if queries is None else (len(lens), queries)
     if options.get("sinks") is True:
         options["sinks"] = 2 * rng.standard_normal(heads[0], np.float32)
-    made = Problem(random_values(rng, (*leading, heads[0], dim), dtype, 1.5), dtype, model, table, lens, options)
+    made = Problem(
+        random_values(rng, (*leading, heads[0], dim), dtype, 1.5), dtype, model, table, lens, options
+    )
 
     unused = np.ones((num_blocks, block_size), bool)
     each = np.broadcast_to(1 if queries is None else queries, lens.shape)

@@ -62,7 +62,9 @@ def test_mixed_types_without_scales(backend, rng, dtype, cache_dtype):
     problem(rng, *BATCHES["ragged"], dtype=dtype, cache_dtype=cache_dtype).run(backend)
 
 
-@pytest.mark.parametrize("heads", [(1, 1), (8, 8), (14, 2), (16, 1), (17, 1), (96, 3), (71, 1), (24, 12)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [(1, 1), (8, 8), (14, 2), (16, 1), (17, 1), (96, 3), (71, 1), (24, 12)], ids=str
+)
 @pytest.mark.parametrize("queries", [None, 3, [2, 0, 11]], ids=str)
 def test_group_sizes(backend, rng, heads, queries):
     problem(rng, [300, 17, 45], queries, heads=heads, dim=32).run(backend)
@@ -119,7 +121,9 @@ def test_masked_blocks(backend, rng, batch, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    "lens", [[9600], [5000, 0, 1, 0, 2500], [3] * 90 + [3000] + [0] * 70, [512] * 8], ids=lambda lens: str(len(lens))
+    "lens",
+    [[9600], [5000, 0, 1, 0, 2500], [3] * 90 + [3000] + [0] * 70, [512] * 8],
+    ids=lambda lens: str(len(lens)),
 )
 def test_long_and_uneven_sequences(backend, rng, dtype, lens):
     problem(rng, lens, heads=(4, 2), dim=16, dtype=dtype).run(backend)
@@ -156,14 +160,18 @@ def test_magnitudes_beyond_float16(backend, rng, size, queries):
     made = problem(rng, [300, 50], queries, cache_dtype="float8_e4m3fn", scales="token")
     made.q = numbers.encode(numbers.decode(made.q, made.dtype) * size, made.dtype)
     made.model.token_scales[0] /= np.float32(size)
-    made.model.token_scales[1] *= np.float32(size) * 10 ** rng.uniform(-3, 3, made.model.token_scales[1].shape)
+    made.model.token_scales[1] *= np.float32(size) * 10 ** rng.uniform(
+        -3, 3, made.model.token_scales[1].shape
+    )
     made.run(backend)
 
 
 @pytest.mark.parametrize("queries", [None, 40])
 @pytest.mark.parametrize("cache_dtype", numbers.EIGHT_BIT)
 def test_every_8_bit_value_comes_through(backend, rng, cache_dtype, queries):
-    made = problem(rng, [1], queries, heads=(1, 1), dim=256, dtype="float16", cache_dtype=cache_dtype, scales=1.0)
+    made = problem(
+        rng, [1], queries, heads=(1, 1), dim=256, dtype="float16", cache_dtype=cache_dtype, scales=1.0
+    )
     made.model.scales[:], made.options["causal"] = 1, False
     codes = np.arange(256, dtype=np.uint8).view(numbers.storage(cache_dtype))
     made.model.parts[1][0, made.table[0, 0], 0, 0] = codes
@@ -193,7 +201,10 @@ def test_odd_strides_and_alignment(backend, rng, batch, which):
 def test_q_from_a_fused_projection_and_a_view_of_heads(backend, rng):
     made = problem(rng, [310, 20], 2, heads=(8, 4), cache_dtype="int8", scales="static", layers=3)
     arguments = made.arguments(backend) | {"out": None, "layer": None}
-    arguments |= {"q": arguments["q"][:, :, 2:6], "cache": arguments["cache"].select(layers=2, heads=slice(1, 3))}
+    arguments |= {
+        "q": arguments["q"][:, :, 2:6],
+        "cache": arguments["cache"].select(layers=2, heads=slice(1, 3)),
+    }
     made.q, made.model = made.q[:, :, 2:6], made.model.select(heads=slice(1, 3))
     made.check(*map(backend.read, kv.paged_attention(**arguments)))
 
@@ -224,7 +235,9 @@ def test_random_problems(backend, rng, rounds):
         lens = (pick(40, 900) * rng.random(rng.integers(1, 6)) ** 2).astype(int)
         queries = pick(None, int(rng.integers(1, 12)), [int(pick(0, 1, 2, 30)) for _ in lens])
         kv_heads, cache_dtype = pick(1, 2, 3, 4), pick(None, None, *numbers.EIGHT_BIT)
-        options = pick({}, {"causal": False}, {"window": int(rng.integers(1, 400))}) | pick({}, {"softcap": 5.0})
+        options = pick({}, {"causal": False}, {"window": int(rng.integers(1, 400))}) | pick(
+            {}, {"softcap": 5.0}
+        )
         options |= pick({}, {"sinks": True}) | pick({}, {}, {"num_splits": int(rng.integers(1, 20))})
         problem(
             rng,

@@ -22,7 +22,9 @@ def literal(q, table, length, **options):
     """One head of size 1, and blocks of one token: keys 0, ln 2 and ln 3 with values 6, 12 and 24."""
     parts = [np.array(part, np.float32).reshape(1, 3, 1, 1, 1) for part in ([0, LN2, LN3], [6, 12, 24])]
     q = np.array(q, np.float32).reshape(1, -1, 1, 1)
-    return Problem(q, "float32", copies.Cache(parts, "float32"), np.array([table]), np.array([length]), options)
+    return Problem(
+        q, "float32", copies.Cache(parts, "float32"), np.array([table]), np.array([length]), options
+    )
 
 
 LITERALS = {
@@ -97,7 +99,9 @@ def test_70000_sequences(backend, rng):
     made = problem(rng, [3, 0, 300, 1, 17], heads=(1, 1), dim=8, dtype="float16", block_size=100)
     many = dataclasses.replace(made, q=np.tile(made.q, (14000, 1, 1)))
     many.table, many.lens = np.tile(made.table, (14000, 1)), np.tile(made.lens, 14000)
-    out, lse = (x.read().reshape(14000, 5, *x.shape[1:]) for x in kv.paged_attention(**many.arguments(backend)))
+    out, lse = (
+        x.read().reshape(14000, 5, *x.shape[1:]) for x in kv.paged_attention(**many.arguments(backend))
+    )
     for extreme in (np.min, np.max):
         made.check(extreme(out, axis=0), extreme(lse, axis=0))
 
@@ -163,7 +167,11 @@ BAD_ARGUMENTS = [
     ({"query_offsets": [0, 1, 3]}, IndexError, r"query_offsets\[2\].*got 3"),
     ({"window": 0}, ValueError, "window"),
     ({"window": 4, "causal": False}, ValueError, "window needs causal"),
-    ({"window": 4, "seq_lens": [[1, 1]] * 2, "block_table": [[[0], [0]]] * 2}, ValueError, "window needs one"),
+    (
+        {"window": 4, "seq_lens": [[1, 1]] * 2, "block_table": [[[0], [0]]] * 2},
+        ValueError,
+        "window needs one",
+    ),
     ({"softcap": 0}, ValueError, "softcap must be positive"),
     ({"softmax_scale": math.nan}, ValueError, "softmax_scale must be finite"),
     ({"softmax_scale": "1"}, TypeError, "softmax_scale must be a number, got str"),
@@ -176,7 +184,9 @@ BAD_ARGUMENTS = [
 ]
 
 
-@pytest.mark.parametrize(("changes", "error", "message"), BAD_ARGUMENTS, ids=[case[2] for case in BAD_ARGUMENTS])
+@pytest.mark.parametrize(
+    ("changes", "error", "message"), BAD_ARGUMENTS, ids=[case[2] for case in BAD_ARGUMENTS]
+)
 def test_bad_arguments_write_nothing(backend, rng, changes, error, message):
     def placed(value):
         if isinstance(value, tuple):
@@ -212,7 +222,9 @@ def test_data_on_two_devices_is_refused(cuda, rng):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("dtype", "queries"), [("float16", [1, 2]), ("float16", [50, 30]), ("float32", [1, 2])])
+@pytest.mark.parametrize(
+    ("dtype", "queries"), [("float16", [1, 2]), ("float16", [50, 30]), ("float32", [1, 2])]
+)
 @pytest.mark.parametrize("fault", ["block id", "long", "negative", "offset"])
 def test_bad_gpu_indices_are_reported_and_made_harmless(cuda, rng, dtype, queries, fault):
     made = problem(rng, [320, 64], queries, dtype=dtype)

@@ -130,7 +130,7 @@ def paged_attention(
     if softcap is not None:
         job.softcap = real_number(softcap, "softcap")
         if job.softcap < 1e-18:
-            raise ValueError(f"paged_attention: softcap must be positive (1e-18 or more) or None, got {softcap}")
+            raise ValueError(f"paged_attention: softcap must be positive (1e-18 or more), got {softcap}")
     if softmax_scale is None:
         job.softmax_scale = 1 / sqrt(max(source.native.size(kDim), 1))
     else:

@@ -45,8 +45,12 @@ def cases():
     yield _attention("speculative", (3, 3), "bfloat16")
     yield _attention("not-causal", (3, 2), "float16", causal=False, softmax_scale=0.125)
     yield _attention("window", (3, 2), "float16", window=5)
-    yield _attention("softcap-sinks", (3,), "bfloat16", softcap=2.0, inputs={"sinks": np.arange(6, dtype="f4")})
-    yield _attention("ragged", (17,), "bfloat16", inputs={"query_offsets": np.array([0, 14, 15, 16], np.int32)})
+    yield _attention(
+        "softcap-sinks", (3,), "bfloat16", softcap=2.0, inputs={"sinks": np.arange(6, dtype="f4")}
+    )
+    yield _attention(
+        "ragged", (17,), "bfloat16", inputs={"query_offsets": np.array([0, 14, 15, 16], np.int32)}
+    )
     yield _attention("e4m3-static", (3,), "bfloat16", "float8_e4m3fn", scales="static")
     yield _attention("e5m2", (3,), "float16", "float8_e5m2")
     yield _attention("int8-token", (3, 2), "float16", "int8", scales="token")

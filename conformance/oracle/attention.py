@@ -94,7 +94,9 @@ def merge_attention(outs, lses):
 def rounding_error(values, dtype):
     """The most that rounding each of `values` to `dtype` can move it."""
     fraction_bits, least = {"float32": (23, -126), "float16": (10, -14), "bfloat16": (7, -126)}[dtype]
-    return 2.0 ** -(fraction_bits + 1) * np.maximum(np.abs(np.nan_to_num(values, posinf=0, neginf=0)), 2.0**least)
+    return 2.0 ** -(fraction_bits + 1) * np.maximum(
+        np.abs(np.nan_to_num(values, posinf=0, neginf=0)), 2.0**least
+    )
 
 
 def tolerance(exact, plain, dtype):

@@ -54,8 +54,8 @@ KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num
 }
 
 // sums[row] = sums[row] * kept[row] + weights[row] . values, for kRowGroup rows.
-KV_VECTORISED void multiply_values(const float* weights, float* values, int width, int num_keys, const float* kept,
-                                   float* sums) {
+KV_VECTORISED void multiply_values(const float* weights, float* values, int width, int num_keys,
+                                   const float* kept, float* sums) {
   for (int dim = 0; dim < width; dim += 2 * kLanes) {
     Lanes tile[2 * kRowGroup] = {};
     for (int first = 0; first < num_keys; first += kRunKeys) {
@@ -89,7 +89,8 @@ struct RowSums {
       float kept = std::exp2(peak[row] - top), weight = std::exp2(other.peak[row] - top);
       peak[row] = top;
       total[row] = total[row] * kept + other.total[row] * weight;
-      for (int dim = 0; dim < sums.width; ++dim) sums[row][dim] = sums[row][dim] * kept + other.sums[row][dim] * weight;
+      for (int dim = 0; dim < sums.width; ++dim)
+        sums[row][dim] = sums[row][dim] * kept + other.sums[row][dim] * weight;
     }
   }
 };
@@ -170,7 +171,8 @@ class Worker {
         top = std::max(top, float(scores[i][key]));
       }
       double total = 0;
-      for (int key = 0; key < count; ++key) total += weights[i][key] = std::exp2(below_peak(scores[i][key], top));
+      for (int key = 0; key < count; ++key)
+        total += weights[i][key] = std::exp2(below_peak(scores[i][key], top));
       kept[i] = std::exp2(state.peak[row] - top);
       state.peak[row] = top;
       state.total[row] = float(double(state.total[row]) * kept[i] + total);
@@ -187,7 +189,8 @@ class Worker {
 void store_rows(const AttentionProblem& problem, const RowTile& tile, RowSums& state) {
   for (int row = 0; row < tile.num_rows; ++row) {
     RowIndex index = problem.index_of(tile, row);
-    float factor = problem.finish_row(index, state.peak[row], state.total[row], true), *sums = state.sums[row];
+    float factor = problem.finish_row(index, state.peak[row], state.total[row], true),
+          *sums = state.sums[row];
     for (int dim = 0; dim < problem.value_dim; ++dim) sums[dim] *= factor;
     encode_row(sums, 1, problem.out.at(index), problem.out.dim_bytes, problem.dtype, problem.value_dim);
   }
@@ -218,9 +221,12 @@ void paged_attention(const AttentionCall& call) {
       Worker worker(problem, layer);
       for (int64_t task = begin; task < end; ++task) {
         RowTile tile = splits == 1 ? tile_of(task) : tiles[task / splits];
-        RowSums state = worker.attend(tile, problem.keys_of(tile).split(int(task % splits), splits, kTileKeys));
-        if (splits == 1) store_rows(problem, tile, state);
-        else partials[task] = std::move(state);
+        RowSums state =
+            worker.attend(tile, problem.keys_of(tile).split(int(task % splits), splits, kTileKeys));
+        if (splits == 1)
+          store_rows(problem, tile, state);
+        else
+          partials[task] = std::move(state);
       }
     });
     if (splits == 1) return;

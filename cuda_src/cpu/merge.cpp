@@ -20,7 +20,8 @@ void merge_attention(const MergePlan& plan) {
     for (int64_t row = begin; row < end; ++row) {
       auto row_of = [&](int entry) { return shape.row_of(plan.table.data(), entry, uint32_t(row)); };
       float peak = -INFINITY, total = 0;
-      for (int part = 1; part <= shape.num_parts; ++part) peak = std::max(peak, load_number(row_of(part).lse, kFloat32));
+      for (int part = 1; part <= shape.num_parts; ++part)
+        peak = std::max(peak, load_number(row_of(part).lse, kFloat32));
       std::fill(sums.begin(), sums.end(), 0.f);
       for (int part = 1; part <= shape.num_parts; ++part) {
         MergeRow from = row_of(part);

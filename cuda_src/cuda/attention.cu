@@ -13,9 +13,10 @@ namespace {
 constexpr int kPartsInFlight = 16;
 constexpr int kMergeCtasPerSm = 8;
 
-// A CTA takes one record, a warp one of its rows at a time, and a lane four dims. Parts are added in the order
-// of their keys, whichever finished first.
-__global__ void __launch_bounds__(kMergeWarps * 32) attention_merge_splits(const __grid_constant__ PassParams params) {
+// A CTA takes one record, a warp one of its rows at a time, and a lane four dims. Parts are added in the
+// order of their keys, whichever finished first.
+__global__ void __launch_bounds__(kMergeWarps * 32)
+    attention_merge_splits(const __grid_constant__ PassParams params) {
   const AttentionProblem& problem = params.problem;
   const Partials& partials = params.partials;
   await_inputs();
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(kMergeWarps * 32) attention_merge_splits(const
 
 bool has_packed_out(const AttentionProblem& problem) {
   const RowArray& out = problem.out;
-  int64_t starts = reinterpret_cast<int64_t>(out.data) | out.sequence_bytes | out.query_bytes | out.head_bytes;
+  int64_t starts =
+      reinterpret_cast<int64_t>(out.data) | out.sequence_bytes | out.query_bytes | out.head_bytes;
   return problem.dtype != kFloat32 && out.dim_bytes == 2 && problem.value_dim % 4 == 0 && starts % 8 == 0;
 }
 
@@ -78,7 +80,8 @@ void run_pass(const Launch& launch, const AttentionPass& pass, PassParams& param
   if (!pass.merges()) return launch_main();
 
   PartialLayout layout = partial_layout(params.problem, pass);
-  params.partials = {reinterpret_cast<SplitRecord*>(scratch), reinterpret_cast<float2*>(scratch + layout.weights),
+  params.partials = {reinterpret_cast<SplitRecord*>(scratch),
+                     reinterpret_cast<float2*>(scratch + layout.weights),
                      reinterpret_cast<float*>(scratch + layout.sums), pass.slot_rows, layout.row_floats};
   scratch += layout.end;
   launch_main();
@@ -91,15 +94,18 @@ void run_pass(const Launch& launch, const AttentionPass& pass, PassParams& param
 
 }  // namespace
 
-void paged_attention(const AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch) {
-  CacheLayer layer = layer_of(call, [&](const Part& part, int64_t index) { return device_view(launch, part, index); });
+void paged_attention(const AttentionCall& call, const AttentionSchedule& schedule, void* scratch,
+                     Launch& launch) {
+  CacheLayer layer =
+      layer_of(call, [&](const Part& part, int64_t index) { return device_view(launch, part, index); });
   TensorParams params{};
   params.problem = describe_attention(call);
   params.faults = fault_sink(launch);
   params.packed_out = has_packed_out(params.problem);
   char* unused = static_cast<char*>(scratch);
   int dim = schedule.tensor_dim;
-  if (dim == 0) return run_pass(launch, schedule.tiled, params, unused, [&] { launch_general(launch, params, layer); });
+  if (dim == 0)
+    return run_pass(launch, schedule.tiled, params, unused, [&] { launch_general(launch, params, layer); });
 
   for (int part = 0; part < 2; ++part) {
     params.parts[part] = token_rows(layer.parts[part]);

@@ -6,6 +6,7 @@
 namespace kv::cuda {
 
 // All of the call's arrays lie on the launch's GPU, and `scratch` has schedule.scratch_bytes.
-void paged_attention(const AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch);
+void paged_attention(const AttentionCall& call, const AttentionSchedule& schedule, void* scratch,
+                     Launch& launch);
 
 }  // namespace kv::cuda

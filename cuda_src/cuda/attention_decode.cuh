@@ -113,7 +113,8 @@ struct DecodeWarp {
       if (kBytes && key == keys.begin && params.problem.dtype == kBFloat16) attention.narrow_queries(queries);
       await_copies<kStages - 1>();
       __syncwarp();
-      attention.attend(shared.ring[stage], key, rows, [&](int strip, int step) { return queries[strip][step]; });
+      attention.attend(shared.ring[stage], key, rows,
+                       [&](int strip, int step) { return queries[strip][step]; });
       __syncwarp();
     }
     attention.stash(rows, shared.sums);
@@ -121,7 +122,8 @@ struct DecodeWarp {
 };
 
 template <DType kCache, int kDim, int kRows>
-__global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1) attention_decode(const __grid_constant__ TensorParams params) {
+__global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
+    attention_decode(const __grid_constant__ TensorParams params) {
   using Warp = DecodeWarp<kCache, kDim, kRows>;
   const AttentionProblem& problem = params.problem;
   const DecodeConfig& config = params.config;
@@ -138,7 +140,8 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1) attention_decode(cons
   auto meet = [&] { team_warps > 1 ? __syncthreads() : __syncwarp(); };
   if (params.partials.records && thread == 0) params.partials.records[record].num_parts = 0;
 
-  Stretch stretch = params.splits ? Stretch{worker / params.splits, 0, 1} : find_stretch(params, worker, kv_head);
+  Stretch stretch =
+      params.splits ? Stretch{worker / params.splits, 0, 1} : find_stretch(params, worker, kv_head);
   for (int left = stretch.quota; left > 0 && stretch.index < problem.num_sequences(); ++stretch.index) {
     RowTile rows = decode_rows(params, stretch.index, kv_head);
     KeyRange keys = problem.keys_of(rows);
@@ -156,10 +159,12 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1) attention_decode(cons
     int slot = take == cost ? kNoSlot : record;
     if (take < cost && skip == 0) {
       if (!params.splits) slot += problem.num_kv_heads * params.workers;
-      if (thread == 0) params.partials.records[record] = {rows, 1 + ceil_div(cost - take, stretch.quota), slot};
+      if (thread == 0)
+        params.partials.records[record] = {rows, 1 + ceil_div(cost - take, stretch.quota), slot};
     }
     keys = keys.slice(int64_t(skip) * config.granule_keys, int64_t(take) * config.granule_keys);
-    Warp::run(params, rows, {keys.begin + member * Warp::kKeys, keys.end}, team_warps * Warp::kKeys, team[member]);
+    Warp::run(params, rows, {keys.begin + member * Warp::kKeys, keys.end}, team_warps * Warp::kKeys,
+              team[member]);
     meet();
     auto sums_of = [&](int part) -> const auto& { return team[part].sums; };
     store_rows<kDim>(params, rows, slot, 0, sums_of, team_warps, thread, team_warps * 32);

@@ -24,8 +24,10 @@ static_assert(kGeneralRows == 4);
 template <class Number>
 __device__ __forceinline__ float load_element(const char* at, Number number) {
   typename Number::Bits bits;
-  if (reinterpret_cast<uintptr_t>(at) % sizeof bits == 0) bits = *reinterpret_cast<const decltype(bits)*>(at);
-  else memcpy(&bits, at, sizeof bits);
+  if (reinterpret_cast<uintptr_t>(at) % sizeof bits == 0)
+    bits = *reinterpret_cast<const decltype(bits)*>(at);
+  else
+    memcpy(&bits, at, sizeof bits);
   return number.decode(bits);
 }
 
@@ -70,7 +72,8 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
   for (int item = threadIdx.x; item < problem.head_dim * kGeneralRows; item += blockDim.x) {
     int row = item % kGeneralRows, dim = item / kGeneralRows;
     const char* at = problem.q.at(problem.index_of(rows, row)) + dim * problem.q.dim_bytes;
-    reinterpret_cast<float*>(shared.inputs.queries)[item] = row < rows.num_rows ? load_number(at, problem.dtype) : 0;
+    reinterpret_cast<float*>(shared.inputs.queries)[item] =
+        row < rows.num_rows ? load_number(at, problem.dtype) : 0;
     if (row == 0) shared.inputs.key_dims[dim] = layer.parts[0].axes[kDim].offset(dim);
   }
   for (int dim = threadIdx.x; dim < num_dims; dim += blockDim.x) {
@@ -150,7 +153,8 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
   }
   __syncthreads();
   auto sums_of = [&](int part) -> const auto& { return shared.sums[part]; };
-  store_rows<kGeneralDims>(params, rows, work.slot, 0, sums_of, kGeneralWarps, threadIdx.x, blockDim.x, first_dim);
+  store_rows<kGeneralDims>(params, rows, work.slot, 0, sums_of, kGeneralWarps, threadIdx.x, blockDim.x,
+                           first_dim);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Attention for sequences of many rows, where the matrix products are the work.
 //
-// A CTA takes one tile of packed rows of one KV head. Each warp has its own rows, and loads its share of every
-// key tile, which all of them then read. Queries wait in shared memory, each fragment in its lane's own place.
-// An 8-bit cache is widened to the queries' type once for the whole CTA.
+// A CTA takes one tile of packed rows of one KV head. Each warp has its own rows, and loads its share of
+// every key tile, which all of them then read. Queries wait in shared memory, each fragment in its lane's own
+// place. An 8-bit cache is widened to the queries' type once for the whole CTA.
 #pragma once
 
 #include "cuda/attention_warp.cuh"
@@ -24,7 +24,8 @@ struct PrefillCta {
 };
 
 template <DType kType, int kDim>
-__global__ void __launch_bounds__(kPrefillWarps * 32, 2) attention_prefill(const __grid_constant__ TensorParams params) {
+__global__ void __launch_bounds__(kPrefillWarps * 32, 2)
+    attention_prefill(const __grid_constant__ TensorParams params) {
   using Cta = PrefillCta<kType, kDim>;
   using Attention = typename Cta::Attention;
   constexpr int kKeys = Cta::kKeys, kWarpKeys = kKeys / kPrefillWarps, kWarpRows = Cta::kWarpRows;
@@ -35,7 +36,8 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2) attention_prefill(const
   if (work.tile.num_rows == 0) return;
 
   auto& shared = *dynamic_shared<typename Cta::Shared>();
-  int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), first_row = warp * kWarpKeys;
+  int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0),
+      first_row = warp * kWarpKeys;
   RowTile rows = problem.narrow(work.tile, warp * kWarpRows, kWarpRows);
   TileLoader<kWarpKeys> loader(params, rows, work.keys.end);
   TableEntry entry = loader.look_up(work.keys.begin + first_row);
@@ -59,8 +61,10 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2) attention_prefill(const
     auto &tile = shared.inputs.ring[stage], &next_tile = shared.inputs.ring[stage ^ 1];
     int ahead = key + kKeys;
     if (ahead < work.keys.end) {
-      if (widens) loader.template load<kDim, 1>(next_tile, first_row, ahead + first_row, entry);
-      else loader.template load<kDim, 2>(next_tile, first_row, ahead + first_row, entry);
+      if (widens)
+        loader.template load<kDim, 1>(next_tile, first_row, ahead + first_row, entry);
+      else
+        loader.template load<kDim, 2>(next_tile, first_row, ahead + first_row, entry);
       entry = loader.look_up(ahead + kKeys + first_row);
     }
     commit_copies();

@@ -20,8 +20,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // An L2 policy. Bytes that are read only once should not push out the tables and the partial sums.
 __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
   uint64_t policy;
-  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  if (read_once)
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 

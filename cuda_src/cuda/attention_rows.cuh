@@ -17,41 +17,50 @@ struct alignas(16) RowSums {
 constexpr int kNoSlot = -1;
 
 __device__ __forceinline__ void add_scaled(float4& sum, float4 x, float weight) {
-  sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z), fmaf(x.w, weight, sum.w)};
+  sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z),
+         fmaf(x.w, weight, sum.w)};
 }
 
 // Out of line, so that the usual case stays small.
-static __device__ __noinline__ void store_singly(char* at, int64_t stride_bytes, DType type, float4 x, int count) {
+static __device__ __noinline__ void store_singly(char* at, int64_t stride_bytes, DType type, float4 x,
+                                                 int count) {
 #pragma unroll 1
   for (int i = 0; i < count; ++i, at += stride_bytes) {
-    if (type == kFloat32 && reinterpret_cast<uintptr_t>(at) % 4 == 0) *reinterpret_cast<float*>(at) = x.x;
-    else if (type == kFloat32) store_number(at, kFloat32, x.x);
-    else if (type == kFloat16) store_number(at, kFloat16, x.x);
-    else store_number(at, kBFloat16, x.x);
+    if (type == kFloat32 && reinterpret_cast<uintptr_t>(at) % 4 == 0)
+      *reinterpret_cast<float*>(at) = x.x;
+    else if (type == kFloat32)
+      store_number(at, kFloat32, x.x);
+    else if (type == kFloat16)
+      store_number(at, kFloat16, x.x);
+    else
+      store_number(at, kBFloat16, x.x);
     x = {x.y, x.z, x.w, 0};
   }
 }
 
 // Stores dims `dim` to `dim + 3` of a row of the result, as far as they exist.
-__device__ __forceinline__ void store_result(const PassParams& params, char* row, int dim, float4 x, float factor) {
+__device__ __forceinline__ void store_result(const PassParams& params, char* row, int dim, float4 x,
+                                             float factor) {
   const AttentionProblem& problem = params.problem;
   x = {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
   if (!params.packed_out) {
     int64_t stride_bytes = problem.out.dim_bytes;
     store_singly(row + dim * stride_bytes, stride_bytes, problem.dtype, x, min(4, problem.value_dim - dim));
   } else if (problem.dtype == kBFloat16) {
-    *reinterpret_cast<uint2*>(row + dim * 2) = {encode_pair<kBFloat16>(x.x, x.y), encode_pair<kBFloat16>(x.z, x.w)};
+    *reinterpret_cast<uint2*>(row + dim * 2) = {encode_pair<kBFloat16>(x.x, x.y),
+                                                encode_pair<kBFloat16>(x.z, x.w)};
   } else {
-    *reinterpret_cast<uint2*>(row + dim * 2) = {encode_pair<kFloat16>(x.x, x.y), encode_pair<kFloat16>(x.z, x.w)};
+    *reinterpret_cast<uint2*>(row + dim * 2) = {encode_pair<kFloat16>(x.x, x.y),
+                                                encode_pair<kFloat16>(x.z, x.w)};
   }
 }
 
-// Joins, in order, the sums that `num_parts` warps have for one tile, and stores them in `slot` or as results.
-// Eight of the `num_threads` threads share a row, each taking every eighth run of four dims.
+// Joins, in order, the sums that `num_parts` warps have for one tile, and stores them in `slot` or as
+// results. Eight of the `num_threads` threads share a row, each taking every eighth run of four dims.
 template <int kDim, class Part>
-__device__ __forceinline__ void store_rows(const PassParams& params, const RowTile& tile, int slot, int slot_row,
-                                           Part part_at, int num_parts, int thread, int num_threads,
-                                           int first_dim = 0) {
+__device__ __forceinline__ void store_rows(const PassParams& params, const RowTile& tile, int slot,
+                                           int slot_row, Part part_at, int num_parts, int thread,
+                                           int num_threads, int first_dim = 0) {
   const AttentionProblem& problem = params.problem;
   const Partials& partials = params.partials;
   int own_dim = thread % 8 * 4;

@@ -51,8 +51,8 @@ struct TileLoader {
     int key = first_key + threadIdx.x % kWarpKeys;
     TableEntry entry;
     if (key < end) {
-      auto at = reinterpret_cast<const int32_t*>(table_row +
-                                                 problem.block_size.quotient(key) * problem.table.column_bytes);
+      auto at = reinterpret_cast<const int32_t*>(table_row + problem.block_size.quotient(key) *
+                                                                 problem.table.column_bytes);
       entry.low = __ldg(at);
       if (problem.table.wide) entry.high = __ldg(at + 1);
     }
@@ -72,7 +72,8 @@ struct TileLoader {
     int block = params.faults.checked(kBadBlockId, id, problem.num_blocks);
     uint32_t present = __ballot_sync(kWholeWarp, block >= 0);
     uint32_t key = first_key + lane % kWarpKeys, token = problem.block_size.take_digit(key);
-    if (lane < kWarpKeys / 8) reinterpret_cast<uint8_t*>(&tile.present)[first_row / 8 + lane] = present >> 8 * lane;
+    if (lane < kWarpKeys / 8)
+      reinterpret_cast<uint8_t*>(&tile.present)[first_row / 8 + lane] = present >> 8 * lane;
 
     int own_row = lane / kRowLanes, own_chunk = lane % kRowLanes;
     uint32_t base = shared_address(tile.rows) + first_row * Tile::kRowBytes;
@@ -82,13 +83,15 @@ struct TileLoader {
       int chunks = (part ? problem.value_dim : problem.head_dim) * kItemsize / 16;
 #pragma unroll
       for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
-        auto from = reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, source, rows + own_row)) + own_chunk * 16;
+        auto from =
+            reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, source, rows + own_row)) + own_chunk * 16;
         uint32_t to = base + Tile::offset(rows % 8 + own_row, own_chunk * kSpread);
         to += part * Tile::kPartBytes + rows / 8 * 8 * Tile::kRowBytes;
         bool has_row = present >> own_row & 1u << rows;
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += kRowLanes) {
-          copy_16_async(to + chunk * kSpread * 16, from + chunk * 16, has_row && chunk + own_chunk < chunks, policy...);
+          copy_16_async(to + chunk * kSpread * 16, from + chunk * 16, has_row && chunk + own_chunk < chunks,
+                        policy...);
         }
       }
       if (kItemsize == 1 && params.scale_kind == kTokenScales && lane < kWarpKeys) {
@@ -99,7 +102,8 @@ struct TileLoader {
   }
 };
 
-// Four 8-bit numbers as two pairs of float16, exactly: bytes (0, 1) and (2, 3), or if kCrossed (0, 2) and (1, 3).
+// Four 8-bit numbers as two pairs of float16, exactly: bytes (0, 1) and (2, 3), or if kCrossed (0, 2) and (1,
+// 3).
 template <DType kFormat, bool kCrossed>
 __device__ __forceinline__ uint2 widen_bytes(uint32_t bytes) {
   constexpr uint32_t kOnes = 0x3c003c00;
@@ -110,7 +114,8 @@ __device__ __forceinline__ uint2 widen_bytes(uint32_t bytes) {
     return {fma_halves(__byte_perm(bytes, 0x64, kCrossed ? 0x4240 : 0x4140), kOnes, kMinus1152),
             fma_halves(__byte_perm(bytes, 0x64, kCrossed ? 0x4341 : 0x4342), kOnes, kMinus1152)};
   } else if constexpr (kFormat == kE5M2) {
-    return {__byte_perm(bytes, 0, kCrossed ? 0x2404 : 0x1404), __byte_perm(bytes, 0, kCrossed ? 0x3414 : 0x3424)};
+    return {__byte_perm(bytes, 0, kCrossed ? 0x2404 : 0x1404),
+            __byte_perm(bytes, 0, kCrossed ? 0x3414 : 0x3424)};
   } else {
 #if __CUDA_ARCH__ >= 890
     return e4m3_to_halves(kCrossed ? __byte_perm(bytes, 0, 0x3120) : bytes);
@@ -133,9 +138,12 @@ struct Format {
 
 template <class Visit>
 __device__ __forceinline__ void with_byte_format(DType type, Visit visit) {
-  if (type == kE4M3) visit(Format<kE4M3>{});
-  else if (type == kE5M2) visit(Format<kE5M2>{});
-  else visit(Format<kInt8>{});
+  if (type == kE4M3)
+    visit(Format<kE4M3>{});
+  else if (type == kE5M2)
+    visit(Format<kE5M2>{});
+  else
+    visit(Format<kInt8>{});
 }
 
 // Turns a warp's rows of 8-bit numbers into kType in place, times their token scales.
@@ -145,7 +153,8 @@ __device__ __forceinline__ void widen_rows(const TensorParams& params, Tile& til
   with_byte_format(params.cache_dtype, [&](auto format) {
 #pragma unroll 1
     for (int item = threadIdx.x % 32; item < 2 * kWarpKeys * kPairs; item += 32) {
-      int row = first_row + item % kWarpKeys, pair = item / kWarpKeys % kPairs, part = item / (kWarpKeys * kPairs);
+      int row = first_row + item % kWarpKeys, pair = item / kWarpKeys % kPairs,
+          part = item / (kWarpKeys * kPairs);
       float scale = params.scale_kind == kTokenScales ? tile.scales[part][row] : 1;
       auto convert = [scale](uint32_t halves) {
         float2 x = decode_pair<kFloat16>(halves);

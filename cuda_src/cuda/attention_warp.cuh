@@ -125,8 +125,10 @@ struct WarpAttention {
 
   template <class Visit>
   __device__ __forceinline__ void with_format(Visit visit) const {
-    if constexpr (kBytes) with_byte_format(params.cache_dtype, visit);
-    else visit(Format<kType>{});
+    if constexpr (kBytes)
+      with_byte_format(params.cache_dtype, visit);
+    else
+      visit(Format<kType>{});
   }
 
   static __device__ __forceinline__ int own_row(int strip, int half) {
@@ -142,7 +144,9 @@ struct WarpAttention {
     return count <= 0 ? 0 : count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
   }
 
-  __device__ __forceinline__ bool has_token_scales() const { return kBytes && params.scale_kind == kTokenScales; }
+  __device__ __forceinline__ bool has_token_scales() const {
+    return kBytes && params.scale_kind == kTokenScales;
+  }
 
   template <DType kFormat, class Query>
   __device__ __forceinline__ void multiply_keys(const Tile& tile, Query query, Scores& scores) const {
@@ -177,15 +181,19 @@ struct WarpAttention {
   }
 
   // From products to scores: scales, the cap and the mask.
-  __device__ __forceinline__ void adjust(const Tile& tile, int first_key, const RowTile& rows, Scores& scores) const {
+  __device__ __forceinline__ void adjust(const Tile& tile, int first_key, const RowTile& rows,
+                                         Scores& scores) const {
     const AttentionProblem& problem = params.problem;
     int own_key = threadIdx.x % 4 * 2;
-    auto each = [&](auto visit) { each_row([&](int strip, int half) { each_score(scores, strip, half, visit); }); };
+    auto each = [&](auto visit) {
+      each_row([&](int strip, int half) { each_score(scores, strip, half, visit); });
+    };
     each_row([&](int strip, int half) {
       each_score(scores, strip, half, [&](float& score, int) { score *= factor[strip][half]; });
     });
     if (has_token_scales()) each([&](float& score, int key) { score *= tile.scales[0][own_key + key]; });
-    if (problem.cap_factor != 0) each([&](float& score, int) { score = problem.cap_factor * fast_tanh(score); });
+    if (problem.cap_factor != 0)
+      each([&](float& score, int) { score = problem.cap_factor * fast_tanh(score); });
 
     uint64_t present = tile.present & bits_below(kKeys);
     if (present == bits_below(kKeys) && first_key >= common.begin && first_key + kKeys <= common.end) return;
@@ -193,7 +201,8 @@ struct WarpAttention {
       KeyRange seen = problem.keys_of(rows, own_row(strip, half));
       uint64_t visible = present & bits_below(seen.end - first_key) & ~bits_below(seen.begin - first_key);
       visible >>= own_key;
-      each_score(scores, strip, half, [&](float& score, int key) { score = visible >> key & 1 ? score : -INFINITY; });
+      each_score(scores, strip, half,
+                 [&](float& score, int key) { score = visible >> key & 1 ? score : -INFINITY; });
     });
   }
 
@@ -247,12 +256,13 @@ struct WarpAttention {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         const float *a = weights[strip][2 * keys], *b = weights[strip][2 * keys + 1];
-        p[strip] = {encode_pair<kType>(a[0], a[1]), encode_pair<kType>(a[2], a[3]), encode_pair<kType>(b[0], b[1]),
-                    encode_pair<kType>(b[2], b[3])};
+        p[strip] = {encode_pair<kType>(a[0], a[1]), encode_pair<kType>(a[2], a[3]),
+                    encode_pair<kType>(b[0], b[1]), encode_pair<kType>(b[2], b[3])};
       }
       auto multiply = [&](int eighth, uint32_t b0, uint32_t b1) {
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) multiply_add<kType>(sums[strip][eighth], p[strip], b0, b1);
+        for (int strip = 0; strip < kStrips; ++strip)
+          multiply_add<kType>(sums[strip][eighth], p[strip], b0, b1);
       };
 #pragma unroll
       for (int pair = 0; pair < Tile::kRowBytes / 32; ++pair) {

@@ -1,5 +1,5 @@
-// A warp takes one row, and a lane four dims of every 128. Parts are added in their order. Each number is read
-// before its place in the result is written, so the result may be one of the parts.
+// A warp takes one row, and a lane four dims of every 128. Parts are added in their order. Each number is
+// read before its place in the result is written, so the result may be one of the parts.
 #include "cuda/merge.h"
 
 #include <algorithm>
@@ -18,8 +18,11 @@ struct Words {
   int64_t at[kInlineWords];
 };
 
-// A longer table goes to scratch memory through kernel parameters, which, unlike a host copy, a graph can hold.
-__global__ void store_words(const __grid_constant__ Words words, int64_t* to) { to[threadIdx.x] = words.at[threadIdx.x]; }
+// A longer table goes to scratch memory through kernel parameters, which, unlike a host copy, a graph can
+// hold.
+__global__ void store_words(const __grid_constant__ Words words, int64_t* to) {
+  to[threadIdx.x] = words.at[threadIdx.x];
+}
 
 template <DType kType>
 __device__ __forceinline__ float4 load_packed(const char* at) {
@@ -35,13 +38,16 @@ __device__ __forceinline__ float4 load_four(const MergeShape& shape, const Merge
     if (shape.dtype == kFloat32) return *reinterpret_cast<const float4*>(at);
     return shape.dtype == kFloat16 ? load_packed<kFloat16>(at) : load_packed<kBFloat16>(at);
   } else {
-    auto one = [&](int i) { return dim + i < shape.dim ? load_number(at + i * row.dim_bytes, shape.dtype) : 0; };
+    auto one = [&](int i) {
+      return dim + i < shape.dim ? load_number(at + i * row.dim_bytes, shape.dtype) : 0;
+    };
     return {one(0), one(1), one(2), one(3)};
   }
 }
 
 template <bool kPacked>
-__device__ __forceinline__ void store_four(const MergeShape& shape, const MergeRow& row, int64_t dim, float4 x) {
+__device__ __forceinline__ void store_four(const MergeShape& shape, const MergeRow& row, int64_t dim,
+                                           float4 x) {
   char* at = row.out + dim * row.dim_bytes;
   if constexpr (!kPacked) {
     for (int i = 0; i < 4 && dim + i < shape.dim; ++i, x = {x.y, x.z, x.w, 0}) {
@@ -58,10 +64,13 @@ __device__ __forceinline__ void store_four(const MergeShape& shape, const MergeR
 
 template <bool kPacked>
 __global__ void __launch_bounds__(kWarps * 32)
-    merge_parts(const __grid_constant__ MergeShape shape, const __grid_constant__ Words words, const int64_t* stored) {
+    merge_parts(const __grid_constant__ MergeShape shape, const __grid_constant__ Words words,
+                const int64_t* stored) {
   uint32_t row = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (row >= uint32_t(shape.num_rows)) return;
-  auto row_of = [&](int entry) { return stored ? shape.row_of(stored, entry, row) : shape.row_of(words.at, entry, row); };
+  auto row_of = [&](int entry) {
+    return stored ? shape.row_of(stored, entry, row) : shape.row_of(words.at, entry, row);
+  };
   auto lse_of = [](const MergeRow& part) {
     return kPacked ? *reinterpret_cast<const float*>(part.lse) : load_number(part.lse, kFloat32);
   };
@@ -79,7 +88,8 @@ __global__ void __launch_bounds__(kWarps * 32)
       float weight = expf(lse - peak);
       float4 x = load_four<kPacked>(shape, from, dim);
       total += weight;
-      sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z), fmaf(x.w, weight, sum.w)};
+      sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z),
+             fmaf(x.w, weight, sum.w)};
     }
     float divisor = total == 0 ? 1 : total;
     store_four<kPacked>(shape, to, dim, {sum.x / divisor, sum.y / divisor, sum.z / divisor, sum.w / divisor});
@@ -92,7 +102,8 @@ __global__ void __launch_bounds__(kWarps * 32)
 
 void merge_attention(const MergePlan& plan, Launch& launch) {
   size_t count = plan.table.size();
-  auto stored = static_cast<int64_t*>(count > kInlineWords ? scratch(launch, count * sizeof(int64_t)) : nullptr);
+  auto stored =
+      static_cast<int64_t*>(count > kInlineWords ? scratch(launch, count * sizeof(int64_t)) : nullptr);
   Words words{};
   for (size_t first = 0; first < count; first += kInlineWords) {
     unsigned taken = unsigned(std::min<size_t>(kInlineWords, count - first));
@@ -100,7 +111,8 @@ void merge_attention(const MergePlan& plan, Launch& launch) {
     if (stored) launch_kernel(launch, store_words, {1, taken}, words, stored + first);
   }
   Grid grid{ceil_div<unsigned>(plan.shape.num_rows, kWarps), kWarps * 32};
-  launch_kernel(launch, plan.packed ? merge_parts<true> : merge_parts<false>, grid, plan.shape, words, stored);
+  launch_kernel(launch, plan.packed ? merge_parts<true> : merge_parts<false>, grid, plan.shape, words,
+                stored);
 }
 
 }  // namespace kv::cuda

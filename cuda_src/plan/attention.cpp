@@ -83,7 +83,8 @@ void check_tables(const AttentionCall& call, const char* op) {
   const View &lens = call.seq_lens, &table = call.block_table;
   int64_t batch = batch_of(call), kv_heads = call.cache->size(kHead);
   bool per_head = lens.ndim == 2;
-  if (per_head ? lens.shape[0] != kv_heads || lens.shape[1] != batch : lens.ndim != 1 || lens.shape[0] != batch) {
+  if (per_head ? lens.shape[0] != kv_heads || lens.shape[1] != batch
+               : lens.ndim != 1 || lens.shape[0] != batch) {
     fail(ErrorKind::kValue, op, "seq_lens must have shape (", batch, ",) or (", kv_heads, ", ", batch,
          "), got ", shape_text(lens));
   }
@@ -91,8 +92,9 @@ void check_tables(const AttentionCall& call, const char* op) {
   bool is_empty_list = batch == 0 && table.ndim == lens.ndim;
   if ((table.ndim != lens.ndim + 1 && !is_empty_list) ||
       !std::equal(lens.shape, lens.shape + lens.ndim, table.shape)) {
-    fail(ErrorKind::kValue, op, "block_table must be ", per_head ? "[kv_head, batch, width]" : "[batch, width]",
-         " to match seq_lens of shape ", shape_text(lens), ", got ", shape_text(table));
+    fail(ErrorKind::kValue, op, "block_table must be ",
+         per_head ? "[kv_head, batch, width]" : "[batch, width]", " to match seq_lens of shape ",
+         shape_text(lens), ", got ", shape_text(table));
   }
   if (call.window && !call.causal) fail(ErrorKind::kValue, op, "window needs causal=True, got causal=False");
   if (call.window && per_head) {
@@ -113,8 +115,8 @@ void check_host_offsets(const AttentionCall& call, const char* op) {
   for (int index = 0; index <= batch_of(call); ++index) {
     int64_t offset = offsets.at(0, index);
     if (offset < previous || offset > total) {
-      fail(ErrorKind::kIndex, op, "query_offsets[", index, "] must be from ", previous, " to ", total, ", got ",
-           offset);
+      fail(ErrorKind::kIndex, op, "query_offsets[", index, "] must be from ", previous, " to ", total,
+           ", got ", offset);
     }
     previous = offset;
   }
@@ -138,8 +140,8 @@ void check_host_tables(const AttentionCall& call, const char* op) {
       for (int column = 0, end = int(ceil_div(length, call.cache->size(kToken))); column < end; ++column) {
         int64_t block = table.at(head, sequence, column);
         if (block < -1 || block >= num_blocks) {
-          fail(ErrorKind::kIndex, op, "block_table[", place(), ", ", column, "] must be -1 or a block id below ",
-               num_blocks, ", got ", block);
+          fail(ErrorKind::kIndex, op, "block_table[", place(), ", ", column,
+               "] must be -1 or a block id below ", num_blocks, ", got ", block);
         }
       }
     }
@@ -190,7 +192,8 @@ AttentionProblem describe_attention(const AttentionCall& call) {
   problem.window = int(call.window ? std::min<int64_t>(call.window, INT32_MAX) : INT32_MAX);
   problem.group = Divisor::of(uint32_t(call.q.shape[call.q.ndim - 2] / cache.size(kHead)));
   problem.block_size = Divisor::of(uint32_t(cache.size(kToken)));
-  problem.score_factor = float(call.softcap ? call.softmax_scale / call.softcap : call.softmax_scale * M_LOG2E);
+  problem.score_factor =
+      float(call.softcap ? call.softmax_scale / call.softcap : call.softmax_scale * M_LOG2E);
   problem.cap_factor = float(call.softcap * M_LOG2E);
   return problem;
 }

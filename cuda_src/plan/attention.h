@@ -25,7 +25,8 @@ constexpr float kLn2 = 0.693147180559945309f;
 // The peak of a row that has seen no key. It is finite, so that a masked score minus it is not NaN.
 constexpr float kNoPeak = -FLT_MAX;
 
-// score - peak, where the peak is the top score rounded to float32. The top score's own weight stays exactly 1.
+// score - peak, where the peak is the top score rounded to float32. The top score's own weight stays
+// exactly 1.
 KV_HD float below_peak(double score, float peak) { return float(score) == peak ? 0 : float(score - peak); }
 
 struct AttentionCall {
@@ -134,7 +135,8 @@ struct AttentionProblem {
     if (ragged) {
       int64_t begin = boundary(index), end = boundary(index + 1);
       tile.first_query = int(faults.clamped(kBadOffset, begin, 0, num_queries));
-      tile.num_queries = int(faults.clamped(kBadOffset, end, tile.first_query, num_queries)) - tile.first_query;
+      tile.num_queries =
+          int(faults.clamped(kBadOffset, end, tile.first_query, num_queries)) - tile.first_query;
     }
     tile.length = int(faults.clamped(kBadLength, length, 0, max_length));
     tile.num_rows = tile.num_queries * int(group.value);
@@ -166,8 +168,10 @@ struct AttentionProblem {
     int low = 0, high = num_sequences(), first = 0;
     while (high - low > 1) {
       int middle = low + (high - low) / 2, start = first_tile(middle, tile_rows);
-      if (start <= tile) low = middle, first = start;
-      else high = middle;
+      if (start <= tile)
+        low = middle, first = start;
+      else
+        high = middle;
     }
     int64_t first_row = int64_t(tile - first) * tile_rows;
     return {low, first_row < kMaxAttentionCount ? int(first_row) : kMaxAttentionCount};

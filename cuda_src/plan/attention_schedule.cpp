@@ -54,7 +54,9 @@ int allowed_splits(const AttentionProblem& problem, int64_t tiles, int64_t wante
   return int(std::clamp<int64_t>(std::min(wanted, room), 1, kMaxSplits));
 }
 
-int rows_of_longest(const AttentionProblem& problem) { return problem.num_queries * int(problem.group.value); }
+int rows_of_longest(const AttentionProblem& problem) {
+  return problem.num_queries * int(problem.group.value);
+}
 
 AttentionPass tiled_pass(const AttentionProblem& problem, int tile_rows, int64_t num_splits, GpuShape gpu) {
   int64_t tiles = problem.num_tiles(tile_rows);
@@ -92,7 +94,9 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   int useful = std::clamp(keys / (kMinSplitKeys / 2), 1, kMaxSplits);
   int slot_rows = std::min(config.warp_rows, rows_of_longest(problem));
   // The kernel adds up the costs in 32 bits.
-  auto total_cost = [&] { return int64_t(sequences) * (ceil_div(keys, config.granule_keys) + config.start_cost); };
+  auto total_cost = [&] {
+    return int64_t(sequences) * (ceil_div(keys, config.granule_keys) + config.start_cost);
+  };
   if (call.num_splits || sequences == 1 || keys <= kMinSplitKeys || sequences > (1 << 24)) {
     int wanted = sequences == 1 && keys > kMinSplitKeys ? std::min(workers, useful) : 1;
     int splits = allowed_splits(problem, sequences, call.num_splits ? call.num_splits : wanted);
@@ -129,8 +133,10 @@ AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu) {
     int widest = std::max(problem.head_dim, problem.value_dim), longest = rows_of_longest(problem);
     schedule.tensor_dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
     int most_rows = max_warp_rows(schedule.tensor_dim);
-    // Only the GPU knows a ragged batch's rows, so both kernels run, and each takes the sequences that suit it.
-    int usual = problem.ragged ? std::max(longest / std::max(problem.batch, 1), int(problem.group.value)) : longest;
+    // Only the GPU knows a ragged batch's rows, so both kernels run, and each takes the sequences that suit
+    // it.
+    int usual =
+        problem.ragged ? std::max(longest / std::max(problem.batch, 1), int(problem.group.value)) : longest;
     if ((problem.ragged ? int(problem.group.value) : longest) <= most_rows) {
       schedule.config.warp_rows = usual <= 16 ? 16 : most_rows;
       schedule_decode(call, problem, gpu, schedule);
@@ -139,7 +145,8 @@ AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu) {
       schedule.tiled = tiled_pass(problem, kPrefillWarps * most_rows, call.num_splits, gpu);
     }
   }
-  schedule.scratch_bytes = partial_layout(problem, schedule.decode).end + partial_layout(problem, schedule.tiled).end;
+  schedule.scratch_bytes =
+      partial_layout(problem, schedule.decode).end + partial_layout(problem, schedule.tiled).end;
   return schedule;
 }
 

@@ -36,7 +36,8 @@ void check_parts(const MergeInput& input, const char* name, const View& like, co
   for (size_t index = 0; index < input.views.size(); ++index) {
     View part = part_of(input, index);
     if (part.dtype != like.dtype) {
-      fail(ErrorKind::kType, op, name, "[", index, "] must be ", name_of(like.dtype), ", got ", name_of(part.dtype));
+      fail(ErrorKind::kType, op, name, "[", index, "] must be ", name_of(like.dtype), ", got ",
+           name_of(part.dtype));
     }
     if (!std::equal(part.shape, part.shape + part.ndim, like.shape, like.shape + like.ndim)) {
       fail(ErrorKind::kValue, op, name, "[", index, "] must have shape ", shape_text(like), ", got ",
@@ -76,14 +77,17 @@ MergePlan plan_merge(const MergeCall& call) {
     views.push_back(part_of(call.lses, index));
   }
   int dim_axis = call.lse.ndim, itemsize = call.out.itemsize;
-  MergePlan plan{{int(count_of(call.outs)), int(call.lse.size()), 0, call.out.shape[dim_axis], call.out.dtype}};
+  MergePlan plan{
+      {int(count_of(call.outs)), int(call.lse.size()), 0, call.out.shape[dim_axis], call.out.dtype}};
 
   // An axis joins the one inside it where it does so in every array.
   std::vector<int> axes;
   std::vector<int64_t> sizes;
   for (int axis = dim_axis - 1; axis >= 0; --axis) {
     if (call.out.shape[axis] == 1) continue;
-    auto continues = [&](const View& view) { return view.strides[axis] == view.strides[axes.back()] * sizes.back(); };
+    auto continues = [&](const View& view) {
+      return view.strides[axis] == view.strides[axes.back()] * sizes.back();
+    };
     if (axes.empty() || !std::all_of(views.begin(), views.end(), continues)) {
       axes.push_back(axis);
       sizes.push_back(1);
@@ -95,14 +99,16 @@ MergePlan plan_merge(const MergeCall& call) {
   plan.packed = plan.shape.dim > 0 && plan.shape.dim % 4 == 0;
   for (size_t entry = 0; entry < views.size(); entry += 2) {
     const View &out = views[entry], &lse = views[entry + 1];
-    int64_t out_starts = reinterpret_cast<int64_t>(out.data), lse_starts = reinterpret_cast<int64_t>(lse.data);
+    int64_t out_starts = reinterpret_cast<int64_t>(out.data),
+            lse_starts = reinterpret_cast<int64_t>(lse.data);
     plan.table.insert(plan.table.end(), {out_starts, lse_starts, out.strides[dim_axis]});
     for (int axis : axes) {
       plan.table.insert(plan.table.end(), {out.strides[axis], lse.strides[axis]});
       out_starts |= out.strides[axis];
       lse_starts |= lse.strides[axis];
     }
-    plan.packed &= out.strides[dim_axis] == itemsize && out_starts % (4 * itemsize) == 0 && lse_starts % 4 == 0;
+    plan.packed &=
+        out.strides[dim_axis] == itemsize && out_starts % (4 * itemsize) == 0 && lse_starts % 4 == 0;
   }
   return plan;
 }

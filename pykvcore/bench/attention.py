@@ -1,4 +1,4 @@
-"""Causal attention with dim 128 over shuffled blocks of 16 tokens, kept as ``[kv, block, token, head, dim]``."""
+"""Causal attention with dim 128, over shuffled token-major blocks of 16."""
 
 from __future__ import annotations
 
@@ -72,7 +72,9 @@ class Workload:
         return weights @ values / weights.sum(axis=1, keepdims=True)
 
     def last_group(self, array: Any, sequence: int, query: int) -> np.ndarray:
-        return to_float32(download(array, sequence, query), "bfloat16")[-self.shape.heads // self.shape.kv_heads :]
+        return to_float32(download(array, sequence, query), "bfloat16")[
+            -self.shape.heads // self.shape.kv_heads :
+        ]
 
     def is_right(self, out: Any, tolerance: float = TOLERANCE) -> bool:
         for place in {(int(self.lens.argmax()), 0), (self.shape.batch - 1, self.shape.queries - 1)}:
@@ -94,7 +96,9 @@ def flash_attention_3(work: Workload, result: Any) -> dict[str, Callable[[], obj
     longest = int(work.lens.max())
     descales: list[Any] = [None] * 3
     if work.scale:
-        descales = [torch.full((shape.batch, shape.kv_heads), x, device="cuda") for x in (1.0, *[work.scale] * 2)]
+        descales = [
+            torch.full((shape.batch, shape.kv_heads), x, device="cuda") for x in (1.0, *[work.scale] * 2)
+        ]
 
     def with_splits(splits: int) -> Callable[[], object]:
         schedule = ops.get_scheduler_metadata(
@@ -119,7 +123,8 @@ def gather_and_sdpa(work: Workload, result: Any) -> dict[str, Callable[[], objec
 
     def call(heads: int) -> None:
         keys, values = (
-            part.index_select(0, blocks).view(shape.batch, -1, shape.kv_heads, DIM).transpose(1, 2) for part in pool
+            part.index_select(0, blocks).view(shape.batch, -1, shape.kv_heads, DIM).transpose(1, 2)
+            for part in pool
         )
         rows = q.view(shape.batch, heads, -1, DIM)
         attended = torch.nn.functional.scaled_dot_product_attention(rows, keys, values, enable_gqa=True)
