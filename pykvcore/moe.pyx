@@ -25,6 +25,7 @@ cdef extern from "ops/moe.h" namespace "kv" nogil:
         cbool has_expert_map, gated
         int64_t num_experts, align, hidden_size, intermediate_size
         View fields[kNumRoutingFields]
+        void* scratch
 
     cdef cppclass DispatchJob:
         View x, output_permutation, input_permutation, expert_offsets, rows
@@ -38,6 +39,7 @@ cdef extern from "ops/moe.h" namespace "kv" nogil:
     void plan_combine(const CombineJob& job, const char* op) except +raise_error
     void plan_shuffle(const View& x, const View& row_map, const char* op) except +raise_error
     int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t* shape)
+    size_t moe_prepare_scratch_bytes(const PrepareJob& job, const Launch& launch)
     void moe_prepare(PrepareJob& job, Launch& launch) except +raise_error
     void moe_dispatch(DispatchJob& job, Launch& launch) except +raise_error
     void moe_combine(CombineJob& job, Launch& launch) except +raise_error
@@ -146,6 +148,8 @@ def prepare(
                 raise TypeError(f"moe.prepare: out.{FIELDS[field]} must be an array; got None")
             name = OUT_NAMES[field]
             results.append(call.result(given, <bytes>name, ndim, shape, kInt32, &job.fields[field]))
+        scratch_bytes = moe_prepare_scratch_bytes(job, call.launch)
+        job.scratch = call.scratch(scratch_bytes) if scratch_bytes else NULL
         with nogil:
             moe_prepare(job, call.launch)
     finally:

@@ -6,6 +6,7 @@
 
 namespace kv::cuda {
 
+size_t moe_prepare_scratch_bytes(const PrepareJob& job);
 void moe_prepare(const PrepareJob& job, Launch& launch);
 
 // The results of these two are not empty.

@@ -1,4 +1,3 @@
-#include "core/knob.h"
 #include "cuda/moe.h"
 #include "cuda/moe_tiling.cuh"
 #include "cuda/scan.cuh"
@@ -6,7 +5,7 @@
 namespace kv::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 256;
 
 // Rows that a CTA scans for padding: few where there is room for much of it, a warp's worth otherwise.
 constexpr int kPaddedScanRows = 4;
@@ -52,8 +51,8 @@ __device__ __forceinline__ void zero_padding(const Scatter& job) {
 
 // A thread reads one unit of one token, and stores it to each of the token's rows. The data and the rows are
 // fetched together, so a decode batch costs one trip to memory. CTAs past the tokens' zero the padding.
-template <class Unit, int kMode = 0>
-__global__ void __launch_bounds__(1024) scatter_tokens(const __grid_constant__ Scatter job) {
+template <class Unit>
+__global__ void __launch_bounds__(kThreads) scatter_tokens(const __grid_constant__ Scatter job) {
   uint32_t token, unit;
   job.tiling.locate(token, unit);
   const bool has_token = token < job.tiling.tokens, has_unit = has_token && unit < job.tiling.units;
@@ -64,7 +63,7 @@ __global__ void __launch_bounds__(1024) scatter_tokens(const __grid_constant__ S
   if (blockIdx.x >= job.token_ctas) return zero_padding<Unit>(job);
 
   Unit value{};
-  if (has_unit) value = kMode & 4 ? __ldcs(reinterpret_cast<const Unit*>(source)) : *reinterpret_cast<const Unit*>(source);
+  if (has_unit) value = __ldcs(reinterpret_cast<const Unit*>(source));  // read once, so first out of the cache
   for (uint32_t first = 0; first < job.topk; first += kRouteBatch) {
     const uint32_t choice = first + threadIdx.x % kRouteBatch;
     int32_t fetched = -1;
@@ -74,12 +73,7 @@ __global__ void __launch_bounds__(1024) scatter_tokens(const __grid_constant__ S
 #pragma unroll
     for (int i = 0; i < kRouteBatch; ++i) {
       const int32_t row = __shfl_sync(kAllLanes, fetched, i, kRouteBatch);
-      Unit* target = reinterpret_cast<Unit*>(at_row(column, row, job.row_stride));
-      if (has_unit && row >= 0) {
-        if (kMode & 1) __stcs(target, value);
-        else if (kMode & 2) __stcg(target, value);
-        else *target = value;
-      }
+      if (has_unit && row >= 0) *reinterpret_cast<Unit*>(at_row(column, row, job.row_stride)) = value;
     }
   }
 }
@@ -106,16 +100,12 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
   scatter.scan_rows = num_rows > job.output_permutation.size() ? kPaddedScanRows : kDenseScanRows;
   scatter.faults = fault_sink(launch);
   const int64_t padding_ctas = ceil_div<int64_t>(num_rows, scatter.scan_rows);
-  Grid grid = tile_tokens(launch, scatter.tiling, x.shape[0], runs.count * run_units, KV_KNOB("MOE_ROW_THREADS", kThreads), padding_ctas);
-  grid.overlaps = KV_KNOB("MOE_PDL", 1);
-  grid.shared_bytes = KV_KNOB("MOE_SHARED", 0);
+  const Grid grid = tile_tokens(launch, scatter.tiling, x.shape[0], runs.count * run_units, kThreads, padding_ctas);
   scatter.token_ctas = uint32_t(grid.ctas.x - padding_ctas);
 
   static constexpr void (*kernels[])(Scatter) = {scatter_tokens<uint8_t>, scatter_tokens<uint16_t>,
                                                  scatter_tokens<uint32_t>, scatter_tokens<uint2>,
                                                  scatter_tokens<uint4>};
-  static constexpr void (*modes[])(Scatter) = {scatter_tokens<uint4>, scatter_tokens<uint4, 1>, scatter_tokens<uint4, 2>, scatter_tokens<uint4, 4>, scatter_tokens<uint4, 5>};
-  if (int mode = KV_KNOB("MOE_MODE", 0)) return launch_kernel(launch, modes[mode], grid, scatter);
   launch_kernel(launch, kernels[unit_log2], grid, scatter);
 }
 

@@ -1,7 +1,6 @@
-// The sort for any number of routes and experts: count_tiles, then place_routes.
+// The sort for any number of routes and experts: count_routes, then place_routes. A span is one tile here.
 #include <algorithm>
 
-#include "core/knob.h"
 #include "cuda/launch.cuh"
 #include "cuda/memory.h"
 #include "cuda/moe.h"
@@ -11,12 +10,10 @@ namespace kv::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int64_t kMaxTiles = 64;  // each CTA reads the counts of every tile
-constexpr int64_t kMinTileRoutes = 1024;
 constexpr int64_t kMaxCounters = 16384;  // strips * experts, past which fewer strips are used
 constexpr int64_t kMinStrips = 4;        // as long as they fit
 constexpr int64_t kSpilledStrips = 2;    // where not even one fits in shared memory
-constexpr int kBatch = 8;                // loads of counters in flight in each thread
+constexpr int kBatch = 8;                // counters that a thread loads at a time
 
 constexpr int kExpertBits = 20;
 static_assert(kMaxExperts <= 1 << kExpertBits);
@@ -43,15 +40,15 @@ struct Tiles {
 struct Sort {
   Tiles tiles;
   RoutingWriter writer;
-  uint32_t num_rows, num_tiles, num_strips;
+  uint32_t num_rows, num_strips;
   Divisor strip_routes;
-  uint32_t* tile_counts;       // [tiles, experts], or null for a single tile
+  SpanCounts spans;
   uint32_t* spilled_counters;  // [CTAs, strips + 2, experts], where shared memory is too small
 };
 
 // One CTA for each tile; its threads stride over the tile's routes.
 template <bool kShared>
-__global__ void __launch_bounds__(kThreads, 1) count_tiles(const Tiles tiles, uint32_t* tile_counts) {
+__global__ void __launch_bounds__(kThreads, 1) count_routes(const Tiles tiles, uint32_t* tile_counts) {
   extern __shared__ uint32_t shared_words[];
   const Routes& routes = tiles.routes;
   uint32_t* result = tile_counts + size_t(blockIdx.x) * routes.num_experts;
@@ -66,30 +63,6 @@ __global__ void __launch_bounds__(kThreads, 1) count_tiles(const Tiles tiles, ui
     for (uint32_t expert = threadIdx.x; expert < routes.num_experts; expert += kThreads) {
       result[expert] = counts[expert];
     }
-  }
-}
-
-// Adds the counts of earlier and later tiles. With few experts, several threads share each expert's tiles.
-__device__ __forceinline__ void add_other_tiles(const Sort& sort, uint32_t* earlier, uint32_t* later) {
-  const uint32_t experts = sort.tiles.routes.num_experts, sharers = max(uint32_t(kThreads) / experts, 1u);
-  for (uint32_t item = threadIdx.x; item < sharers * experts; item += kThreads) {
-    const uint32_t expert = item % experts;
-    uint32_t before = 0, after = 0;
-    for (uint32_t first = item / experts; first < sort.num_tiles; first += kBatch * sharers) {
-      uint32_t counts[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        counts[i] = sort.tile_counts[min(first + i * sharers, sort.num_tiles - 1) * experts + expert];
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t tile = first + i * sharers;
-        before += tile < blockIdx.x && tile < sort.num_tiles ? counts[i] : 0;
-        after += tile > blockIdx.x && tile < sort.num_tiles ? counts[i] : 0;
-      }
-    }
-    atomicAdd(&earlier[expert], before);
-    atomicAdd(&later[expert], after);
   }
 }
 
@@ -178,9 +151,9 @@ __global__ void __launch_bounds__(kThreads, 1) place_routes(const __grid_constan
   admit_next_kernel();
 
   const FetchedIndex first_id = routes.fetch(strip_begin + threadIdx.x % 32, strip_end);
-  if (sort.tile_counts) add_other_tiles(sort, counters, counters + last_line * experts);
+  if (sort.spans.counts) sort.spans.add_others(blockIdx.x, counters, counters + last_line * experts);
   // A single tile has no table of counts, so the CTAs that help with its padding count it too.
-  sort.tiles.for_each_route(sort.tile_counts ? blockIdx.x : 0, [&](uint32_t route, uint32_t expert) {
+  sort.tiles.for_each_route(sort.spans.counts ? blockIdx.x : 0, [&](uint32_t route, uint32_t expert) {
     const uint32_t line = route < begin ? 0 : 1 + sort.strip_routes.quotient(route - begin);
     atomicAdd(&counters[line * experts + expert], 1);
   });
@@ -192,37 +165,55 @@ __global__ void __launch_bounds__(kThreads, 1) place_routes(const __grid_constan
                   [&](uint32_t expert) { return counters[last_line * experts + expert]; });
 }
 
+// How many lines of counters fit in a CTA's shared memory, beside its static kilobyte.
+int64_t lines_that_fit(const PrepareJob& job, const Launch& launch) {
+  return (device_info(launch.device).max_shared_bytes - 1024) / (4 * job.num_experts);
+}
+
+// A span has at least as many routes as there are experts, so that the counters never outweigh the routes.
+int64_t least_span_routes(const PrepareJob& job) {
+  const int64_t routes = job.num_routes();
+  if (routes <= kOneLaunchRoutes) return std::max<int64_t>(routes, 1);
+  return std::min(routes, std::max({kMinSpanRoutes, job.num_experts, ceil_div(routes, kMaxSpans)}));
+}
+
 }  // namespace
 
+size_t moe_prepare_scratch_bytes(const PrepareJob& job) {
+  const int64_t most_spans = ceil_div(job.num_routes(), least_span_routes(job));
+  return most_spans > 1 ? 4 * most_spans * job.num_experts : 0;
+}
+
+void count_spans(const PrepareJob& job, Launch& launch, const Routes& routes, int64_t span_routes) {
+  const bool shared = lines_that_fit(job, launch) > 0;
+  const unsigned spans = unsigned(ceil_div(job.num_routes(), span_routes));
+  launch_kernel(launch, shared ? count_routes<true> : count_routes<false>,
+                {spans, kThreads, shared ? size_t(4 * job.num_experts) : 0, true},
+                Tiles{routes, uint32_t(span_routes)}, static_cast<uint32_t*>(job.scratch));
+}
+
 void moe_prepare(const PrepareJob& job, Launch& launch) {
-  if (try_prepare_decode(job, launch)) return;
-  const int64_t routes = job.num_routes(), experts = job.num_experts;
-
-  // A tile has at least as many routes as there are experts, so that the counters never outweigh the routes.
-  const int64_t least_tile_routes =
-      routes <= kDecodeRoutes ? routes : std::max({int64_t(KV_KNOB("MOE_TILE", kMinTileRoutes)), experts, ceil_div<int64_t>(routes, KV_KNOB("MOE_TILES", kMaxTiles))});
-  const int64_t steps = ceil_div<int64_t>(std::max<int64_t>(std::min(routes, least_tile_routes), 1), 32);
-  const int64_t strips_that_fit = (device_info(launch.device).max_shared_bytes - 1024) / (4 * experts) - 2;
+  if (try_short_sort(job, launch)) return;
+  const int64_t steps = ceil_div<int64_t>(least_span_routes(job), 32);
+  const int64_t strips_that_fit = lines_that_fit(job, launch) - 2;
+  const int64_t useful_strips = std::clamp<int64_t>(kMaxCounters / job.num_experts, kMinStrips, kThreads / 32);
   const bool shared = strips_that_fit > 0;
-  const int64_t strips = shared ? std::min({steps, strips_that_fit, int64_t(KV_KNOB("MOE_STRIPS", kThreads / 32)),
-                                            std::max(kMaxCounters / experts, kMinStrips)})
-                                : kSpilledStrips;
+  const int64_t strips = shared ? std::min({steps, strips_that_fit, useful_strips}) : kSpilledStrips;
   const int64_t strip_routes = 32 * ceil_div(steps, strips), tile_routes = strips * strip_routes;
-  const int64_t num_tiles = std::max<int64_t>(ceil_div(routes, tile_routes), 1);
-  const unsigned ctas = unsigned(std::max(num_tiles, shared ? padding_ctas(job) : 0));
-  const size_t counter_bytes = 4 * (strips + 2) * experts;
+  const int64_t tiles = std::max<int64_t>(ceil_div(job.num_routes(), tile_routes), 1);
+  const unsigned ctas = unsigned(std::max(tiles, shared ? padding_ctas(job) : 0));
+  const size_t counter_bytes = 4 * (strips + 2) * job.num_experts;
 
-  Sort sort{{Routes(job, launch), uint32_t(tile_routes)}, RoutingWriter(job), uint32_t(job.num_rows()),
-            uint32_t(num_tiles), uint32_t(strips), Divisor::of(uint32_t(strip_routes))};
-  const bool overlaps = KV_KNOB("MOE_PDL", 1);
-  if (!shared) sort.spilled_counters = static_cast<uint32_t*>(scratch(launch, ctas * counter_bytes));
-  if (num_tiles > 1) {
-    sort.tile_counts = static_cast<uint32_t*>(scratch(launch, 4 * num_tiles * experts));
-    launch_kernel(launch, shared ? count_tiles<true> : count_tiles<false>,
-                  {unsigned(num_tiles), kThreads, shared ? size_t(4 * experts) : 0, overlaps}, sort.tiles, sort.tile_counts);
-  }
+  const Sort sort{{Routes(job, launch), uint32_t(tile_routes)},
+                  RoutingWriter(job),
+                  uint32_t(job.num_rows()),
+                  uint32_t(strips),
+                  Divisor::of(uint32_t(strip_routes)),
+                  SpanCounts(job, tiles),
+                  shared ? nullptr : static_cast<uint32_t*>(scratch(launch, ctas * counter_bytes))};
+  if (tiles > 1) count_spans(job, launch, sort.tiles.routes, tile_routes);
   launch_kernel(launch, shared ? place_routes<true> : place_routes<false>,
-                {ctas, kThreads, shared ? counter_bytes : 0, overlaps}, sort);
+                {ctas, kThreads, shared ? counter_bytes : 0, true}, sort);
 }
 
 }  // namespace kv::cuda

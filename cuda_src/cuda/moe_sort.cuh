@@ -14,10 +14,15 @@
 namespace kv::cuda {
 
 // Up to this many routes are sorted in one launch.
-constexpr int64_t kDecodeRoutes = 8192;
+constexpr int64_t kOneLaunchRoutes = 8192;
 
-// Sorts a small batch with few experts, or returns false.
-bool try_prepare_decode(const PrepareJob& job, Launch& launch);
+// A larger batch is first counted in spans of consecutive routes, a span being one tile or several. Each CTA
+// of the second launch reads the counts of every span.
+constexpr int64_t kMaxSpans = 64;
+constexpr int64_t kMinSpanRoutes = 1024;
+
+// Sorts a batch that has few enough routes and experts for strips of 32 routes, or returns false.
+bool try_short_sort(const PrepareJob& job, Launch& launch);
 
 // How many CTAs the rows of padding can keep busy.
 inline int64_t padding_ctas(const PrepareJob& job) {
@@ -61,10 +66,47 @@ struct Routes {
   }
 };
 
-// The lanes whose expert is this lane's. A vote for each bit takes the same time however many experts differ.
+// Launches the count of a batch into the job's scratch memory, as [spans, experts].
+void count_spans(const PrepareJob& job, Launch& launch, const Routes& routes, int64_t span_routes);
+
+struct SpanCounts {
+  const uint32_t* counts;  // null where the batch is a single span
+  uint32_t num_spans;
+  Divisor experts;
+
+  SpanCounts(const PrepareJob& job, int64_t spans)
+      : counts(spans > 1 ? static_cast<const uint32_t*>(job.scratch) : nullptr),
+        num_spans(uint32_t(spans)),
+        experts(Divisor::of(uint32_t(job.num_experts))) {}
+
+  // Adds up the spans before and after `own`. With few experts, several threads share each expert's spans.
+  __device__ __forceinline__ void add_others(uint32_t own, uint32_t* earlier, uint32_t* later) const {
+    constexpr int kLoads = 8;
+    const uint32_t sharers = max(experts.quotient(blockDim.x), 1u);
+    for (uint32_t item = threadIdx.x; item < sharers * experts.value; item += blockDim.x) {
+      uint32_t first = item, expert = experts.take_digit(first), before = 0, all = 0;
+      for (; first < num_spans; first += kLoads * sharers) {
+        uint32_t batch[kLoads];
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const uint32_t span = first + i * sharers;
+          batch[i] = span < num_spans && span != own ? counts[span * experts.value + expert] : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          all += batch[i];
+          if (first + i * sharers < own) before += batch[i];
+        }
+      }
+      atomicAdd(&earlier[expert], before);
+      atomicAdd(&later[expert], all - before);
+    }
+  }
+};
+
+// The lanes whose expert is this lane's. A vote for each bit is faster than match_any on many distinct values.
 template <int kBits>
 __device__ __forceinline__ unsigned lanes_with_expert(int32_t expert) {
-  if constexpr (kBits == 0) return __match_any_sync(kAllLanes, expert);
   unsigned peers = __ballot_sync(kAllLanes, expert >= 0);
 #pragma unroll
   for (int bit = 0; bit < kBits; ++bit) {

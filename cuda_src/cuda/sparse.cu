@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "core/knob.h"
 #include "cuda/launch.cuh"
 #include "cuda/memory.h"
 #include "cuda/scan.cuh"
@@ -35,7 +34,7 @@ struct Shorten {
 // strip of consecutive blocks, a lane to a block: it counts the picked ones, and once the earlier warps'
 // counts are known, copies their entries.
 template <int kBatch, bool kShared>
-__global__ void __launch_bounds__(1024, 1) shorten_tables(const __grid_constant__ Shorten job) {
+__global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_constant__ Shorten job) {
   extern __shared__ uint32_t shared_words[];
   __shared__ uint32_t warp_counts[32];
   const SparsePlan& plan = job.plan;
@@ -144,14 +143,14 @@ __global__ void __launch_bounds__(1024, 1) shorten_tables(const __grid_constant_
 
 void sparse_block_table(const SparseJob& job, Launch& launch) {
   const int64_t ctas = job.lens.size(), most_items = std::max(job.width(), job.indices.size() / ctas);
-  const unsigned threads = KV_KNOB("SPARSE_THREADS", 32 * std::clamp<int64_t>(ceil_div<int64_t>(most_items, 32), 1, kMaxThreads / 32));
+  const unsigned threads = unsigned(32 * std::clamp<int64_t>(ceil_div<int64_t>(most_items, 32), 1, kMaxThreads / 32));
   Shorten shorten{SparsePlan(job), Divisor::of(uint32_t(job.batch())), Divisor::of(threads), nullptr, fault_sink(launch)};
   const size_t bitmap_bytes = size_t{4} * Bitmap::words_for(shorten.plan.width);
   const bool shared = bitmap_bytes <= kMaxSharedBitmapBytes;
   if (!shared) shorten.spilled_bitmaps = static_cast<uint32_t*>(scratch(launch, ctas * bitmap_bytes));
   auto kernel = !shared ? shorten_tables<kLongBatch, false> : shorten_tables<kLongBatch, true>;
-  if (shared && KV_KNOB("SPARSE_SHORT", most_items <= threads)) kernel = shorten_tables<1, true>;
-  launch_kernel(launch, kernel, {unsigned(ctas), threads, shared ? bitmap_bytes : 0, bool(KV_KNOB("MOE_PDL", 1))}, shorten);
+  if (shared && most_items <= threads) kernel = shorten_tables<1, true>;
+  launch_kernel(launch, kernel, {unsigned(ctas), threads, shared ? bitmap_bytes : 0, true}, shorten);
 }
 
 }  // namespace kv::cuda

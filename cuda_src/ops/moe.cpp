@@ -24,6 +24,10 @@ int64_t checked_rows_in_use(const DispatchJob& job, const char* op) {
 
 }  // namespace
 
+size_t moe_prepare_scratch_bytes(const PrepareJob& job, const Launch& launch) {
+  return launch.device == kHost ? 0 : cuda::moe_prepare_scratch_bytes(job);
+}
+
 void moe_prepare(PrepareJob& job, Launch& launch) {
   std::vector<int32_t> experts = host_entries(launch, "topk_ids", job.topk_ids, job.id_limit()), local_ids;
   if (job.has_expert_map) local_ids = host_entries(launch, "expert_map", job.expert_map, job.num_experts);

@@ -38,6 +38,7 @@ struct PrepareJob {
   int64_t intermediate_size;
   bool gated;
   View fields[kNumRoutingFields];
+  void* scratch;  // moe_prepare_scratch_bytes() of GPU memory
 
   int64_t num_routes() const { return topk_ids.size(); }
   int64_t num_rows() const { return fields[kInputPermutation].shape[0]; }

@@ -14,7 +14,7 @@ from pykvcore.bench import Trial
 EXPERTS, TOPK, WIDTH, INTERMEDIATE = 256, 8, 7168, 2048
 
 # The aligning sorts pad each expert to a GEMM tile. Ours is timed unpadded, so they may be too.
-ALIGN_BLOCK_SIZES = (1, 16, 64)
+ALIGN_BLOCK_SIZES = (1, 16, 64, 128)
 
 
 @dataclass
