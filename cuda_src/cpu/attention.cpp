@@ -79,13 +79,13 @@ KV_VECTORISED void multiply_values(const float* weights, float* values, int widt
 // The softmax state of some rows.
 struct RowSums {
   Matrix sums;
-  std::vector<float> peak, total;
+  std::vector<double> peak, total;
 
   RowSums(int rows, int dim) : sums(rows, dim), peak(rows, kNoPeak), total(rows) {}
 
   void add(RowSums& other) {
     for (size_t row = 0; row < peak.size(); ++row) {
-      float top = std::max(peak[row], other.peak[row]);
+      double top = std::max(peak[row], other.peak[row]);
       float kept = std::exp2(peak[row] - top), weight = std::exp2(other.peak[row] - top);
       peak[row] = top;
       total[row] = total[row] * kept + other.total[row] * weight;
@@ -163,19 +163,18 @@ class Worker {
         continue;
       }
       KeyRange seen = problem_.keys_of(tile, row);
-      float top = state.peak[row];
+      double top = state.peak[row];
       for (int key = 0; key < count; ++key) {
         double score = scores[i][key] * problem_.score_factor;
         if (problem_.cap_factor != 0) score = problem_.cap_factor * std::tanh(float(score));
         scores[i][key] = positions_[key] >= seen.begin && positions_[key] < seen.end ? score : -INFINITY;
-        top = std::max(top, float(scores[i][key]));
+        top = std::max(top, scores[i][key]);
       }
       double total = 0;
-      for (int key = 0; key < count; ++key)
-        total += weights[i][key] = std::exp2(below_peak(scores[i][key], top));
-      kept[i] = std::exp2(state.peak[row] - top);
+      for (int key = 0; key < count; ++key) total += weights[i][key] = std::exp2(float(scores[i][key] - top));
+      kept[i] = std::exp2(float(state.peak[row] - top));
       state.peak[row] = top;
-      state.total[row] = float(double(state.total[row]) * kept[i] + total);
+      state.total[row] = state.total[row] * kept[i] + total;
     }
     multiply_values(weights[0], parts_[1][0], parts_[1].width, count, kept, state.sums[first_row]);
   }

@@ -51,8 +51,8 @@ __device__ __forceinline__ void multiply_key(const CacheLayer& layer, const Gene
   });
 }
 
-template <class Join>
-__device__ __forceinline__ float across_warp(float x, Join join) {
+template <class T, class Join>
+__device__ __forceinline__ T across_warp(T x, Join join) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) x = join(x, __shfl_xor_sync(kWholeWarp, x, distance));
   return x;
@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
   }
   __syncthreads();
 
-  float peak[kGeneralRows] = {kNoPeak, kNoPeak, kNoPeak, kNoPeak}, total[kGeneralRows] = {};
+  double peak[kGeneralRows] = {kNoPeak, kNoPeak, kNoPeak, kNoPeak};
+  float total[kGeneralRows] = {};
   float4 sums[kLaneDims] = {};
   for (int first = work.keys.begin + warp * 32; first < work.keys.end; first += kGeneralWarps * 32) {
     int key = first + lane, block = -1;
@@ -108,9 +109,9 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
       double score = products[row] * key_scale * problem.score_factor;
       if (problem.cap_factor != 0) score = problem.cap_factor * tanhf(float(score));
       if (block < 0 || key < seen.begin || key >= seen.end) score = -INFINITY;
-      float top = across_warp(fmaxf(float(score), peak[row]), [](float a, float b) { return fmaxf(a, b); });
-      float weight = exp2f(below_peak(score, top));
-      kept[row] = exp2f(peak[row] - top);
+      double top = across_warp(fmax(score, peak[row]), [](double a, double b) { return fmax(a, b); });
+      float weight = exp2f(float(score - top));
+      kept[row] = exp2f(float(peak[row] - top));
       peak[row] = top;
       total[row] = fmaf(total[row], kept[row], across_warp(weight, [](float a, float b) { return a + b; }));
       weights[row] = weight * value_scale;
@@ -142,14 +143,16 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
   __syncthreads();
   auto& own = shared.sums[warp];
 #pragma unroll
-  for (int i = 0; i < kLaneDims; ++i) {
-    int dim = lane + 32 * i;
-    own.sums[0][dim] = sums[i].x, own.sums[1][dim] = sums[i].y;
-    own.sums[2][dim] = sums[i].z, own.sums[3][dim] = sums[i].w;
-  }
-#pragma unroll
   for (int row = 0; row < kGeneralRows; ++row) {
-    if (lane == 0) own.peak[row] = peak[row], own.total[row] = total[row];
+    // The sums make up for the rounding of the peak; but one key's value is left exact.
+    float rounded = float(peak[row]), residue = float(peak[row] - rounded);
+    float factor = total[row] == 1 || fabsf(residue) > 1 ? 1 : exp2f(residue);
+    if (lane == 0) own.peak[row] = rounded, own.total[row] = total[row] * factor;
+#pragma unroll
+    for (int i = 0; i < kLaneDims; ++i) {
+      float of_rows[] = {sums[i].x, sums[i].y, sums[i].z, sums[i].w};
+      own.sums[row][lane + 32 * i] = of_rows[row] * factor;
+    }
   }
   __syncthreads();
   auto sums_of = [&](int part) -> const auto& { return shared.sums[part]; };

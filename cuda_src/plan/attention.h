@@ -25,10 +25,6 @@ constexpr float kLn2 = 0.693147180559945309f;
 // The peak of a row that has seen no key. It is finite, so that a masked score minus it is not NaN.
 constexpr float kNoPeak = -FLT_MAX;
 
-// score - peak, where the peak is the top score rounded to float32. The top score's own weight stays
-// exactly 1.
-KV_HD float below_peak(double score, float peak) { return float(score) == peak ? 0 : float(score - peak); }
-
 struct AttentionCall {
   View q, block_table, seq_lens, query_offsets, sinks, out, lse;
   const Cache* cache = nullptr;
