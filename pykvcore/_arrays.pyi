@@ -1,9 +1,10 @@
 import sys
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, final
+from typing import Any, Never, SupportsIndex, final
 
 @final
 class Array:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
