@@ -1,0 +1,32 @@
+"""`kv.distributed` between real Gloo processes. The cases are in `ranks.py`."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pykvcore as kv
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
+
+
+def run_ranks(scenario, device, folder):
+    command = [sys.executable, "-m", "conformance.library.ranks", scenario, device, str(folder)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "all ranks passed\n"), done.stderr
+
+
+def test_transfers_give_what_reshard_gives(backend, tmp_path):
+    run_ranks("transfers", backend.device, tmp_path)
+
+
+def test_mismatches_and_lost_peers_raise_on_every_rank(tmp_path):
+    run_ranks("failures", "cpu", tmp_path)
+
+
+def test_a_process_group_is_needed():
+    with pytest.raises(ValueError, match=r"recv_blocks: .*init_process_group"):
+        kv.distributed.recv_blocks(kv.KVCache(np.zeros(2), "block"), [0], senders=[1], receivers=[0])

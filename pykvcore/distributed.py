@@ -1,0 +1,200 @@
+"""Blocks from one tensor-parallel group of processes to another, on ``torch.distributed``."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from pykvcore._cache import KVCache
+from pykvcore._copy import TASKS, copy_tokens
+from pykvcore._courier import CARRIERS, Courier
+from pykvcore._peers import Peers
+from pykvcore._runtime import Mark
+from pykvcore._shipment import Shard, plan_lanes
+from pykvcore._tokens import slots
+
+__all__ = ["recv_blocks", "send_blocks"]
+
+
+def send_blocks(
+    cache: KVCache,
+    block_ids: Any,
+    *,
+    senders: Iterable[int],
+    receivers: Iterable[int],
+    group: Any = None,
+    num_heads: int | None = None,
+    stream: Any = None,
+) -> None:
+    """Send blocks to the ranks that call `recv_blocks`, with the result that `reshard` would give.
+
+    .. code-block:: python
+
+        if rank in (0, 1):
+            kv.distributed.send_blocks(cache, [7, 3], senders=[0, 1], receivers=[2])
+        else:
+            kv.distributed.recv_blocks(cache, [0, 1], senders=[0, 1], receivers=[2])
+
+    The two sides may differ in number of ranks, layout, place, block size and dtype. A bad argument or a
+    mismatch raises on every rank before anything is written. It returns when the blocks may be reused.
+
+    Parameters
+    ----------
+    cache : KVCache
+        This rank's heads.
+    block_ids : list, range or int32/int64 array
+        This rank's blocks. All ranks' lists spell the same run of tokens; a token whose block is -1 on either
+        side is skipped.
+    senders, receivers : list of int
+        Global ranks in tensor-parallel order, the same on every rank. No other rank takes part.
+    group : torch.distributed.ProcessGroup, optional
+        On Gloo or NCCL. Its timeout bounds the wait for a dead peer.
+    num_heads : int, optional
+        The model's KV heads, as for `reshard`. Needed only when both sides replicate heads.
+    stream : object with ``__cuda_stream__`` or int, optional
+        The copies run there, after the work already queued.
+    """
+    _Party("send_blocks", cache, senders, receivers, group).prepare(block_ids, num_heads, stream).send()
+
+
+def recv_blocks(
+    cache: KVCache,
+    block_ids: Any,
+    *,
+    senders: Iterable[int],
+    receivers: Iterable[int],
+    group: Any = None,
+    num_heads: int | None = None,
+    stream: Any = None,
+) -> None:
+    """Receive into ``block_ids`` what the ranks that call `send_blocks` send. The arguments are the same.
+
+    It returns when this rank's blocks are written. If a peer is lost on the way, it raises
+    ``torch.distributed.DistNetworkError``, and the content of those blocks is unspecified.
+    """
+    _Party("recv_blocks", cache, senders, receivers, group).prepare(block_ids, num_heads, stream).receive()
+
+
+def _integer(value: Any) -> int:
+    if isinstance(value, bool):
+        raise TypeError
+    return operator.index(value)
+
+
+def _ranks(op: str, name: str, given: Any, members: list[int]) -> list[int]:
+    try:
+        ranks = [_integer(rank) for rank in given]
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a list of ranks; got {given!r}") from None
+    if not ranks or len(set(ranks)) != len(ranks) or not set(ranks) <= set(members):
+        raise ValueError(
+            f"{op}: {name} must be one or more distinct ranks of the group, {members}; got {ranks}"
+        )
+    return ranks
+
+
+class _Party:
+    """One rank's way from its arguments to a `Courier`, in two rounds that fail on all ranks or on none."""
+
+    def __init__(self, op: str, cache: KVCache, senders: Any, receivers: Any, group: Any) -> None:
+        # Without usable lists of ranks there is nobody to tell, so these errors are this rank's alone.
+        if not dist.is_initialized():
+            raise ValueError(f"{op}: torch.distributed must be initialised; call init_process_group first")
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"{op}: group must be a ProcessGroup that holds this rank; got {group!r}")
+        members = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
+        self.op, self.cache, self.sending = op, cache, op == "send_blocks"
+        self.senders = _ranks(op, "senders", senders, members)
+        self.receivers = _ranks(op, "receivers", receivers, members)
+        if set(self.senders) & set(self.receivers):
+            raise ValueError(
+                f"{op}: senders and receivers must have no rank in common; got {self.senders} and {self.receivers}"
+            )
+        if dist.get_rank() not in self.senders + self.receivers:
+            raise ValueError(
+                f"{op}: senders or receivers must hold this rank, {dist.get_rank()}; got {self.senders} and "
+                f"{self.receivers}"
+            )
+        device = cache.device if isinstance(cache, KVCache) else "cpu"
+        gpu = int(device.removeprefix("cuda:")) if device.startswith("cuda") else None
+        self.peers = Peers(op, self.senders + self.receivers, group, gpu)
+
+    def prepare(self, block_ids: Any, num_heads: Any, stream: Any) -> Courier:
+        notes = self.peers.agree(lambda: self._describe(block_ids, num_heads, stream))
+        # Every rank sees the same notes, and so comes to the same verdict.
+        first, *others = notes
+        for rank in others:
+            for name in ("senders", "receivers", "num_heads"):
+                if notes[rank][name] != notes[first][name]:
+                    raise ValueError(
+                        f"{self.op}: {name} must be the same on all ranks; got {notes[first][name]} on rank "
+                        f"{first} and {notes[rank][name]} on rank {rank}"
+                    )
+        self.peers.agree(lambda: self._stage(notes, stream))
+        return self._courier
+
+    def _describe(self, block_ids: Any, num_heads: Any, stream: Any) -> dict[str, Any]:
+        op, cache = self.op, self.cache
+        side, ranks = ("senders", self.senders) if self.sending else ("receivers", self.receivers)
+        if self.peers.rank not in ranks:
+            raise ValueError(f"{op}: {side} must hold the rank that calls {op}; got {ranks}")
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"{op}: cache must be a KVCache; got {type(cache).__name__}")
+        if num_heads is not None:
+            try:
+                num_heads = _integer(num_heads)
+            except TypeError:
+                raise TypeError(f"{op}: num_heads must be an integer; got {num_heads!r}") from None
+        try:
+            self._stream = self._own_stream(stream)
+            if self._stream is not None and not isinstance(block_ids, (list, tuple, range, np.ndarray)):
+                # Ids on the GPU may still be in the making.
+                Mark(*self._stream).wait()
+            self._ids = slots(block_ids, 1)
+        except (TypeError, ValueError, IndexError) as error:
+            raise type(error)(f"{op}: {str(error).partition(': ')[2].replace('dst', 'cache', 1)}") from None
+        self._check_ids()
+        shard = Shard.of(cache, self._ids)
+        if shard.itemsize not in CARRIERS:
+            raise TypeError(f"{op}: cache must have elements of 1, 2, 4, 8 or 16 bytes; got {cache.dtype}")
+        return {
+            "senders": self.senders,
+            "receivers": self.receivers,
+            "num_heads": num_heads,
+            "shard": vars(shard),
+        }
+
+    def _own_stream(self, stream: Any, other_device: str = "cpu") -> tuple[int, int] | None:
+        """Where a copy with this cache would run. Planning one also checks that a destination is writable."""
+        other = Shard.of(self.cache, np.empty(0)).stand_in(other_device)
+        ends = (self.cache, other) if self.sending else (other, self.cache)
+        return TASKS[copy_tokens](*ends, [], [], stream=stream).stream
+
+    def _check_ids(self) -> None:
+        ids, count = self._ids[self._ids >= 0], self.cache.num_blocks
+        if (ids >= count).any():
+            raise IndexError(
+                f"{self.op}: block_ids must be -1 or from 0 to {count - 1}; got {ids[ids >= count][0]}"
+            )
+        if not self.sending:
+            distinct, uses = np.unique(ids, return_counts=True)
+            if len(distinct) != len(ids):
+                raise ValueError(
+                    f"{self.op}: block_ids must name a destination once; got {distinct[uses > 1][0]} again"
+                )
+
+    def _stage(self, notes: dict[int, Any], stream: Any) -> None:
+        peers = self.peers
+        shards = {rank: Shard(**note["shard"]) for rank, note in notes.items()}
+        lanes = plan_lanes(
+            self.op, peers.rank, shards, self.senders, self.receivers, notes[peers.rank]["num_heads"]
+        )
+        gpu_staging = peers.carries_gpu and (
+            not peers.carries_host or all(each.on_gpu for each in shards.values())
+        )
+        if gpu_staging and self._stream is None:
+            # A host cache has no stream of its own.
+            self._stream = self._own_stream(stream, str(peers.gpu))
+        self._courier = Courier(peers, self.cache, self._ids, lanes, self._stream, gpu_staging)

@@ -1,0 +1,178 @@
+"""The calls of a model's forward pass as custom operators, for ``torch.compile(fullgraph=True)``.
+
+They take tensors alone, and neither ``out`` nor ``stream``: the compiler owns memory and streams.
+"""
+
+import torch
+from torch import Tensor
+
+from pykvcore import _attention, _sparse, _tokens
+from pykvcore import _torch_moe as moe
+from pykvcore._torch_cache import KVCache, cache_of, operands, result_device, value_dim_of
+
+__all__ = ["KVCache", "moe", "paged_attention", "sparse_block_table", "write_tokens"]
+
+
+@torch.library.custom_op("pykvcore::write_tokens", mutates_args=["memory"])
+def _write_tokens(
+    memory: list[Tensor],
+    description: str,
+    layer: int | None,
+    key: Tensor,
+    value: Tensor | None,
+    slots: Tensor,
+) -> None:
+    _tokens.write_tokens(cache_of(memory, description), key, value, slots, layer=layer)
+
+
+@_write_tokens.register_fake
+def _write_tokens_shapes(*arguments: object) -> None:
+    return None
+
+
+def write_tokens(
+    cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor, *, layer: int | None = None
+) -> None:
+    """`pykvcore.write_tokens`, declared as changing the cache's tensors.
+
+    >>> import torch, pykvcore as kv
+    >>> cache = kv.torch.KVCache(torch.zeros(2, 2), "block token")
+    >>> kv.torch.write_tokens(cache, torch.ones(1, 1, 1), None, torch.tensor([2]))
+    >>> cache.arrays.tolist()
+    [[0.0, 0.0], [1.0, 0.0]]
+    """
+    value = None if value is None else value.detach()
+    _write_tokens(*operands(cache, layer, "write_tokens"), key.detach(), value, slots)
+
+
+@torch.library.custom_op("pykvcore::paged_attention", mutates_args=[])
+def _paged_attention(
+    memory: list[Tensor],
+    description: str,
+    layer: int | None,
+    q: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_offsets: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    num_splits: int | None = None,
+    return_lse: bool = False,
+) -> list[Tensor]:
+    results = _attention.paged_attention(
+        q,
+        cache_of(memory, description),
+        block_table,
+        seq_lens,
+        layer=layer,
+        query_offsets=query_offsets,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
+        num_splits=num_splits,
+        return_lse=return_lse,
+    )
+    return list(results) if return_lse else [results]
+
+
+@_paged_attention.register_fake
+def _paged_attention_shapes(
+    memory: list[Tensor],
+    description: str,
+    layer: int | None,
+    q: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_offsets: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    num_splits: int | None = None,
+    return_lse: bool = False,
+) -> list[Tensor]:
+    out = q.new_empty((*q.shape[:-1], value_dim_of(description)))
+    return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
+
+
+def paged_attention(
+    q: Tensor,
+    cache: KVCache,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    layer: int | None = None,
+    query_offsets: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    num_splits: int | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`pykvcore.paged_attention`, declared as reading the cache's tensors.
+
+    >>> import torch, pykvcore as kv
+    >>> cache = kv.torch.KVCache(torch.full((2, 3, 4, 2), 5.0), "kv block token dim")
+    >>> kv.torch.paged_attention(torch.ones(1, 1, 2), cache, torch.tensor([[2]]), torch.tensor([2])).tolist()
+    [[[5.0, 5.0]]]
+    """
+    tensors = q.detach(), block_table, seq_lens, query_offsets, None if sinks is None else sinks.detach()
+    options = softmax_scale, causal, window, softcap, num_splits, return_lse
+    results = _paged_attention(*operands(cache, layer, "paged_attention"), *tensors, *options)
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+@torch.library.custom_op("pykvcore::sparse_block_table", mutates_args=[])
+def _sparse_block_table(
+    block_table: Tensor,
+    seq_lens: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    block_size: int,
+    granularity: int,
+) -> tuple[Tensor, Tensor]:
+    return _sparse.sparse_block_table(
+        block_table, seq_lens, indices, offsets, block_size=block_size, granularity=granularity
+    )
+
+
+@_sparse_block_table.register_fake
+def _sparse_block_table_shapes(
+    block_table: Tensor,
+    seq_lens: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    block_size: int,
+    granularity: int,
+) -> tuple[Tensor, Tensor]:
+    device = result_device(block_table, seq_lens, indices, offsets)
+    table = torch.empty((indices.shape[0], *block_table.shape), dtype=torch.int32, device=device)
+    return table, table.new_empty(table.shape[:2])
+
+
+def sparse_block_table(
+    block_table: Tensor,
+    seq_lens: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    block_size: int,
+    granularity: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """`pykvcore.sparse_block_table`.
+
+    >>> import torch, pykvcore as kv
+    >>> blocks, picks = torch.tensor([[7, 3, 5]]), torch.tensor([[[9, 1]]])
+    >>> table, lens = kv.torch.sparse_block_table(blocks, torch.tensor([10]), picks, block_size=4)
+    >>> table.tolist(), lens.tolist()
+    ([[[7, 5, -1]]], [[6]])
+    """
+    return _sparse_block_table(block_table, seq_lens, indices, offsets, block_size, granularity)
