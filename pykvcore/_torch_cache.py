@@ -31,7 +31,7 @@ def _key(tensors: Sequence[torch.Tensor], description: str) -> tuple[Any, ...]:
 
 
 def _flatten(nest: Any, tensors: list[torch.Tensor], layer_depth: int, layer: int) -> Any:
-    """Appends the tensors, keeping one entry of the list at `layer_depth`. Returns the nest with 0 for each."""
+    """Appends the tensors, keeping one entry of the list at `layer_depth`. Returns the nest with 0s."""
     if isinstance(nest, torch.Tensor):
         tensors.append(nest)
         return 0
@@ -53,7 +53,7 @@ def _build(fields: dict[str, Any], tensors: Iterator[torch.Tensor]) -> _cache.KV
 
 
 def cache_of(tensors: Sequence[torch.Tensor], description: str) -> _cache.KVCache:
-    """The cache over these very tensors. A compiler may hand an operator copies of those it was traced with."""
+    """The cache over these very tensors. A compiler may pass copies of those that it traced with."""
     operand = _known.get(_key(tensors, description))
     return _build(json.loads(description), iter(tensors)) if operand is None else operand.view
 

@@ -110,7 +110,8 @@ class _Party:
         self.receivers = _ranks(op, "receivers", receivers, members)
         if set(self.senders) & set(self.receivers):
             raise ValueError(
-                f"{op}: senders and receivers must have no rank in common; got {self.senders} and {self.receivers}"
+                f"{op}: senders and receivers must have no rank in common; got {self.senders} and "
+                f"{self.receivers}"
             )
         if dist.get_rank() not in self.senders + self.receivers:
             raise ValueError(

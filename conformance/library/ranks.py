@@ -32,7 +32,7 @@ FP8 = "float8_e4m3fn"
 
 
 class Side:
-    """A tensor-parallel group. `ids` is one list for all ranks or one for each; the rest is for `rigs.ranks`."""
+    """A tensor-parallel group. `ids` is one list or one for each rank; options are for `rigs.ranks`."""
 
     def __init__(self, ranks, counts, ids=(3, 0, 2), layouts=("flashinfer",), device=None, **options):
         self.ranks, self.counts, self.layouts, self.device, self.options = (
@@ -83,16 +83,20 @@ MIXED = ("vllm", "split-keys", "sglang", "trtllm")
 CASES = {
     "1 to 2": (4, Side([0], [4]), Side([1, 2], [2, 2], (1, 4, 0), MIXED)),
     "2 to 4": (8, Side([0, 1], [4, 4], layouts=MIXED), Side([2, 3, 4, 5], [2] * 4, (1, 4, 0), MIXED[::-1])),
-    "4 to 1": (4, Side([5, 1, 4, 2], [1] * 4, [[0, 1], [1, 0], [4, 4], [2, 3]], MIXED), Side([3], [4], (4, 2))),
+    "4 to 1": (
+        4, Side([5, 1, 4, 2], [1] * 4, [[0, 1], [1, 0], [4, 4], [2, 3]], MIXED), Side([3], [4], (4, 2))
+    ),
     "uneven": (12, Side([1, 3, 5], [4] * 3), Side([4, 0], [7, 5], [[0, 1, 2], [4, 3, 2]])),
     "replicated receivers": (2, Side([0], [2]), Side([1, 2, 3, 4], [1] * 4)),
     "replicated senders": (2, Side([0, 1, 2, 3], [1] * 4), Side([4], [2])),
     "MLA": (1, Side([0], [1], layouts=["vllm-mla"]), Side([1, 2], [1, 1], layouts=["mla"])),
-    "unequal widths": one_to_one({"layouts": ["vllm-unequal"], "value_dim": 6}, {"layouts": ["pair"], "value_dim": 6}),
+    "unequal widths": one_to_one(
+        {"layouts": ["vllm-unequal"], "value_dim": 6}, {"layouts": ["pair"], "value_dim": 6}
+    ),
     "skipped blocks": one_to_one({"ids": (3, -1, 2)}, {"ids": (-1, 4, 0)}),
     "no blocks": one_to_one({"ids": ()}, {"ids": ()}),
-    "larger blocks": one_to_one({"ids": (3, -1, 2)}, {"ids": (4, 1), "block_size": 8}),
-    "smaller blocks": one_to_one({"ids": (3, 1), "block_size": 7}, {"ids": (4, 1, -1, 0, 2), "block_size": 3}),
+    "large blocks": one_to_one({"ids": (3, -1, 2)}, {"ids": (4, 1), "block_size": 8}),
+    "small blocks": one_to_one({"ids": (3, 1), "block_size": 7}, {"ids": (4, 1, -1, 0, 2), "block_size": 3}),
     "odd rows": one_to_one({"head_dim": 3}, {"head_dim": 3, "dtype": "float32"}),
     "bfloat16 to float16": one_to_one({"dtype": "bfloat16"}),
     "quantised on the way": (4, Side([0], [4]), Side([1, 2], [2, 2], dtype=FP8, scales="static")),
@@ -103,7 +107,7 @@ CASES = {
         1, Side([0], [1], layouts=["mla"], dtype=FP8, scales="token"), Side([1], [1], layouts=["mla"])
     ),
     "rescaled": one_to_one({"dtype": FP8, "scales": 0.3}, {"dtype": FP8}),
-    "a note of several frames": one_to_one({"num_layers": 40, "dtype": FP8, "scales": "static"}, {"num_layers": 40}),
+    "a long note": one_to_one({"num_layers": 40, "dtype": FP8, "scales": "static"}, {"num_layers": 40}),
     "GPU to host": one_to_one({}, {"device": "cpu"}),
     "pinned to GPU": one_to_one({"device": "pinned"}),
 }  # fmt: skip

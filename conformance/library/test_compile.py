@@ -114,6 +114,27 @@ def test_inductor_writes_the_cache_in_place(torch, backend, monkeypatch):
         assert torch.equal(content(torch, cache), content(torch, twin))
 
 
+def test_a_compiled_step_replays_as_a_cuda_graph(cuda):
+    torch = torch_on(cuda)
+    torch.compiler.reset()
+    cache, plain = (make_cache(torch, "layers", "cuda") for _ in range(2))
+    for layer in cache.arrays:
+        torch._dynamo.mark_static_address(layer)
+
+    def step(calls, cache, q, key, table, lens, slots):
+        calls.write_tokens(cache, key, key, slots, layer=1)
+        return calls.paged_attention(q, cache, table, lens, layer=1)
+
+    compiled = torch.compile(step, fullgraph=True, options={"triton.cudagraphs": True, "compile_threads": 1})
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for position in range(6):
+        q, *indices = step_inputs(torch, "cuda", position)
+        inputs = q, q[:, :HEADS].clone(), *indices
+        assert torch.equal(compiled(kv.torch, cache, *inputs), step(kv, plain, *inputs))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+    torch.compiler.reset()
+
+
 def test_sparse_attention_with_every_option_and_changing_batches(torch, backend):
     def attend(calls, cache, q, table, lens, picks, sinks):
         short = calls.sparse_block_table(table, lens, picks, block_size=TOKENS, granularity=2)

@@ -1,4 +1,4 @@
-"""A whole decode step in one CUDA graph, with only NumPy and cuda-python. Without a GPU it runs uncaptured."""
+"""A whole decode step in one CUDA graph, with NumPy and cuda-python alone. On the CPU it runs uncaptured."""
 
 import numpy as np
 

@@ -15,7 +15,7 @@ def tensor(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
-# vLLM: a tensor a layer, with K and V side by side. Its memory order, here tokens before heads, is in the strides.
+# vLLM: a tensor a layer, with K and V side by side. The strides give its memory order, here tokens first.
 layers = [tensor(BLOCKS, BLOCK_SIZE, HEADS, 2 * DIM).transpose(1, 2) for _ in range(LAYERS)]
 vllm = kv.KVCache(layers, "layer block head token (kv dim)")
 

@@ -1,7 +1,6 @@
 """Greedy generation on a paged cache: a forked prefix, an offload, a layer-by-layer restore, 8-bit caches."""
 
 import argparse
-import os
 
 import torch
 from paged_llama import forward, load, new_cache, new_tables, own_tokens
@@ -13,7 +12,8 @@ LAYOUT, BLOCK_SIZE = "layer block kv token head dim", 16
 
 def prefill(model, cache, prompts, count, free):
     """Computes the common prefix once. Returns the block tables and the first logits."""
-    shared = min(len(os.path.commonprefix(prompts)), min(map(len, prompts)) - 1)
+    shortest = min(map(len, prompts))
+    shared = next((at for at in range(shortest) if len({each[at] for each in prompts}) > 1), shortest - 1)
     whole, rest = divmod(shared, BLOCK_SIZE)
     (prefix,) = new_tables([shared], BLOCK_SIZE, free)
     forward(model, cache, [prompts[0][:shared]], [prefix], [0])
@@ -30,7 +30,7 @@ def prefill(model, cache, prompts, count, free):
 
 
 def swap(cache, tables, free, copies, host_device):
-    """Offloads all sequences and starts to restore them to other blocks. Returns new tables and the transfer."""
+    """Offloads everything and starts to restore it to other blocks. Returns new tables and the transfer."""
     used = sorted({block for blocks in tables for block in blocks})
     host = cache.empty_like(device=host_device, num_blocks=len(used))
     copies.submit(kv.copy_blocks, cache, host, used, range(len(used))).wait()
@@ -43,7 +43,7 @@ def swap(cache, tables, free, copies, host_device):
 
 
 def generate(model, cache, prompts, count, forced=None):
-    """Logits `[step, batch, vocabulary]`. `forced` feeds another run's tokens, so that logits can be compared."""
+    """Logits `[step, batch, vocabulary]`. `forced` feeds another run's tokens, to compare logits with it."""
     free = iter(range(cache.num_blocks))
     tables, first = prefill(model, cache, prompts, count, free)
     logits = [first]

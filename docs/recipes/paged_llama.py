@@ -71,8 +71,8 @@ def new_tables(lengths, block_size, free):
 def forward(model, cache, tokens, tables, starts, *, first_head=0, reduce=None, before_layer=None):
     """Appends `tokens[b]` at position `starts[b]` of each sequence. Returns each one's last logits.
 
-    The same code prefills and decodes. A tensor-parallel rank's cache holds the KV heads from `first_head` on,
-    and `reduce` sums the attention's output over the ranks.
+    The same code prefills and decodes. A tensor-parallel rank's cache holds the KV heads from `first_head`
+    on, and `reduce` sums the attention's output over the ranks.
     """
     config, device = model.config, model.device
     stops = [start + len(new) for start, new in zip(starts, tokens, strict=True)]
