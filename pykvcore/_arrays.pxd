@@ -25,10 +25,14 @@ cdef class Array:
 
 # Fills `view` from any array, and returns the object that keeps its memory alive. A GPU array of a library
 # without a current stream is made ready on `stream`, as DLPack spells it.
-cdef object import_array(object array, const char* op, const char* name, View* view, Origin* origin, object stream)
+cdef object import_array(
+    object array, const char* op, const char* name, View* view, Origin* origin, object stream
+)
 
 # Raises unless an imported array may be written.
-cdef int check_writable(object array, const View* view, Origin origin, const char* op, const char* name) except -1
+cdef int check_writable(
+    object array, const View* view, Origin origin, const char* op, const char* name
+) except -1
 
 # torch's current stream on a GPU.
 cdef void* torch_stream(int device) except? NULL

@@ -185,7 +185,8 @@ cdef class Array:
         cdef dl.DLTensor* tensor = &export.versioned.dl_tensor if versioned else &export.legacy.dl_tensor
         for axis in range(view.ndim):
             export.shape[axis], export.strides[axis] = view.shape[axis], strides[axis] // view.itemsize
-        tensor.data, tensor.ndim, tensor.shape, tensor.strides = view.data, view.ndim, export.shape, export.strides
+        tensor.data, tensor.ndim = view.data, view.ndim
+        tensor.shape, tensor.strides = export.shape, export.strides
         tensor.device.device_type, tensor.device.device_id = self.__dlpack_device__()
         tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes = described
         Py_INCREF(self)
@@ -201,7 +202,9 @@ cdef class Array:
     def _duplicate(self):
         from pykvcore._copy import copy
 
-        duplicate = allocate(self.view.ndim, self.view.shape, self.view.dtype, self.view.device, False, "Array")
+        duplicate = allocate(
+            self.view.ndim, self.view.shape, self.view.dtype, self.view.device, False, "Array"
+        )
         if self.view.device != kHost:
             order_after_pending(self.view.device, NULL, "Array")
         copy(self, duplicate, stream=0)
@@ -250,6 +253,7 @@ cdef Array allocate(int ndim, const int64_t* shape, DType dtype, int device, bin
     for axis in range(ndim):
         view.shape[axis] = shape[axis]
     cdef size_t size_bytes = max(count_bytes(ndim, shape, view.itemsize, op), 1)
+    cdef bint huge = size_bytes >= 2 * HUGE_PAGE_BYTES
     view.make_contiguous()
 
     cdef _Allocation memory = _Allocation.__new__(_Allocation)
@@ -259,9 +263,9 @@ cdef Array allocate(int ndim, const int64_t* shape, DType dtype, int device, bin
         with nogil:
             memory.address = cuda_allocate(device, size_bytes, op)
     # JAX copies what is not 64-byte aligned.
-    elif posix_memalign(&memory.address, HUGE_PAGE_BYTES if size_bytes >= 2 * HUGE_PAGE_BYTES else 64, size_bytes):
+    elif posix_memalign(&memory.address, HUGE_PAGE_BYTES if huge else 64, size_bytes):
         raise MemoryError(f"{op}: allocating {size_bytes} host bytes failed")
-    elif size_bytes >= 2 * HUGE_PAGE_BYTES:
+    elif huge:
         madvise(memory.address, size_bytes, MADV_HUGEPAGE)
     view.data, array.owner, array.writable = <char*>memory.address, memory, True
     return array
@@ -298,7 +302,7 @@ def empty(shape, dtype, *, device="cpu"):
     shape : int or sequence of int
     dtype : str or any library's dtype
     device : str
-        ``"cpu"``, ``"pinned"``, ``"cuda"`` or ``"cuda:N"``. Pinned memory is not rounded up to a power of two.
+        ``"cpu"``, ``"pinned"``, ``"cuda"`` or ``"cuda:N"``. A pinned size is not rounded up.
     """
     cdef int64_t sizes[kMaxDims]
     shape = tuple(shape) if isinstance(shape, (tuple, list, range)) or np.ndim(shape) else (shape,)

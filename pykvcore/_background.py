@@ -46,12 +46,15 @@ class Transfer:
             self._marks += [mark] * (1 if error is None else self._num_steps - len(self._marks))
             self._changed.notify_all()
 
-    def _mark(self, step: int) -> Mark | None:
+    def _reach(self, step: int) -> None:
         """Waits until the host has done its part of a step."""
         if self._pid != os.getpid():
             raise ValueError("Transfer: it belongs to the process that this one was forked from")
         with self._changed:
             self._changed.wait_for(lambda: len(self._marks) > step)
+
+    def _mark(self, step: int) -> Mark | None:
+        self._reach(step)
         if self._error is not None:
             self._error_seen = True
             raise self._error
@@ -77,8 +80,8 @@ class Transfer:
     def wait_on(self, stream: Any = None, layer: int | None = None) -> None:
         """Make a stream wait for the copy, or for one layer of it.
 
-        The host waits instead for a copy between host caches, and for the host's share of a copy with pageable
-        memory. Without ``layerwise=True``, waiting for a layer waits for all.
+        The host waits instead for a copy between host caches, and for the host's share of a copy with
+        pageable memory. Without ``layerwise=True``, waiting for a layer waits for all.
         """
         step = self._num_steps - 1
         if layer is not None:
@@ -127,7 +130,7 @@ def _destroy_stream(handle: int, pid: int) -> None:
 
 
 class CopyStream:
-    """Runs copies in the background, in order: on its own CUDA stream, or a thread where the host must work.
+    """Runs copies in the background, in order, on its own CUDA stream and worker thread.
 
     >>> import numpy as np, pykvcore as kv
     >>> cache = kv.KVCache(np.ones((4, 8, 16), np.float32), "layer block dim")
@@ -153,7 +156,7 @@ class CopyStream:
         self._closed = False
         # What the worker has yet to finish, the one in hand first. It runs only while there is something.
         self._queue: collections.deque[tuple[CopyTask, Transfer, Mark | None, bool]] = collections.deque()
-        self._last: Transfer | None = None
+        self._worker: threading.Thread | None = None
         self._last_mark: Mark | None = None
         self._failed: list[Transfer] = []
 
@@ -188,7 +191,7 @@ class CopyStream:
         stream: Any = None,
         **options: Any,
     ) -> Transfer:
-        """Check a copy's arguments now, and start it after earlier transfers and the work queued on ``stream``.
+        """Check a copy now, and start it after earlier transfers and the work queued on ``stream``.
 
         Parameters
         ----------
@@ -203,7 +206,8 @@ class CopyStream:
         make_task = next((make for known, make in TASKS.items() if known is operation), None)
         if make_task is None:
             raise TypeError(
-                f"submit: operation must be copy_blocks, copy_tokens, reshard or reshard_tokens; got {operation!r}"
+                "submit: operation must be copy_blocks, copy_tokens, reshard or reshard_tokens; "
+                f"got {operation!r}"
             )
         task = make_task(*args, stream=stream, **options)
         with self._lock:
@@ -219,12 +223,13 @@ class CopyStream:
             transfer = Transfer(task.num_layers, bool(layerwise), gpu)
             if needs_host or self._queue:
                 if not self._queue:
-                    # Not a daemon, so the interpreter lets it finish before it exits.
-                    threading.Thread(target=self._work, name="pykvcore-copies", daemon=False).start()
+                    # Not a daemon, so the interpreter lets it finish before it exits. If Ctrl-C strikes
+                    # before the append, it finds nothing to do, or a successor, and ends.
+                    self._worker = threading.Thread(target=self._work, name="pykvcore-copies", daemon=False)
+                    self._worker.start()
                 self._queue.append((task, transfer, ready, needs_host))
             else:
                 transfer._publish(self._run(task, transfer, ready, needs_host))
-            self._last = transfer
         return transfer
 
     def _run(self, task: CopyTask, transfer: Transfer, ready: Mark | None, needs_host: bool) -> Mark | None:
@@ -248,9 +253,10 @@ class CopyStream:
         return self._last_mark
 
     def _work(self) -> None:
-        more = True
-        while more:
+        while True:
             with self._lock:
+                if self._worker is not threading.current_thread() or not self._queue:
+                    return
                 task, transfer, ready, needs_host = self._queue[0]
             mark, error = None, None
             try:
@@ -259,23 +265,22 @@ class CopyStream:
                 error = failure.with_traceback(None)
             with self._lock:
                 self._queue.popleft()
-                more = bool(self._queue)
                 if error is not None:
                     self._failed.append(transfer)
-            # Its arrays must be free by the time that a wait returns.
-            del task
-            transfer._publish(mark, error)
+                # Its arrays must be free by the time that a wait returns. The last reference may run any
+                # finalizer, which is why the lock is re-entrant.
+                del task
+                transfer._publish(mark, error)
 
     def close(self) -> None:
-        """Wait for every transfer, and raise the error of any that failed unseen. Closing again does nothing."""
+        """Wait for every transfer, and raise any error not yet seen. Closing again does nothing."""
         if self._pid != os.getpid():
             return
         with self._lock:
             self._closed = True
-        if self._last is not None:
-            with self._last._changed:
-                last = self._last
-                last._changed.wait_for(lambda: len(last._marks) == last._num_steps)
+            unfinished = [entry[1] for entry in self._queue]
+        for transfer in unfinished:
+            transfer._reach(transfer._num_steps - 1)
         with self._lock:
             if self._gpu is not None and self._handle is not None and self._destroy is not None:
                 Mark(self._gpu, self._handle).wait()

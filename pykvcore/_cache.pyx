@@ -63,6 +63,10 @@ cdef object _selection(object index, int64_t size, const char* name):
     return chosen if len(chosen) > 1 else range(chosen[0], chosen[0] + 1)
 
 
+cdef object _as_slice(object chosen):
+    return slice(chosen.start, chosen.stop if chosen.stop >= 0 else None, chosen.step)
+
+
 cdef class KVCache:
     """Existing arrays, described as a cache with the axes ``layer kv block token head dim``.
 
@@ -91,7 +95,9 @@ cdef class KVCache:
 
     Attributes
     ----------
-    layout, arrays
+    layout
+        As given, or as `empty_like` chose it.
+    arrays
         As given or allocated; a view has its parent's.
     scales
         None, a float, a read-only float32 array ``[layer, kv, head]``, or the cache of token scales.
@@ -197,15 +203,15 @@ cdef class KVCache:
         if isinstance(self.scales, KVCache):
             view.scales = self.scales.select(layers=layers, heads=heads)
         elif isinstance(self.scales, np.ndarray):
-            view.scales = self.scales[layer_range.start::layer_range.step, :, head_range.start::head_range.step]
-            view.scales = view.scales[:len(layer_range), :, :len(head_range)]
+            view.scales = self.scales[_as_slice(layer_range), :, _as_slice(head_range)]
         return view
 
     def regions(self, block_ids):
         """The memory of some blocks, as a uint64 array ``[n, 2]`` of (address, bytes), for RDMA or NIXL.
 
         >>> import pykvcore as kv
-        >>> cache = kv.KVCache.empty("layer block dim", dtype="uint8", num_layers=2, num_blocks=9, head_dim=512)
+        >>> cache = kv.KVCache.empty("layer block dim", dtype="uint8", num_layers=2, num_blocks=9,
+        ...                          head_dim=512)
         >>> cache.regions([3, 4])[:, 1].tolist()
         [512, 512, 512, 512]
 
@@ -238,7 +244,7 @@ cdef class KVCache:
         ((10, 2, 2, 16, 8, 128), (10, 2, 2, 16, 8))
 
         The layout names each axis once, and ``sizes`` gives each but ``kv``. ``scales="token"`` allocates a
-        scale for each token and head. ``device`` is as for `empty`.
+        scale for each token and head. ``device`` is as for `pykvcore.empty`.
         """
         return _allocate(layout, dtype, device, scales, sizes, "KVCache.empty")
 
@@ -286,7 +292,11 @@ cdef KVCache _allocate(object layout, object dtype, object device, object scales
         if len(layouts) == 2:
             names.insert(1 if names[:1] == ["block"] else 0, "kv")
         counts = {name: size for name, size in sizes.items() if name not in ("head_dim", "value_dim")}
-        scales = _allocate(" ".join(names or ["block"]), "float32", device, None, {"num_blocks": 1} | counts, op)
+        scales = _allocate(
+            " ".join(names or ["block"]), "float32", device, None, {"num_blocks": 1} | counts, op
+        )
     cdef KVCache cache = KVCache.__new__(KVCache)
-    _describe(cache, arrays if len(layouts) == 2 else arrays[0], layout, None, scales, sizes, op, device == "pinned")
+    _describe(
+        cache, arrays if len(layouts) == 2 else arrays[0], layout, None, scales, sizes, op, device == "pinned"
+    )
     return cache

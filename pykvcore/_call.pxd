@@ -54,7 +54,9 @@ cdef class Call:
     cdef int reachable(self, const View* view, const char* name) except -1
 
     # `out`, checked for device, shape and dtype; or if it is None a new row-major array.
-    cdef object result(self, object out, const char* name, int ndim, const int64_t* shape, DType dtype, View* view)
+    cdef object result(
+        self, object out, const char* name, int ndim, const int64_t* shape, DType dtype, View* view
+    )
 
     # Uninitialised memory on the call's GPU, 256-byte aligned, from torch if the call runs on its stream
     # (which suits graphs best), else from cuda::scratch.

@@ -10,10 +10,10 @@ from cpython.ref cimport Py_INCREF
 from libcpp cimport bool as cbool
 
 from pykvcore._arrays cimport (
-    CUPY, JAX, NUMPY, OTHER, TORCH, Array, Origin, allocate, check_writable, count_bytes, device_name, dtype_bytes,
-    dtype_name, import_array, numpy_dtype, shape_of, torch_stream,
+    CUPY, JAX, NUMPY, OTHER, TORCH, Array, Origin, allocate, check_writable, count_bytes, device_name,
+    dtype_bytes, dtype_name, import_array, numpy_dtype, shape_of, torch_stream,
 )
-from pykvcore._kvcore cimport kHost, kInt32, kInt64, kMaxIndex, raise_error, release_finished
+from pykvcore._kvcore cimport kHost, kInt32, kInt64, raise_error, release_finished
 
 
 cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
@@ -29,6 +29,9 @@ cdef extern from "cuda/pending.h" namespace "kv::cuda" nogil:
 
 
 cdef dict _modules = sys.modules
+
+# A range costs its caller nothing, so a mistaken one must not fill the memory.
+cdef int64_t MAX_RANGE_ENTRIES = 1 << 26
 
 
 cdef void* stream_handle(object stream, const char* op) except? NULL:
@@ -70,8 +73,10 @@ cdef object _listed_indices(object entries, const char* op, const char* name, Vi
     cdef Py_ssize_t index
     try:
         if type(entries) is range:
-            if len(entries[:kMaxIndex + 1]) > kMaxIndex:
-                raise ValueError(f"{op}: {name} may hold at most {kMaxIndex} entries; got {entries}")
+            if len(entries[:MAX_RANGE_ENTRIES + 1]) > MAX_RANGE_ENTRIES:
+                raise ValueError(
+                    f"{op}: {name} as a range may hold {MAX_RANGE_ENTRIES} entries; got {entries}"
+                )
             array = np.arange(len(entries), dtype=np.int64) * entries.step + entries.start
             if entries and array[-1] != <object>entries[-1]:
                 raise OverflowError
@@ -148,7 +153,9 @@ cdef class Call:
         stream = self.dlpack_stream()
         if stream != -1:
             for array in self.foreign:
-                self.keep(import_array(array, self.launch.op, "an array", &view, &origin, stream), OTHER, True)
+                self.keep(
+                    import_array(array, self.launch.op, "an array", &view, &origin, stream), OTHER, True
+                )
         self.foreign = None
         return 0
 
@@ -190,7 +197,9 @@ cdef class Call:
         for axis in range(view.ndim):
             bits |= view.strides[axis]
         if view.device != kHost and bits & (view.itemsize - 1):
-            raise ValueError(f"{self.launch.op}: {name} on the GPU must be aligned to its {view.itemsize} bytes")
+            raise ValueError(
+                f"{self.launch.op}: {name} on the GPU must be aligned to its {view.itemsize} bytes"
+            )
         return 0
 
     cdef int indices(self, object array, const char* name, View* view) except -1:
@@ -237,7 +246,8 @@ cdef class Call:
     cdef int same_device(self, const View* view, const char* name) except -1:
         if view.device != self.launch.device:
             raise ValueError(
-                f"{self.launch.op}: {name} must be on {device_name(self.launch.device)}, with the other arrays; "
+                f"{self.launch.op}: {name} must be on {device_name(self.launch.device)}, with the other "
+                "arrays; "
                 f"got {device_name(view.device)}"
             )
         return 0
@@ -264,7 +274,9 @@ cdef class Call:
             wanted = tuple([shape[axis] for axis in range(ndim)])
             raise ValueError(f"{self.launch.op}: {name} must have shape {wanted}; got {shape_of(view)}")
         if view.dtype != dtype:
-            raise TypeError(f"{self.launch.op}: {name} must be {dtype_name(dtype)}; got {dtype_name(view.dtype)}")
+            raise TypeError(
+                f"{self.launch.op}: {name} must be {dtype_name(dtype)}; got {dtype_name(view.dtype)}"
+            )
         return out
 
     cdef object new_result(self, int ndim, const int64_t* shape, DType dtype, View* view):

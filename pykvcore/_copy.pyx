@@ -10,9 +10,8 @@ from pykvcore cimport _ops as ops
 from pykvcore._arrays cimport Array, allocate, device_name, dtype_name, integer, shape_of
 from pykvcore._cache cimport KVCache, as_cache
 from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport (
-    Cache, Launch, View, kDim, kHead, kHost, kLayer, kMaxDims, kMaxIndex, kToken, raise_error
-)
+from pykvcore._kvcore cimport Cache, Launch, View, kDim, kHead, kHost, kLayer, kMaxDims, kMaxIndex, kToken
+from pykvcore._kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
 from pykvcore._ops cimport Method
 
 from pykvcore._heads import head_moves
@@ -35,19 +34,21 @@ def copy_blocks(src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", m
     src, dst : KVCache
         They may differ in layout, place, block count and dtype, or be one cache.
     src_ids, dst_ids : list, range or int32/int64 array
-        On the host or the data's GPU. A pair with -1 on either side is skipped. With host ids, a block that is
-        written twice, or written and read, is a ValueError.
+        On the host or the data's GPU. A pair with -1 on either side is skipped. With host ids, a block that
+        is written twice, or written and read, is a ValueError.
     num_tokens : int or one for each pair, optional
         Copies only each block's first tokens.
     method : "auto", "kernel" or "dma"
-        ``"dma"`` uses the copy engines and no SM. It needs host ids, one dtype, and one order within a block's
-        runs.
+        ``"dma"`` uses the copy engines and no SM. It needs host ids, one dtype, and one order within a
+        block's runs.
     max_sms : int, optional
         The most SMs that a kernel may use.
     stream : object with ``__cuda_stream__`` or int, optional
         By default the arrays' library's current stream.
     """
-    _plan_copy("copy_blocks", False, src, dst, src_ids, dst_ids, num_tokens, method, max_sms, stream).run_now()
+    _plan_copy(
+        "copy_blocks", False, src, dst, src_ids, dst_ids, num_tokens, method, max_sms, stream
+    ).run_now()
 
 
 def copy_tokens(src, dst, src_slots, dst_slots, *, method="auto", max_sms=None, stream=None):
@@ -95,7 +96,9 @@ def reshard(
     ).run_now()
 
 
-def reshard_tokens(srcs, dsts, src_slots, dst_slots, *, num_heads=None, method="auto", max_sms=None, stream=None):
+def reshard_tokens(
+    srcs, dsts, src_slots, dst_slots, *, num_heads=None, method="auto", max_sms=None, stream=None
+):
     """`reshard` for single tokens, so that block sizes may differ too.
 
     >>> import numpy as np, pykvcore as kv
@@ -110,7 +113,9 @@ def reshard_tokens(srcs, dsts, src_slots, dst_slots, *, num_heads=None, method="
     ).run_now()
 
 
-def _task_copy_blocks(src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", max_sms=None, stream=None):
+def _task_copy_blocks(
+    src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", max_sms=None, stream=None
+):
     return _plan_copy("copy_blocks", False, src, dst, src_ids, dst_ids, num_tokens, method, max_sms, stream)
 
 
@@ -168,9 +173,14 @@ def copy(src, dst, *, stream=None):
     call.read(src, "src", &source)
     call.write(dst, "dst", &target)
     if shape_of(&source) != shape_of(&target):
-        raise ValueError(f"copy: dst must have the shape of src, {shape_of(&source)}; got {shape_of(&target)}")
+        raise ValueError(
+            f"copy: dst must have the shape of src, {shape_of(&source)}; got {shape_of(&target)}"
+        )
     if source.dtype != target.dtype:
-        raise TypeError(f"copy: dst must have the dtype of src, {dtype_name(source.dtype)}; got {dtype_name(target.dtype)}")
+        raise TypeError(
+            f"copy: dst must have the dtype of src, {dtype_name(source.dtype)}; "
+            f"got {dtype_name(target.dtype)}"
+        )
     gpus = [device for device in dict.fromkeys([source.device, target.device]) if device != kHost]
     _start(call, gpus)
     _meet_peers(call, gpus, True)
@@ -211,7 +221,9 @@ cdef int _copy_packed(Call call, View* plain, View* packed, int64_t group, bint 
 
 cdef int _check_gqa_axes(const View* view, const char* op, const char* name, const char* axes) except -1:
     if not 3 <= view.ndim < kMaxDims:
-        raise ValueError(f"{op}: {name} must be {axes}, with under {kMaxDims} axes; got shape {shape_of(view)}")
+        raise ValueError(
+            f"{op}: {name} must be {axes}, with under {kMaxDims} axes; got shape {shape_of(view)}"
+        )
     return 0
 
 
@@ -232,7 +244,9 @@ def pack_gqa(q, num_kv_heads, *, out=None, stream=None):
     cdef int at = plain.ndim - 3
     cdef int64_t kv_heads = integer(num_kv_heads, "pack_gqa", "num_kv_heads", 1, kMaxIndex)
     if plain.shape[at + 1] % kv_heads:
-        raise ValueError(f"pack_gqa: num_kv_heads must divide the {plain.shape[at + 1]} heads of q; got {kv_heads}")
+        raise ValueError(
+            f"pack_gqa: num_kv_heads must divide the {plain.shape[at + 1]} heads of q; got {kv_heads}"
+        )
     cdef int64_t group = plain.shape[at + 1] // kv_heads
     wanted = plain
     wanted.shape[at], wanted.shape[at + 1] = kv_heads, plain.shape[at] * group
@@ -257,11 +271,14 @@ def unpack_gqa(packed, num_heads, *, out=None, stream=None):
     cdef int at = rows.ndim - 3
     cdef int64_t heads = integer(num_heads, "unpack_gqa", "num_heads", 1, kMaxIndex)
     if rows.shape[at] == 0 or heads % rows.shape[at]:
-        raise ValueError(f"unpack_gqa: num_heads must be a multiple of the {rows.shape[at]} KV heads; got {heads}")
+        raise ValueError(
+            f"unpack_gqa: num_heads must be a multiple of the {rows.shape[at]} KV heads; got {heads}"
+        )
     cdef int64_t group = heads // rows.shape[at]
     if rows.shape[at + 1] % group:
         raise ValueError(
-            f"unpack_gqa: num_heads must give a group that divides the {rows.shape[at + 1]} rows of packed; got {heads}"
+            f"unpack_gqa: num_heads must give a group that divides the {rows.shape[at + 1]} rows of packed; "
+            f"got {heads}"
         )
     wanted = rows
     wanted.shape[at], wanted.shape[at + 1] = rows.shape[at + 1] // group, heads

@@ -46,13 +46,17 @@ cdef dict _checked_sizes(dict sizes, const char* op):
 
 cdef int _check_limits(object num_blocks, object block_size, const char* op) except -1:
     if num_blocks * block_size > kMaxIndex:
-        raise ValueError(f"{op}: a cache may have at most {kMaxIndex} slots; got {num_blocks} blocks of {block_size}")
+        raise ValueError(
+            f"{op}: a cache may have at most {kMaxIndex} slots; got {num_blocks} blocks of {block_size}"
+        )
     return 0
 
 
 cdef int _check_scalable(DType dtype, object scales, const char* op) except -1:
     if scales is not None and not is_8bit(dtype):
-        raise ValueError(f"{op}: scales need a float8_e4m3fn, float8_e5m2 or int8 cache; got {dtype_name(dtype)}")
+        raise ValueError(
+            f"{op}: scales need a float8_e4m3fn, float8_e5m2 or int8 cache; got {dtype_name(dtype)}"
+        )
     return 0
 
 
@@ -64,7 +68,9 @@ cdef tuple _flatten_lists(object arrays, const char* op):
         if length == 0 or any([not isinstance(each, (list, tuple)) or len(each) != length for each in level]):
             raise ValueError(f"{op}: arrays must be nested lists of one length at each depth, and not empty")
         if len(level) * length > MAX_ARRAYS or len(lengths) == MAX_LIST_DEPTH:
-            raise ValueError(f"{op}: arrays may hold at most {MAX_ARRAYS} arrays, {MAX_LIST_DEPTH} lists deep")
+            raise ValueError(
+                f"{op}: arrays may hold at most {MAX_ARRAYS} arrays, {MAX_LIST_DEPTH} lists deep"
+            )
         lengths.append(length)
         level = [item for each in level for item in each]
     return lengths, level
@@ -72,7 +78,7 @@ cdef tuple _flatten_lists(object arrays, const char* op):
 
 cdef str _describe_array(View* view):
     strides = tuple([view.strides[axis] for axis in range(view.ndim)])
-    return f"{dtype_name(view.dtype)} {shape_of(view)} with byte strides {strides} on {device_name(view.device)}"
+    return f"{dtype_name(view.dtype)} {shape_of(view)}, byte strides {strides}, on {device_name(view.device)}"
 
 
 cdef _Store _import_arrays(object arrays, const char* op):
@@ -88,7 +94,8 @@ cdef _Store _import_arrays(object arrays, const char* op):
             first[0], store.library, store.borrowed = view, origin.library, origin.library in (TORCH, CUPY)
         alike = view.ndim == first.ndim and view.dtype == first.dtype and view.device == first.device
         for axis in range(view.ndim):
-            alike = alike and view.shape[axis] == first.shape[axis] and view.strides[axis] == first.strides[axis]
+            alike = alike and view.shape[axis] == first.shape[axis]
+            alike = alike and view.strides[axis] == first.strides[axis]
         if not alike:
             raise ValueError(
                 f"{op}: arrays must share dtype, shape, strides and device; the first is "
@@ -143,14 +150,18 @@ cdef object _read_scales(object scales, const char* op):
     """Static scales, from any library and device, as a float32 NumPy array."""
     cdef Array given, host
     if isinstance(scales, (str, bytes, bool)):
-        raise ValueError(f"{op}: scales must be a float, an array or a KVCache, or 'token' when allocating; got {scales!r}")
+        raise ValueError(
+            f"{op}: scales must be a float, an array or a KVCache, or 'token' when allocating; got {scales!r}"
+        )
     if not isinstance(scales, (numbers.Real, list, tuple, np.ndarray)):
         from pykvcore._copy import copy
 
         try:
             given = asarray(scales)
         except TypeError:
-            raise TypeError(f"{op}: scales must be a float, an array or a KVCache; got {type(scales).__name__}") from None
+            raise TypeError(
+                f"{op}: scales must be a float, an array or a KVCache; got {type(scales).__name__}"
+            ) from None
         host = empty(given.shape, given.dtype)
         copy(scales, host)
         scales = np.asarray(host)
@@ -180,7 +191,9 @@ cdef object _set_static_scales(KVCache cache, object scales, const char* op):
     try:
         cache.scales = np.broadcast_to(values, shape)
     except ValueError:
-        raise ValueError(f"{op}: scales must broadcast to [layer, kv, head] = {shape}; got shape {values.shape}") from None
+        raise ValueError(
+            f"{op}: scales must broadcast to [layer, kv, head] = {shape}; got shape {values.shape}"
+        ) from None
     table = np.ascontiguousarray(_without_repeats(values.reshape((1,) * (3 - values.ndim) + values.shape)))
     if values.ndim == 0:
         cache.scales = float(values)
@@ -213,10 +226,13 @@ cdef int _set_token_scales(KVCache cache, KVCache scales, const char* op) except
         raise ValueError(f"{op}: with token scales a head may be at most {MAX_SCALED_DIM} wide; got {widest}")
     wanted = {name: 1 if name.endswith("_dim") else size for name, size in sizes.items()}
     if scales._sizes() != wanted:
-        raise ValueError(f"{op}: scales must have the cache's axes without dim, {wanted}; got {scales._sizes()}")
+        raise ValueError(
+            f"{op}: scales must have the cache's axes without dim, {wanted}; got {scales._sizes()}"
+        )
     if scales.native.device != cache.native.device:
         raise ValueError(
-            f"{op}: scales must be on {device_name(cache.native.device)}, with the arrays; got {scales.device}"
+            f"{op}: scales must be on {device_name(cache.native.device)}, with the arrays; "
+            f"got {scales.device}"
         )
     for part in range(cache.native.num_parts):
         cache.native.scales[part] = scales.native.parts[part]
@@ -240,7 +256,9 @@ cdef int _describe(
         fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op)
     else:
         if not isinstance(arrays, (list, tuple)) or len(arrays) != 2:
-            raise ValueError(f"{op}: with a pair of layouts, arrays must be [keys, values]; got {type(arrays).__name__}")
+            raise ValueError(
+                f"{op}: with a pair of layouts, arrays must be [keys, values]; got {type(arrays).__name__}"
+            )
         keys, values = _import_arrays(arrays[0], op), _import_arrays(arrays[1], op)
         if keys.first.dtype != values.first.dtype or keys.first.device != values.first.device:
             raise ValueError(

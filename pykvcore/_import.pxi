@@ -133,7 +133,9 @@ cdef int _read_tensor(const dl.DLTensor* tensor, View* view, const char* op, con
     elif (kind == dl.DEVICE_CUDA or kind == dl.DEVICE_CUDA_MANAGED) and 0 <= ordinal < kMaxDevices:
         view.device = ordinal
     else:
-        raise ValueError(f"{op}: {name} must be on the host or a CUDA GPU; got DLPack device {(kind, ordinal)}")
+        raise ValueError(
+            f"{op}: {name} must be on the host or a CUDA GPU; got DLPack device {(kind, ordinal)}"
+        )
     number = _from_dlpack(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes)
     if number < 0:
         raise TypeError(
@@ -177,9 +179,9 @@ cdef object _import_dlpack(
     try:
         if array.__dlpack_device__()[0] in (dl.DEVICE_CUDA, dl.DEVICE_CUDA_MANAGED):
             # torch and CuPy arrays are ready on their current streams, and JAX can't be told not to wait.
-            options["stream"] = (
-                -1 if origin.library in (TORCH, CUPY) else None if origin.library == JAX and stream == -1 else stream
-            )
+            if origin.library == JAX and stream == -1:
+                stream = None
+            options["stream"] = -1 if origin.library in (TORCH, CUPY) else stream
         try:
             capsule = array.__dlpack__(max_version=(dl.MAJOR_VERSION, dl.MINOR_VERSION), **options)
         except TypeError:
@@ -188,7 +190,8 @@ cdef object _import_dlpack(
         raise
     except Exception as error:
         raise TypeError(
-            f"{op}: {name} must be exportable through DLPack; got a {type(array).__name__} that fails: {error}"
+            f"{op}: {name} must be exportable through DLPack; "
+            f"got a {type(array).__name__} that fails: {error}"
         ) from error
 
     cdef _Lease lease = _Lease.__new__(_Lease)
@@ -222,8 +225,11 @@ cdef object _import_torch(object tensor, const char* op, const char* name, View*
         raise TypeError(f"{op}: {name} must be a strided tensor with memory; torch says: {reason}") from None
     _read_tensor(&described, view, op, name)
     # These flags change a tensor's values but not its bytes.
-    if (described.dtype.code == 5 and tensor.is_conj()) or (view.dtype in (kFloat32, kFloat64) and tensor.is_neg()):
-        raise ValueError(f"{op}: {name} must not be a lazy conjugate or negation; call resolve_conj or resolve_neg")
+    is_complex, may_be_imaginary = described.dtype.code == 5, view.dtype in (kFloat32, kFloat64)
+    if (is_complex and tensor.is_conj()) or (may_be_imaginary and tensor.is_neg()):
+        raise ValueError(
+            f"{op}: {name} must not be a lazy conjugate or negation; call resolve_conj or resolve_neg"
+        )
     origin.writable = True
     return tensor
 

@@ -209,7 +209,8 @@ def fit_one(groups: Groups, axes: Sequence[ArrayAxis], sizes: Mapping[str, int],
     else:
         if value_dim is not None and totals.setdefault("dim", value_dim) != value_dim:
             raise ValueError(
-                f"{op}: a value_dim other than head_dim needs '(kv dim)' in the layout, or a pair of layouts; "
+                f"{op}: a value_dim other than head_dim needs '(kv dim)' in the layout, or a pair of "
+                "layouts; "
                 f"got {text_of(groups)!r}"
             )
         keys = values = _factors(groups, axes, {**totals, "kv": 2}, op)
@@ -269,7 +270,8 @@ def shapes_for(layouts: Sequence[Groups], sizes: Mapping[str, int], op: str) -> 
         for name, size in _totals(sizes).items():
             if name not in names and size != 1:
                 raise ValueError(
-                    f"{op}: layout {text_of(groups)!r} lacks {name!r}, so {SIZE_NAMES[name]} must be 1; got {size}"
+                    f"{op}: layout {text_of(groups)!r} lacks {name!r}, so {SIZE_NAMES[name]} must be 1; "
+                    f"got {size}"
                 )
         totals = {**_totals(sizes), "kv": 2}
         if "value_dim" in sizes and "dim" in names:

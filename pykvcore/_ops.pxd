@@ -27,14 +27,16 @@ cdef extern from "ops/copy.h" namespace "kv" nogil:
         void run(Launch& launch, int64_t first_layer, int64_t num_layers) except +raise_error
 
     void write_tokens(
-        Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value, const View& slots
+        Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids
     ) except +raise_error
     void read_tokens(
-        Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value, const View& slots
+        Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids
     ) except +raise_error
     void copy_array(Launch& launch, const View& src, const View& dst) except +raise_error
 
 
 cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
     int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
-    void order_streams(int device, void* stream, int waiter_device, void* waiter, const char* op) except +raise_error
+    void order_streams(
+        int device, void* stream, int waiter_device, void* waiter, const char* op
+    ) except +raise_error

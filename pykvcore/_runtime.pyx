@@ -35,7 +35,9 @@ cdef extern from "cuda/driver.h" namespace "kv::cuda" nogil:
 
 cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
     void free_discarded(cbool everything) except +raise_error
-    void pin_range "kv::cuda::pin"(void* address, size_t bytes, cbool read_only, const char* op) except +raise_error
+    void pin_range "kv::cuda::pin"(
+        void* address, size_t bytes, cbool read_only, const char* op
+    ) except +raise_error
     void unpin(void* address, const char* op) except +raise_error
 
 
@@ -73,7 +75,7 @@ cdef class OnDevice:
 
 @cython.final
 cdef class Mark:
-    """The point that a stream has reached. Unlike a plain event's, its queries can't break a graph capture."""
+    """The point that a stream has reached: an event whose queries can't break a graph capture."""
 
     cdef NativeEvent* event
 
@@ -105,7 +107,9 @@ def resolve_stream(stream, device=None):
     cdef Call call = begin("synchronize", stream)
     if not is_started():
         return None
-    cdef int ordinal = device_of_stream(call.launch.stream, current_device() if device is None else device, "synchronize")
+    cdef int ordinal = device_of_stream(
+        call.launch.stream, current_device() if device is None else device, "synchronize"
+    )
     if not has_primary_context(ordinal):
         return None
     call.start(ordinal)

@@ -3,6 +3,10 @@
 cdef dict _METHODS = {"auto": Method.kAuto, "kernel": Method.kKernel, "dma": Method.kDma}
 
 
+cdef bint _is_scalar(object value) except -1:
+    return isinstance(value, numbers.Number) or getattr(value, "shape", None) == ()
+
+
 @cython.final
 cdef class CopyTask:
     """A checked copy that has not run yet. CopyStream runs it later, on its own stream."""
@@ -20,7 +24,7 @@ cdef class CopyTask:
             self.refuse(name, "num_layers", cache, model)
         if own.size(kDim) != other.size(kDim):
             self.refuse(name, "head_dim", cache, model)
-        if own.num_parts != other.num_parts or own.parts[1].axes[<int>kDim].size != other.parts[1].axes[<int>kDim].size:
+        if cache.value_dim != model.value_dim:
             self.refuse(name, "value_dim", cache, model)
         if not self.by_token and own.size(kToken) != other.size(kToken):
             self.refuse(name, "block_size", cache, model)
@@ -34,7 +38,7 @@ cdef class CopyTask:
         return 0
 
     cdef int refuse(self, const char* name, str size, KVCache cache, KVCache model) except -1:
-        hint = {"block_size": "; the token calls take differing ones", "num_heads": "; reshard regroups heads"}
+        hint = {"block_size": "; the token calls take two sizes", "num_heads": "; reshard regroups heads"}
         raise ValueError(
             f"{self.call.launch.op}: {name} must have the source's {size}, {getattr(model, size)}; "
             f"got {getattr(cache, size)}{hint.get(size, '')}"
@@ -59,7 +63,7 @@ cdef class CopyTask:
         cdef View view
         if num_tokens is None:
             return 0
-        if isinstance(num_tokens, numbers.Number) or getattr(num_tokens, "shape", None) == ():
+        if _is_scalar(num_tokens):
             self.job.limit_tokens(integer(num_tokens, self.call.launch.op, "num_tokens", 0, cache.block_size))
         else:
             self.take_list(num_tokens, "num_tokens", &view)
@@ -179,17 +183,19 @@ cdef list _add_rank_ids(CopyTask task, object ids, list caches, const char* name
     cdef View view, row
     cdef KVCache cache
     cdef const char* op = task.call.launch.op
-    if isinstance(ids, (list, tuple)) and ids and (
-        isinstance(ids[0], (list, tuple, range)) or len(getattr(ids[0], "shape", ())) or not hasattr(ids[0], "__index__")
-    ) and not isinstance(ids[0], numbers.Number):
+    if isinstance(ids, (list, tuple)) and ids and not _is_scalar(ids[0]):
         if len(ids) != len(caches):
-            raise ValueError(f"{op}: {name} must be one list, or one for each of {len(caches)} ranks; got {len(ids)}")
+            raise ValueError(
+                f"{op}: {name} must be one list, or one for each of {len(caches)} ranks; got {len(ids)}"
+            )
         return [task.add_ids(own, cache, name) for own, cache in zip(ids, caches)]
     task.take_list(ids, name, &view)
     if view.ndim != 2:
         return [task.job.add_ids(view, cache.native, name) for cache in caches]
     if view.shape[0] != len(caches):
-        raise ValueError(f"{op}: {name} must be one list, or one for each of {len(caches)} ranks; got {view.shape[0]}")
+        raise ValueError(
+            f"{op}: {name} must be one list, or one for each of {len(caches)} ranks; got {view.shape[0]}"
+        )
     row = view
     row.ndim, row.shape[0], row.strides[0] = 1, view.shape[1], view.strides[1]
     lists = []

@@ -7,9 +7,8 @@ from pykvcore cimport _ops as ops
 from pykvcore._arrays cimport device_name, dtype_name, integer, parse_dtype, shape_of
 from pykvcore._cache cimport KVCache, as_cache
 from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport (
-    Cache, DType, View, is_8bit, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex, raise_error
-)
+from pykvcore._kvcore cimport Cache, DType, View, is_8bit, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex
+from pykvcore._kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
 
 from pykvcore._copy import host_indices
 
@@ -38,25 +37,29 @@ cdef int _check_tokens(
             fits = fits and tokens[part].shape[axis] == shape[axis]
         if not fits:
             raise ValueError(
-                f"{op}: {name}{'value' if part else 'key'} must be [{'layer, ' if layered else ''}n, head, dim] = "
-                f"{tuple([shape[axis] for axis in range(ndim)])} for {slots.shape[0]} slots and layer={layer}; "
+                f"{op}: {name}{'value' if part else 'key'} must be [{'layer, ' if layered else ''}n, head, "
+                "dim] = "
+                f"{tuple([shape[axis] for axis in range(ndim)])} for {slots.shape[0]} slots and "
+                f"layer={layer}; "
                 f"got {shape_of(&tokens[part])}"
             )
     if cache.native.num_parts == 2 and tokens[1].dtype != tokens[0].dtype:
         raise TypeError(
-            f"{op}: {name}value must have the key's dtype, {dtype_name(tokens[0].dtype)}; got {dtype_name(tokens[1].dtype)}"
+            f"{op}: {name}value must have the key's dtype, {dtype_name(tokens[0].dtype)}; "
+            f"got {dtype_name(tokens[1].dtype)}"
         )
     if cache.native.num_parts == 2 and tokens[1].device != tokens[0].device:
         raise ValueError(
-            f"{op}: {name}value must be with the key, on {device_name(tokens[0].device)}; got {device_name(tokens[1].device)}"
+            f"{op}: {name}value must be with the key, on {device_name(tokens[0].device)}; "
+            f"got {device_name(tokens[1].device)}"
         )
     return 0
 
 
 cdef int _check_value(KVCache cache, object value, const char* op, const char* name) except -1:
     if (value is None) != (cache.native.num_parts == 1):
-        wanted = "be None for a cache without values" if value is not None else "be an array for a cache with values"
-        raise ValueError(f"{op}: {name} must {wanted}; got {type(value).__name__}")
+        wanted = "be an array for a cache with" if value is None else "be None for a cache without"
+        raise ValueError(f"{op}: {name} must {wanted} values; got {type(value).__name__}")
     return 0
 
 
@@ -110,9 +113,7 @@ def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
     _start(call, target.native.device, tokens[0].device, &places)
     try:
         with nogil:
-            ops.write_tokens(
-                call.launch, target.native, index, tokens[0], &tokens[1] if target.native.num_parts == 2 else NULL, places
-            )
+            ops.write_tokens(call.launch, target.native, index, tokens[0], tokens[1], places)
     finally:
         call.finish()
 
@@ -167,13 +168,14 @@ def read_tokens(cache, slots, *, layer=None, dtype=None, out=None, stream=None):
             call.write(out[part], "out", &tokens[part])
         _check_tokens(source, tokens, layer, &places, "read_tokens", "out's ")
         if dtype is not None and tokens[0].dtype != wanted:
-            raise TypeError(f"read_tokens: out must be {dtype_name(wanted)}, as dtype says; got {dtype_name(tokens[0].dtype)}")
+            raise TypeError(
+                f"read_tokens: out must be {dtype_name(wanted)}, as dtype says; "
+                f"got {dtype_name(tokens[0].dtype)}"
+            )
         _start(call, source.native.device, tokens[0].device, &places)
     try:
         with nogil:
-            ops.read_tokens(
-                call.launch, source.native, index, tokens[0], &tokens[1] if source.native.num_parts == 2 else NULL, places
-            )
+            ops.read_tokens(call.launch, source.native, index, tokens[0], tokens[1], places)
     finally:
         call.finish()
     return out if out is not None else (call.publish(results[0]), call.publish(results[1]))

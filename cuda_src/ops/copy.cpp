@@ -70,12 +70,12 @@ cuda::HostIds host_ids_of(const PairLists& lists) {
 
 int64_t num_slots(const Cache& cache) { return cache.size(kBlock) * cache.size(kToken); }
 
-void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& key, const View* value,
+void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& key, const View& value,
                  const View& slots, Role cache_side) {
   Leg leg;
   Cache &cache = leg.caches[cache_side] = whole, &tokens = leg.caches[1 - cache_side];
   if (layer >= 0) cache.select(kLayer, layer, 1, 1);
-  describe_tokens(key, value, tokens);
+  describe_tokens(key, cache.num_parts == 2 ? &value : nullptr, tokens);
   if (tokens.dtype != cache.dtype) {
     const char* names[2];
     names[cache_side] = "cache", names[1 - cache_side] = cache_side == kDst ? "key" : "the result";
@@ -179,12 +179,12 @@ void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
   run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_);
 }
 
-void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value,
+void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                   const View& slots) {
   move_tokens(launch, cache, layer, key, value, slots, kDst);
 }
 
-void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value,
+void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                  const View& slots) {
   move_tokens(launch, cache, layer, key, value, slots, kSrc);
 }

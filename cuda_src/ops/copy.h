@@ -52,10 +52,10 @@ class CopyJob {
 };
 
 // Between a cache and arrays [n, head, dim] of one layer, or with layer == -1 [layer, n, head, dim]. `value`
-// is null for a cache without values.
-void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value,
+// is not read for a cache without values.
+void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                   const View& slots);
-void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View* value,
+void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                  const View& slots);
 
 // Arrays of one shape and dtype.
