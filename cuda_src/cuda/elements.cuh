@@ -148,7 +148,7 @@ __device__ __forceinline__ void divide(float (&values)[kElements], float scale) 
   for (int index = 0; index < kElements; ++index) {
     float x = limit_magnitude(values[index], bound), estimate = __fmul_rn(x, reciprocal);
     // In this order of signs, a zero keeps its own.
-    values[index] = __fmaf_rn(-__fmaf_rn(estimate, scale, -x), reciprocal, estimate);
+    values[index] = __fmaf_rn(__fmaf_rn(estimate, scale, -x), -reciprocal, estimate);
   }
 }
 

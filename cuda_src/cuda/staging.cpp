@@ -1,5 +1,6 @@
 #include <optional>
 
+#include "core/knob.h"
 #include "cpu/copy.h"
 #include "cuda/copy.h"
 #include "cuda/memory.h"
@@ -33,7 +34,7 @@ int64_t staged_bytes(const Move& move) {
 
 // Points an operand of `on_gpu` at packed memory, and returns the CPU's move between that and the real one.
 // Both keep every list of ids, and so skip the same pairs and tokens.
-Move redirect(Move& on_gpu, int role, char* buffer) {
+Move redirect(Move& on_gpu, int role, char* buffer, int device) {
   bool written = is_written(on_gpu, role);
   Role real = written ? kDst : kSrc, staged = Role(1 - real);
   Move on_cpu;
@@ -48,6 +49,7 @@ Move redirect(Move& on_gpu, int role, char* buffer) {
 
   Operand packed;
   packed.present = true;
+  packed.device = device;
   packed.origin = {reinterpret_cast<int64_t>(buffer), 0};
   on_cpu.operands[real] = on_gpu.operands[role];
   on_cpu.operands[staged] = on_gpu.operands[role] = packed;
@@ -63,28 +65,51 @@ Move redirect(Move& on_gpu, int role, char* buffer) {
   return on_cpu;
 }
 
+// Slices the outermost axes until each slice fits a buffer.
+template <class Visit>
+void for_each_slice(const Move& move, int64_t buffer_bytes, const Visit& visit) {
+  int64_t bytes = staged_bytes(move);
+  if (bytes <= buffer_bytes) return visit(move);
+  int axis = move.axes.size() - 1;
+  while (move.axes[axis].size == 1 || (move.computes_scales() && move.axes[axis].in_row)) --axis;
+  int64_t size = move.axes[axis].size;
+  int64_t steps = std::clamp<int64_t>(buffer_bytes / ceil_div(bytes, size), 1, size - 1);
+  // Whole groups of 16 keep the vectors and tiles that the uncut axis allowed.
+  if (steps > 16) steps -= steps % 16;
+  for (int64_t start = 0; start < size; start += steps) {
+    Move slice = move;
+    slice.slice(axis, start, std::min(steps, size - start));
+    for_each_slice(slice, buffer_bytes, visit);
+  }
+}
+
 class Stager {
  public:
   Stager(Launch& launch, const HostIds& ids, int64_t buffer_bytes,
          const std::function<void(const Move&)>& on_gpu)
       : launch_(launch), ids_(ids), buffer_bytes_(buffer_bytes), on_gpu_(on_gpu) {}
 
-  // Slices the outermost axes until a slice fits a buffer.
-  void run(const Move& move) {
-    int64_t bytes = staged_bytes(move);
-    if (bytes <= buffer_bytes_) return run_slice(move);
-    int axis = move.axes.size() - 1;
-    while (move.axes[axis].size == 1 || (move.computes_scales() && move.axes[axis].in_row)) --axis;
-    int64_t size = move.axes[axis].size;
-    int64_t steps =
-        std::clamp<int64_t>((buffer_bytes_ - kNumRoles * kAlignBytes) / ceil_div(bytes, size), 1, size - 1);
-    // Whole groups of 16 keep the vectors and tiles that the uncut axis allowed.
-    if (steps > 16) steps -= steps % 16;
-    for (int64_t start = 0; start < size; start += steps) {
-      Move slice = move;
-      slice.slice(axis, start, std::min(steps, size - start));
-      run(slice);
+  void run(Move move) {
+    Slot& slot = slots_[count_++ % 2];
+    if (slot.buffer) {
+      empty(slot);
+    } else {
+      launch_.held.push_back(slot.buffer = borrow_pinned(buffer_bytes_, launch_.op));
+      slot.done.emplace(launch_.device, launch_.op);
     }
+    char* free_space = slot.buffer.get();
+    for (int role = 0; role < kNumRoles; ++role) {
+      int64_t bytes = staged_bytes(move, role);
+      if (!bytes) continue;
+      Move on_cpu = redirect(move, role, free_space, kHost);
+      if (is_written(move, role))
+        slot.afterwards.push_back(on_cpu);
+      else
+        cpu::run_move(on_cpu, ids_.data);
+      free_space += bytes;
+    }
+    on_gpu_(move);
+    slot.done->record(launch_.stream);
   }
 
   void finish() {
@@ -107,29 +132,6 @@ class Stager {
     slot.afterwards.clear();
   }
 
-  void run_slice(Move move) {
-    Slot& slot = slots_[count_++ % 2];
-    if (slot.buffer) {
-      empty(slot);
-    } else {
-      launch_.held.push_back(slot.buffer = borrow_pinned(buffer_bytes_, launch_.op));
-      slot.done.emplace(launch_.device, launch_.op);
-    }
-    char* free_space = slot.buffer.get();
-    for (int role = 0; role < kNumRoles; ++role) {
-      int64_t bytes = staged_bytes(move, role);
-      if (!bytes) continue;
-      Move on_cpu = redirect(move, role, free_space);
-      if (is_written(move, role))
-        slot.afterwards.push_back(on_cpu);
-      else
-        cpu::run_move(on_cpu, ids_.data);
-      free_space += bytes;
-    }
-    on_gpu_(move);
-    slot.done->record(launch_.stream);
-  }
-
   Launch& launch_;
   const HostIds& ids_;
   const int64_t buffer_bytes_;
@@ -145,9 +147,25 @@ void run_staged(Launch& launch, const Move& original, const HostIds& ids,
   // The buffers take the pageable side's order, so that the CPU only copies long runs.
   Move move = original;
   move.sort_axes(move.operands[kSrc].device == kHost ? kSrc : kDst);
-  Stager stager(launch, ids, std::min(kBufferBytes, staged_bytes(move)), on_gpu);
-  stager.run(move);
+  int64_t buffer_bytes = std::min(kBufferBytes, staged_bytes(move));
+  Stager stager(launch, ids, buffer_bytes, on_gpu);
+  for_each_slice(move, buffer_bytes, [&](const Move& slice) { stager.run(slice); });
   stager.finish();
+}
+
+void run_packed(Launch& launch, const Move& original, HostIds& ids, int max_sms) {
+  Move move = original;
+  Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
+  move.sort_axes(host);
+  move.operands[host].pageable = true;
+  int64_t buffer_bytes = std::min<int64_t>(KV_KNOB("KV_PACK_MB", 128) << 20, staged_bytes(move));
+  char* buffer = static_cast<char*>(scratch(launch, buffer_bytes));
+  for_each_slice(move, buffer_bytes, [&](Move slice) {
+    Move across = redirect(slice, host, buffer, launch.device);
+    if (host == kSrc) run_dma(launch, across, ids);
+    run_kernels(launch, &slice, 1, ids, max_sms);
+    if (host == kDst) run_dma(launch, across, ids);
+  });
 }
 
 }  // namespace kv::cuda

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
+#include "core/knob.h"
 #include "cpu/copy.h"
 #include "cuda/residence.h"
 #include "cuda/runtime.h"
@@ -103,7 +104,9 @@ void Router::run(const Move* moves, size_t count) {
   for (size_t index = 0, end; index < count; index = end) {
     const Move& move = moves[index];
     end = index + 1;
-    if (by_kernel(move)) {
+    if (KV_KNOB("KV_PACK", 0) && options_.method == Method::kAuto && by_kernel(move) && host_sides(move) == 1 && move.work == Work::kBytes && !has_ids_at(move, Ids::kOnGpu) && has_ids_at(move, Ids::kOnHost)) {
+      cuda::run_packed(launch_, move, ids_, KV_KNOB("KV_PACK_SMS", 0));
+    } else if (by_kernel(move)) {
       while (end < count && sm_bound(moves[end]) == sm_bound(move) && by_kernel(moves[end])) ++end;
       cuda::run_kernels(launch_, &move, end - index, ids_, sm_bound(move));
     } else if (host_sides(move) == 2) {
