@@ -60,7 +60,7 @@ class Peers:
     def start(self, message: torch.Tensor, peer: int, *, sending: bool) -> Callable[[], None]:
         """Starts to send or receive. The result waits: the host on Gloo, the current stream on NCCL."""
         with self._talking_to(peer):
-            work = (dist.isend if sending else dist.irecv)(message, peer, group=self._group, tag=TAG)
+            work: Any = (dist.isend if sending else dist.irecv)(message, peer, group=self._group, tag=TAG)
 
         def wait() -> None:
             with self._talking_to(peer):

@@ -9,7 +9,7 @@ import numpy as np
 
 from pykvcore._arrays import empty
 from pykvcore._cache import KVCache
-from pykvcore._copy import reshard_tokens
+from pykvcore._copy import copy_tokens
 from pykvcore._heads import head_moves
 
 # The most in one message, unless one token of one layer is larger.
@@ -191,11 +191,11 @@ def plan_lanes(
 
 def _check_conversion(op: str, src: Shard, dst: Shard, sender: int, receiver: int) -> None:
     try:
-        reshard_tokens(*([shard.stand_in().select(heads=0)] for shard in (src, dst)), [], [])
+        copy_tokens(src.stand_in().select(heads=0), dst.stand_in().select(heads=0), [], [])
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"{op}: cache can't go from {src.dtype} on rank {sender} to {dst.dtype} on rank {receiver}: "
-            f"{str(error).removeprefix('reshard_tokens: ')}"
+            f"{str(error).removeprefix('copy_tokens: ')}"
         ) from None
 
 

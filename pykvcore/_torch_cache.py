@@ -111,8 +111,8 @@ class KVCache(_cache.KVCache):
             _flatten(arrays, tensors, -1 if layer is None else depth, layer or 0)
             for arrays, depth in self._sides()
         ]
-        view = self.select(layers=layer)
-        scales: Any = view.scales
+        view: Any = self.select(layers=layer)
+        scales = view.scales
         if isinstance(self.scales, KVCache):
             scales = self.scales._fields(tensors, layer)
         return {
