@@ -115,6 +115,9 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   params.scale_kind = layer.scale_kind;
   params.scale = layer.scale;
   params.config = schedule.config;
+  params.order = KV_KNOB("ATT_ORDER", 0);
+  params.plain_runs = params.problem.block_size.value % 16 == 0 && params.problem.head_dim == dim &&
+                      params.problem.value_dim == dim && layer.scale_kind != kTokenScales && KV_KNOB("ATT_PLAIN", 1);
   bool is_bf16 = params.problem.dtype == kBFloat16;
   run_pass(launch, schedule.decode, params, unused, [&] {
     if (is_8bit(layer.dtype)) return launch_decode<kInt8>(launch, params, dim);

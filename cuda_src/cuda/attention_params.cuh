@@ -19,7 +19,7 @@ struct PassParams {
   AttentionProblem problem;
   FaultSink faults;
   Partials partials;
-  int workers, splits;
+  int workers, splits, order;
   bool packed_out;  // four results make one aligned 8-byte store
 };
 
@@ -39,6 +39,7 @@ struct TensorParams : PassParams {
   ScaleKind scale_kind;
   float scale;
   DecodeConfig config;
+  bool plain_runs;  // blocks are multiples of 16 tokens, with no padded dims and no token scales
 
   // The part of a number's scale that is the same for all tokens.
   __device__ __forceinline__ float head_scale(int part, int head) const {

@@ -77,6 +77,26 @@ struct TileLoader {
 
     int own_row = lane / kRowLanes, own_chunk = lane % kRowLanes;
     uint32_t base = shared_address(tile.rows) + first_row * Tile::kRowBytes;
+    auto place_of = [&](int part, int rows) {
+      return base + Tile::offset(rows % 8 + own_row, own_chunk * kSpread) + part * Tile::kPartBytes +
+             rows / 8 * 8 * Tile::kRowBytes;
+    };
+    // Usually the keys are one run in one block, and each lane knows its own addresses.
+    if (kWarpKeys == 16 && kSpread == 1 && params.plain_runs && present == kWholeWarp && first_key % 16 == 0) {
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        const char* from = params.parts[part].at(block, token / 16 * 16 + own_row, kv_head) + own_chunk * 16;
+#pragma unroll
+        for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
+#pragma unroll
+          for (int chunk = 0; chunk < kChunks; chunk += kRowLanes) {
+            copy_16_async(place_of(part, rows) + chunk * 16, from + chunk * 16, true, policy...);
+          }
+          from += kRowsAtOnce * params.parts[part].token_bytes;
+        }
+      }
+      return;
+    }
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       auto source = reinterpret_cast<uint64_t>(params.parts[part].at(max(block, 0), token, kv_head));
@@ -85,8 +105,7 @@ struct TileLoader {
       for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
         auto from =
             reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, source, rows + own_row)) + own_chunk * 16;
-        uint32_t to = base + Tile::offset(rows % 8 + own_row, own_chunk * kSpread);
-        to += part * Tile::kPartBytes + rows / 8 * 8 * Tile::kRowBytes;
+        uint32_t to = place_of(part, rows);
         bool has_row = present >> own_row & 1u << rows;
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += kRowLanes) {
