@@ -30,8 +30,9 @@ int64_t dma_run_bytes(const Move& move);
 void run_staged(Launch& launch, const Move& move, const HostIds& ids,
                 const std::function<void(const Move&)>& on_gpu);
 
-// A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size that
-// has the host's order: a kernel packs or unpacks it at memory speed, and the copy engines cross the link.
+// A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size
+// that has the host's order: a kernel packs or unpacks it at memory speed, and the copy engines cross the
+// link.
 void run_packed(Launch& launch, const Move& move, HostIds& ids, int max_sms);
 
 }  // namespace kv::cuda

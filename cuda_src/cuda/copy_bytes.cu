@@ -18,7 +18,7 @@ __device__ __forceinline__ Word load(const char* at) {
   } else if constexpr (kHint == 3)
     return __ldcg(reinterpret_cast<const Word*>(at));
   else
-    return __ldca(reinterpret_cast<const Word*>(at));
+    return *global<const Word>(at);
 }
 
 template <int kHint, class Word>
@@ -26,26 +26,22 @@ __device__ __forceinline__ void store(char* at, Word word) {
   if constexpr (kHint == 1)
     __stcs(reinterpret_cast<Word*>(at), word);
   else
-    __stwb(reinterpret_cast<Word*>(at), word);
+    *global<Word>(at) = word;
 }
 
 // An item is one Word. A thread loads all its items, then stores them.
 template <class Word, int kItems, int kHint = 0>
 __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ Walk<2> walk) {
-  for_each_unit(walk, [&](const Row<2>& row, uint32_t lane) {
-    Word words[kItems];
-    char* targets[kItems];
+  for_each_round<kItems>(walk, [&](const Cursor<2>& cursor) {
+    Word words[kItems] = {};
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
-      char* at[2];
-      bool wanted = locate_item(walk, row, item_of<kItems>(walk, row.chunk, lane, turn), at);
-      targets[turn] = wanted ? at[kDst] : nullptr;
-      words[turn] = Word{};
-      if (wanted && !row.zeros) words[turn] = load<kHint, Word>(at[kSrc]);
+      if (turn < cursor.turns && !cursor.zeros)
+        words[turn] = load<kHint, Word>(cursor.item(walk, kSrc, turn));
     }
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
-      if (targets[turn]) store<kHint>(targets[turn], words[turn]);
+      if (turn < cursor.turns) store<kHint>(cursor.item(walk, kDst, turn), words[turn]);
     }
   });
 }
@@ -59,20 +55,18 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     Word word;
     Element elements[kSide];
   };
-  for_each_unit(walk, [&](const Row<2>& row, uint32_t lane) {
-    char* at[2];
-    if (!locate_item(walk, row, item_of<1>(walk, row.chunk, lane, 0), at)) return;
+  for_each_round<1>(walk, [&](const Cursor<2>& cursor) {
     Line lines[kSide];
 #pragma unroll
     for (int line = 0; line < kSide; ++line) {
-      lines[line].word = row.zeros ? Word{} : load<0, Word>(at[kSrc] + line * tiling.strides[kSrc]);
+      lines[line].word = cursor.zeros ? Word{} : load<0, Word>(cursor.at[kSrc] + line * tiling.strides[kSrc]);
     }
 #pragma unroll
     for (int column = 0; column < kSide; ++column) {
       Line turned;
 #pragma unroll
       for (int line = 0; line < kSide; ++line) turned.elements[line] = lines[line].elements[column];
-      store<0>(at[kDst] + column * tiling.strides[kDst], turned.word);
+      store<0>(cursor.at[kDst] + column * tiling.strides[kDst], turned.word);
     }
   });
 }

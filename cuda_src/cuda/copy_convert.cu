@@ -9,31 +9,28 @@ template <int kSrcBytes, int kDstBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     convert(const __grid_constant__ Walk<4> walk, const Conversion conversion) {
   using Source = Item<kSrcBytes>;
-  for_each_unit(walk, [&](const Row<4>& row, uint32_t lane) {
-    Source items[kConvertItems];
-    char* targets[kConvertItems];
+  for_each_round<kConvertItems>(walk, [&](const Cursor<4>& cursor) {
+    Source items[kConvertItems] = {};
     float scales[kConvertItems][2];
 #pragma unroll
     for (int turn = 0; turn < kConvertItems; ++turn) {
-      char* at[4];
-      bool wanted = locate_item(walk, row, item_of<kConvertItems>(walk, row.chunk, lane, turn), at);
-      targets[turn] = wanted ? at[kDst] : nullptr;
-      items[turn] = Source{};
       scales[turn][kSrc] = conversion.scales[kSrc], scales[turn][kDst] = conversion.scales[kDst];
-      if (!wanted || row.zeros) continue;
-      items[turn].load(at[kSrc], conversion.types[kSrc]);
-      if (kSrcBytes <= 1 && conversion.has_scales[kSrc])
-        scales[turn][kSrc] = Source::load_scale(at[kSrcScale]);
-      if (kDstBytes <= 1 && conversion.has_scales[kDst])
-        scales[turn][kDst] = Source::load_scale(at[kDstScale]);
+      if (turn >= cursor.turns || cursor.zeros) continue;
+      items[turn].load(cursor.item(walk, kSrc, turn), conversion.types[kSrc]);
+      if (kSrcBytes <= 1 && conversion.has_scales[kSrc]) {
+        scales[turn][kSrc] = Source::load_scale(cursor.item(walk, kSrcScale, turn));
+      }
+      if (kDstBytes <= 1 && conversion.has_scales[kDst]) {
+        scales[turn][kDst] = Source::load_scale(cursor.item(walk, kDstScale, turn));
+      }
     }
 #pragma unroll
     for (int turn = 0; turn < kConvertItems; ++turn) {
-      if (!targets[turn]) continue;
+      if (turn >= cursor.turns) break;
       float values[Source::kElements];
       dequantise(items[turn], conversion.types[kSrc], scales[turn][kSrc], values);
       if constexpr (kDstBytes <= 1) divide(values, scales[turn][kDst]);
-      Item<kDstBytes>::store(targets[turn], conversion.types[kDst], values);
+      Item<kDstBytes>::store(cursor.item(walk, kDst, turn), conversion.types[kDst], values);
     }
   });
 }

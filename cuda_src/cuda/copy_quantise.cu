@@ -4,61 +4,55 @@
 namespace kv::cuda {
 namespace {
 
-// A row is one token's head, and one group of lanes within a warp takes all of it. It finds the largest
-// magnitude, then converts: from registers if the row is a single chunk, else reading it again.
+// A row is one token's head, and one group of lanes within a warp takes all of its units. It finds the
+// largest magnitude, then converts: from registers if the row is a single unit, else reading it again.
 template <int kSrcBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     quantise(const __grid_constant__ Walk<4> walk, const Conversion conversion) {
   using Source = Item<kSrcBytes>;
   using Target = Item<kSrcBytes == 0 ? 0 : 1>;
-  const uint32_t lanes = 1 << walk.lane_bits, chunks = ceil_div(walk.row_items, lanes * kConvertItems);
+  const uint32_t lanes = 1 << walk.lane_bits, row_units = conversion.row_units;
   const uint32_t group = 0xffffffff >> (32 - lanes) << (threadIdx.x & 31 & -lanes);
 
-  for_each_unit(walk, [&](const Row<4>& row, uint32_t lane) {
-    float src_scale =
-        conversion.has_scales[kSrc] ? Source::load_scale(row.at[kSrcScale]) : conversion.scales[kSrc];
+  for_each_unit(walk, [&](uint32_t row) {
+    float largest = 0, src_scale = conversion.scales[kSrc], scale = 0, values[Source::kElements];
+    Cursor<4> cursor;
     Source items[kConvertItems];
-    char* targets[kConvertItems];
-    bool wanted[kConvertItems];
-    auto load = [&](uint32_t chunk) {
-#pragma unroll
-      for (int turn = 0; turn < kConvertItems; ++turn) {
-        char* at[4];
-        wanted[turn] = locate_item(walk, row, item_of<kConvertItems>(walk, chunk, lane, turn), at);
-        targets[turn] = at[kDst];
-        if (wanted[turn]) items[turn].load(at[kSrc], conversion.types[kSrc]);
-      }
-    };
-
-    float largest = 0, values[Source::kElements];
+    // Steps below row_units measure. The last of them converts too, and the rest go back over earlier units.
 #pragma unroll 1
-    for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
-      load(chunk);
+    for (uint32_t step = 0; step < 2 * row_units - 1; ++step) {
+      // A row's units share their ids and their token, so the whole group leaves or stays.
+      if (!locate(walk, row * row_units + (step < row_units ? step : step - row_units), cursor)) return;
+      if (step == 0 && !__any_sync(group, cursor.turns > 0)) return;
+      if (conversion.has_scales[kSrc]) src_scale = Source::load_scale(cursor.at[kSrcScale]);
 #pragma unroll
       for (int turn = 0; turn < kConvertItems; ++turn) {
-        if (!wanted[turn]) continue;
+        if (turn < cursor.turns) items[turn].load(cursor.item(walk, kSrc, turn), conversion.types[kSrc]);
+      }
+#pragma unroll
+      for (int turn = 0; turn < kConvertItems; ++turn) {
+        if (turn >= cursor.turns || step >= row_units) break;
         dequantise(items[turn], conversion.types[kSrc], src_scale, values);
 #pragma unroll
         for (float value : values) {
           if (fabsf(value) < float_of(kInfinityBits)) largest = fmaxf(largest, fabsf(value));
         }
       }
-    }
-    for (uint32_t distance = lanes / 2; distance; distance /= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
-    float scale = fmaxf(__fdiv_rn(largest, largest_of(conversion.types[kDst])), kSmallestScale);
-    if (lane == 0) Target::store_scale(row.at[kDstScale], scale);
-    if (conversion.work == Work::kScalesOnly) return;
-
-#pragma unroll 1
-    for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
-      if (chunks > 1) load(chunk);
+      if (step + 1 < row_units) continue;
+      if (step + 1 == row_units) {
+        for (uint32_t distance = lanes / 2; distance; distance /= 2) {
+          largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
+        }
+        scale = fmaxf(__fdiv_rn(largest, largest_of(conversion.types[kDst])), kSmallestScale);
+        if ((threadIdx.x & (lanes - 1)) == 0) Target::store_scale(cursor.at[kDstScale], scale);
+        if (conversion.work == Work::kScalesOnly) return;
+      }
 #pragma unroll
       for (int turn = 0; turn < kConvertItems; ++turn) {
-        if (!wanted[turn]) continue;
+        if (turn >= cursor.turns) break;
         dequantise(items[turn], conversion.types[kSrc], src_scale, values);
         divide(values, scale);
-        Target::store(targets[turn], conversion.types[kDst], values);
+        Target::store(cursor.item(walk, kDst, turn), conversion.types[kDst], values);
       }
     }
   });

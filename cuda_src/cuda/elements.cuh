@@ -13,21 +13,17 @@ struct Item {
   static constexpr int kElements = kVectorElements;
   uint32_t words[2 * kBytes];
 
-  static __device__ __forceinline__ float load_scale(const char* at) {
-    return __ldca(reinterpret_cast<const float*>(at));
-  }
-  static __device__ __forceinline__ void store_scale(char* at, float scale) {
-    __stwb(reinterpret_cast<float*>(at), scale);
-  }
+  static __device__ __forceinline__ float load_scale(const char* at) { return *global<const float>(at); }
+  static __device__ __forceinline__ void store_scale(char* at, float scale) { *global<float>(at) = scale; }
 
   __device__ __forceinline__ void load(const char* at, DType) {
     if constexpr (kBytes == 1) {
-      uint2 word = __ldca(reinterpret_cast<const uint2*>(at));
+      uint2 word = *global<const uint2>(at);
       words[0] = word.x, words[1] = word.y;
     } else {
 #pragma unroll
       for (int index = 0; index < 2 * kBytes; index += 4) {
-        uint4 word = __ldca(reinterpret_cast<const uint4*>(at + 4 * index));
+        uint4 word = *global<const uint4>(at + 4 * index);
         words[index] = word.x, words[index + 1] = word.y, words[index + 2] = word.z,
         words[index + 3] = word.w;
       }
@@ -60,12 +56,12 @@ struct Item {
                       : item.encode_as<kInt8>(values);
     }
     if constexpr (kBytes == 1) {
-      __stwb(reinterpret_cast<uint2*>(at), uint2{item.words[0], item.words[1]});
+      *global<uint2>(at) = uint2{item.words[0], item.words[1]};
     } else {
 #pragma unroll
       for (int index = 0; index < 2 * kBytes; index += 4) {
         const uint32_t* from = item.words + index;
-        __stwb(reinterpret_cast<uint4*>(at + 4 * index), uint4{from[0], from[1], from[2], from[3]});
+        *global<uint4>(at + 4 * index) = uint4{from[0], from[1], from[2], from[3]};
       }
     }
   }

@@ -1,9 +1,12 @@
 // A plan as the copy kernels take it.
 //
-// The innermost axes make a row of items. A row is cut into chunks, and a unit is one chunk of one row of one
-// piece. A group of 2^lane_bits neighbouring threads takes a unit: each finds the row's addresses, then moves
-// items lane, lane + lanes, ... of the chunk. Pieces are moves of one shape that share a launch (the ranks of
-// a reshard); they alternate fastest, so that the heads of one token are read at the same time.
+// A group of 2^lane_bits neighbouring threads takes one unit. The low bits of a lane count up to two short
+// axes. Its other bits, and then the thread's own turns, count along one long axis, of which a unit covers a
+// chunk. The unit's number spells the piece, the chunk and every other axis. So a thread divides and looks up
+// once, and from there its items lie a fixed step apart.
+//
+// Pieces are moves of one shape that share a launch, such as the ranks of a reshard. They alternate fastest,
+// so that the heads of one token are read at the same time.
 #pragma once
 
 #include "core/divisor.h"
@@ -12,10 +15,10 @@
 
 namespace kv::cuda {
 
-constexpr int kMaxInnerAxes = 4;
+constexpr int kMaxShortAxes = 2;
 constexpr int kMaxOuterAxes = 6;
 // Up to this many host ids travel in the kernel's parameters, which saves an upload.
-constexpr int kMaxInlineIds = 128;
+constexpr int kMaxInlineIds = 96;
 // A bounded launch puts one such CTA on each of its SMs.
 constexpr int kMaxCtaThreads = 1024;
 
@@ -24,8 +27,8 @@ struct Walk {
   static constexpr int kMaxPieces = kRoles == 2 ? 8 : 1;
 
   struct Inner {
-    Divisor size;
-    int32_t tokens;
+    int32_t size, tokens;
+    int32_t bits;  // of the lane
     int32_t bytes[kRoles];
   };
   struct Outer {
@@ -40,8 +43,7 @@ struct Walk {
     int64_t bytes;
   };
   struct IdList {
-    enum Form : uint8_t { kAbsent, kInline, kInt32, kInt64 } form;
-    uint8_t fault_kind;
+    enum Form : int32_t { kAbsent, kInline, kInt32, kInt64 } form;
     int32_t limit;
     int64_t stride;
   };
@@ -51,18 +53,20 @@ struct Walk {
     int64_t lists[kNumLists];     // an address, or an index into inline_ids
   };
 
-  uint32_t num_units, row_items;
-  int lane_bits, num_inner, num_outer;
+  uint32_t num_units;
+  int32_t lane_bits, num_short, num_outer;
+  int32_t chunk_items;  // along the long axis
   int32_t first_pair, first_token;
-  bool zero_missing, skip_equal_ids;
-  uint8_t num_digits[kRoles];
-  bool ids_pick_array[kRoles];
-  Divisor num_pieces, chunks_per_row;
-  FaultSink faults;
+  bool zero_missing, skip_equal_ids, has_scales, ids_pick_arrays;
+  FaultKind id_kind;
+  int32_t num_digits[kRoles];
+  Divisor num_pieces, num_chunks;
+  Inner short_axes[kMaxShortAxes], long_axis;
+  int64_t turn_bytes[kRoles];
   IdList lists[kNumLists];
-  Inner inner[kMaxInnerAxes];
+  FaultSink faults;
   Outer outer[kMaxOuterAxes];
-  Place digits[kRoles][kMaxDigits];
+  Place digits[kRoles][kMaxDigits];  // highest first
   Piece pieces[kMaxPieces];
   int32_t inline_ids[kMaxInlineIds];
 };
@@ -78,6 +82,7 @@ struct Conversion {
   float scales[2];
   bool has_scales[2];
   bool vectors;
+  uint32_t row_units;  // where scales are computed: the units of a row, which one group takes in turn
 };
 
 struct WalkGrid {

@@ -1,7 +1,5 @@
 #include "ops/route.h"
 
-#include <cstdlib>
-
 #include "core/error.h"
 #include "core/knob.h"
 #include "cpu/copy.h"
@@ -32,16 +30,6 @@ bool has_ids_at(const Move& move, Ids::Place place) {
   return std::any_of(move.lists, move.lists + kNumLists, [&](const Ids& ids) { return ids.place == place; });
 }
 
-void check_rows(const Move& move, const char* op) {
-  for (const MoveAxis& axis : move.axes) {
-    int64_t stride = std::max(std::abs(axis.steps[kSrc].bytes), std::abs(axis.steps[kDst].bytes));
-    if (axis.in_row && (!axis.is_plain() || stride > INT32_MAX)) {
-      fail(ErrorKind::kValue, op,
-           "computing token scales needs `dim` within one array, at a stride under 2 GiB");
-    }
-  }
-}
-
 }  // namespace
 
 void Router::check_dma(const Move& move) const {
@@ -62,7 +50,6 @@ void Router::check_dma(const Move& move) const {
 bool Router::prepare(Move* moves, size_t count) {
   bool involves_host = false;
   for (Move* move = moves; move != moves + count; ++move) {
-    if (move->computes_scales()) check_rows(*move, launch_.op);
     if (host_sides(*move) == 2) {
       if (launch_.device != kHost) cuda::refuse_capture(launch_, "a copy between two host caches");
       involves_host = true;
@@ -104,7 +91,9 @@ void Router::run(const Move* moves, size_t count) {
   for (size_t index = 0, end; index < count; index = end) {
     const Move& move = moves[index];
     end = index + 1;
-    if (KV_KNOB("KV_PACK", 0) && options_.method == Method::kAuto && by_kernel(move) && host_sides(move) == 1 && move.work == Work::kBytes && !has_ids_at(move, Ids::kOnGpu) && has_ids_at(move, Ids::kOnHost)) {
+    if (KV_KNOB("KV_PACK", 0) && options_.method == Method::kAuto && by_kernel(move) &&
+        host_sides(move) == 1 && move.work == Work::kBytes && !has_ids_at(move, Ids::kOnGpu) &&
+        has_ids_at(move, Ids::kOnHost)) {
       cuda::run_packed(launch_, move, ids_, KV_KNOB("KV_PACK_SMS", 0));
     } else if (by_kernel(move)) {
       while (end < count && sm_bound(moves[end]) == sm_bound(move) && by_kernel(moves[end])) ++end;

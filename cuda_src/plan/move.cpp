@@ -29,6 +29,11 @@ void Move::slice(int index, int64_t start, int64_t size) {
   axis.size = size;
 }
 
+void Move::drop_unit_axes() {
+  auto end = std::remove_if(axes.begin(), axes.end(), [](const MoveAxis& axis) { return axis.size == 1; });
+  axes.truncate(int(end - axes.begin()));
+}
+
 uint64_t Move::distance(const MoveAxis& axis, Role role) const {
   const auto& digits = operands[role].digits;
   Step step = axis.pairs && digits.size() ? digits[0].step : axis.steps[role];

@@ -93,6 +93,8 @@ struct Move {
   // Keeps `size` steps of an axis, from `start` on.
   void slice(int axis, int64_t start, int64_t size);
 
+  void drop_unit_axes();
+
   // Sorts the axes into one operand's memory order, innermost first.
   void sort_axes(Role lead);
 

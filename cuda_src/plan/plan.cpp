@@ -102,11 +102,6 @@ void visit_in_patches(Move& move, const Engine& engine, int64_t item_bytes) {
   move.axes[0].size = items;
 }
 
-void drop_unit_axes(Move& move) {
-  auto end = std::remove_if(move.axes.begin(), move.axes.end(), [](auto& axis) { return axis.size == 1; });
-  move.axes.truncate(int(end - move.axes.begin()));
-}
-
 void plan_bytes(Plan& plan, const Engine& engine) {
   Move& move = plan.move;
   plan.shape = Shape::kRuns;
@@ -120,7 +115,7 @@ void plan_bytes(Plan& plan, const Engine& engine) {
   plan.width_bytes = int(bits & -bits);
   if (engine.patch_bytes == 0) return;
   bool tiled = try_tiles(plan);
-  if (tiled) drop_unit_axes(move);
+  if (tiled) move.drop_unit_axes();
   visit_in_patches(move, engine, plan.run_bytes * (tiled ? plan.tile_side : 1));
 }
 
@@ -152,7 +147,7 @@ void plan_elements(Plan& plan) {
 
 void make_plan(const Move& original, const Engine& engine, Plan& plan) {
   Move& move = plan.move = original;
-  drop_unit_axes(move);
+  move.drop_unit_axes();
   for (int role = 0; role < move.num_roles(); ++role) fold_table(move, role, !engine.keeps_arrays_apart);
   move.sort_axes(move.operands[engine.lead].present ? engine.lead : kSrc);
   collapse(move);
