@@ -69,7 +69,9 @@ def test_a_million_routes(backend, rng, num_experts, spread):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("routes", "num_experts"), [(600, 40), (8400, 40), (300, 1100), (8400, 1100), (20_100, 20_000)])
+@pytest.mark.parametrize(
+    ("routes", "num_experts"), [(600, 40), (8400, 40), (300, 1100), (8400, 1100), (20_100, 20_000)]
+)
 def test_each_sort_with_an_expert_map(backend, rng, routes, num_experts):
     expert_map = rng.permutation(np.maximum(np.arange(-num_experts, num_experts), -1))
     ids = draw_ids(rng, routes // 3, 3, len(expert_map), "dropped").astype(np.int64)

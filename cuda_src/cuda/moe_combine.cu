@@ -29,7 +29,7 @@ struct Gather {
   TokenTiling tiling;
   IndexTable<2> output_permutation;
   uint32_t topk, num_rows, passes, pass_units;
-  int early;
+  int early, streams;
   FaultSink faults;
 };
 
@@ -139,7 +139,7 @@ __device__ __forceinline__ Route fetch_route(const Gather& job, uint32_t token, 
 // Adds a batch of routes, of which each thread has fetched one, with all their loads in flight together.
 template <class Unit, int kMode>
 __device__ __forceinline__ void add_routes(const Matrix& rows, const char* column, Route own, float (&sums)[Unit::kColumns]) {
-  constexpr int kFlight = kMode & 2 ? 4 : kRouteBatch;
+  constexpr int kFlight = kMode / 4 == 0 ? 8 : kMode / 4 == 3 ? 2 : 4;
 #pragma unroll 1
   for (int first = 0; first < kRouteBatch; first += kFlight) {
   typename Unit::Bits batch[kFlight] = {};
@@ -147,7 +147,8 @@ __device__ __forceinline__ void add_routes(const Matrix& rows, const char* colum
   for (int i = 0; i < kFlight; ++i) {
     const int32_t row = __shfl_sync(kAllLanes, own.row, first + i, kRouteBatch);
     const char* at = at_row(column, row, rows.row_stride);
-    if constexpr (kMode & 1) { if (row >= 0) batch[i] = __ldcs(reinterpret_cast<const uint4*>(at)); } else
+    if constexpr (kMode % 4 == 2) { if (row >= 0) batch[i] = *reinterpret_cast<const uint4*>(at); } else
+    if constexpr (kMode % 4 == 1) { if (row >= 0) batch[i] = __ldcs(reinterpret_cast<const uint4*>(at)); } else
     if (row >= 0) batch[i] = Unit::load(at, rows.aligned);
   }
 #pragma unroll
@@ -164,7 +165,7 @@ __device__ __forceinline__ void add_routes(const Matrix& rows, const char* colum
 // A thread sums one unit of one token over the token's rows, and then the unit as far along in each later
 // pass over the row.
 template <class Unit, int kMode = 0>
-__global__ void __launch_bounds__(512, Unit::kColumns > 8 ? 1 : kMode & 2 ? 3 : 2) sum_rows(const __grid_constant__ Gather job) {
+__global__ void __launch_bounds__(Unit::kColumns > 8 || kMode / 4 == 1 ? 512 : 1024, kMode / 4 == 0 ? 1 : kMode / 4 == 1 ? 3 : 2) sum_rows(const __grid_constant__ Gather job) {
   uint32_t token, unit;
   job.tiling.locate(token, unit);
   await_inputs();
@@ -185,6 +186,10 @@ __global__ void __launch_bounds__(512, Unit::kColumns > 8 ? 1 : kMode & 2 ? 3 : 
       route = fetch_route(job, token, next + threadIdx.x % kRouteBatch);
     }
     if (token < job.tiling.tokens && unit < job.tiling.units) {
+      if constexpr (std::is_same_v<Unit, VectorUnit<kBFloat16>>) if (job.streams) {
+        __stcs(reinterpret_cast<uint4*>(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride), uint4{encode_pair<kBFloat16>(sums[0], sums[1]), encode_pair<kBFloat16>(sums[2], sums[3]), encode_pair<kBFloat16>(sums[4], sums[5]), encode_pair<kBFloat16>(sums[6], sums[7])});
+        continue;
+      }
       Unit::store(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride, job.y.dtype, sums);
     }
   }
@@ -218,6 +223,7 @@ void moe_combine(const CombineJob& job, Launch& launch) {
   gather.faults = fault_sink(launch);
   const int64_t units = y.shape[1] / (vectors ? columns : 1);
   gather.passes = KV_KNOB("MOE_PASSES", 1);
+  gather.streams = vectors && KV_KNOB("MOE_STCS", 0);
   gather.early = KV_KNOB("MOE_PDL", 1) == 1;
   Grid grid = tile_tokens(launch, gather.tiling, y.shape[0], ceil_div<int64_t>(units, gather.passes), KV_KNOB("MOE_ROW_THREADS", kThreads));
   gather.tiling.units = uint32_t(units);
@@ -225,7 +231,7 @@ void moe_combine(const CombineJob& job, Launch& launch) {
   grid.overlaps = KV_KNOB("MOE_PDL", 1);
   grid.shared_bytes = KV_KNOB("MOE_SHARED", 0);
   using B = VectorUnit<kBFloat16>;
-  static constexpr void (*modes[])(Gather) = {sum_rows<B>, sum_rows<B, 1>, sum_rows<B, 2>, sum_rows<B, 3>};
+  static constexpr void (*modes[])(Gather) = {sum_rows<B>, sum_rows<B, 1>, sum_rows<B, 2>, nullptr, sum_rows<B, 4>, sum_rows<B, 5>, sum_rows<B, 6>, nullptr, sum_rows<B, 8>, sum_rows<B, 9>, sum_rows<B, 10>, nullptr, sum_rows<B, 12>, sum_rows<B, 13>, sum_rows<B, 14>};
   if (int mode = KV_KNOB("MOE_MODE", 0)) return launch_kernel(launch, modes[mode], grid, gather);
   launch_kernel(launch, vectors ? kernel_for<VectorUnit>(rows.dtype) : kernel_for<ScalarUnit>(rows.dtype), grid, gather);
 }

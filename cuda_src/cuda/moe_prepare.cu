@@ -30,9 +30,13 @@ struct Tiles {
   template <class Visit>
   __device__ __forceinline__ void for_each_route(uint32_t tile, Visit visit) const {
     const uint32_t end = start_of(tile + 1);
-    for (uint32_t route = start_of(tile) + threadIdx.x; route < end; route += kThreads) {
-      const int32_t expert = routes.expert_of<false>(routes.fetch(route, end));
-      if (expert >= 0) visit(route, expert);
+    for (uint32_t route = start_of(tile) + threadIdx.x; route < end; route += 2 * kThreads) {
+      const FetchedIndex ids[] = {routes.fetch(route, end), routes.fetch(route + kThreads, end)};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int32_t expert = routes.expert_of<false>(ids[i]);
+        if (expert >= 0) visit(route + i * kThreads, expert);
+      }
     }
   }
 };
@@ -53,10 +57,11 @@ __global__ void __launch_bounds__(kThreads, 1) count_routes(const Tiles tiles, u
   const Routes& routes = tiles.routes;
   uint32_t* result = tile_counts + size_t(blockIdx.x) * routes.num_experts;
   uint32_t* counts = kShared ? shared_words : result;
-  await_inputs();
-  admit_next_kernel();
+  if constexpr (!kShared) await_inputs();
   for (uint32_t expert = threadIdx.x; expert < routes.num_experts; expert += kThreads) counts[expert] = 0;
   __syncthreads();
+  if constexpr (kShared) await_inputs();
+  admit_next_kernel();
   tiles.for_each_route(blockIdx.x, [&](uint32_t, uint32_t expert) { atomicAdd(&counts[expert], 1); });
   if constexpr (kShared) {
     __syncthreads();

@@ -39,7 +39,8 @@ def time_move(trial: Trial, batch: Batch, call: Any) -> None:
 
 def run_prepare(tokens: int, trial: Trial) -> None:
     batch = make_batch(trial, tokens)
-    routing, sizes = batch.routing, {"hidden_size": WIDTH, "intermediate_size": INTERMEDIATE}
+    routing = batch.routing
+    sizes: dict[str, Any] = {"hidden_size": WIDTH, "intermediate_size": INTERMEDIATE}
     trial.time(partial(kv.moe.prepare, batch.placed_ids, EXPERTS, **sizes, out=routing, stream=trial.stream))
     row_tokens = download(routing.input_permutation)
     trial.check("stable order", np.array_equal(download(routing.output_permutation), batch.route_rows))
