@@ -34,7 +34,10 @@ void Part::select(AxisName name, int64_t start, int64_t pace, int64_t count) {
   }
 }
 
-bool Part::same_axes(const Part& other) const { return std::equal(axes, axes + kNumAxes, other.axes); }
+bool Part::same_axes(const Part& other) const {
+  static_assert(std::has_unique_object_representations_v<Axis>);
+  return memcmp(axes, other.axes, sizeof axes) == 0;
+}
 
 bool Part::same_memory(const Part& other) const {
   return origin == other.origin && same_axes(other) &&

@@ -93,7 +93,10 @@ void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& 
   leg.num_pairs = slots.shape[0];
   leg.by_token = true;
   leg.zero_missing = cache_side == kSrc;
-  std::vector<Move> moves;
+  // An engine makes this call for every layer of every step, so it allocates nothing.
+  thread_local std::vector<Move> spare;
+  std::vector<Move>& moves = spare;
+  moves.clear();
   append_moves(leg, moves);
   cuda::HostIds ids = host_ids_of(lists);
   run_moves(launch, {}, moves, leg.num_pairs, ids);

@@ -71,7 +71,17 @@ class Coverer {
   void cover_from(int level) {
     if (level == 4) return moves_.push_back(move_);
     AxisName name = kOrder[level];
-    cover(level, 0, name != kToken ? parts_[kSrc]->axes[name].size : leg_.by_token ? 1 : leg_.num_tokens);
+    int64_t count = name != kToken ? parts_[kSrc]->axes[name].size : leg_.by_token ? 1 : leg_.num_tokens;
+    if (count == 0) return;
+    MoveAxis loop = loop_over(name, count, 1);
+    for (int role = 0; role < move_.num_roles(); ++role) {
+      const Axis* axis = axis_of(role, name);
+      if (axis && axis->split) return cover(level, 0, count);
+      if (axis) loop.steps[role] = axis->step;
+    }
+    if (count > 1) move_.axes.push_back(loop);
+    cover_from(level + 1);
+    if (count > 1) move_.axes.truncate(move_.axes.size() - 1);
   }
 
  private:
@@ -111,15 +121,18 @@ class Coverer {
     }
   }
 
+  MoveAxis loop_over(AxisName name, int64_t size, int64_t pace) const {
+    bool counted = name == kToken && leg_.lists[kTokenCounts].place != Ids::kAbsent;
+    return {size, {}, 0, counted ? pace : 0, name == kDim};
+  }
+
   void push_axis(AxisName name, int64_t start, int64_t size, int64_t pace) {
     if (size == 1) return;
-    MoveAxis loop{size};
+    MoveAxis loop = loop_over(name, size, pace);
     for (int role = 0; role < kNumRoles; ++role) {
       if (const Axis* axis = axis_of(role, name))
         loop.steps[role] = axis->offset(start + pace) - axis->offset(start);
     }
-    loop.tokens = name == kToken && leg_.lists[kTokenCounts].place != Ids::kAbsent ? pace : 0;
-    loop.in_row = name == kDim;
     move_.axes.push_back(loop);
   }
 
