@@ -1,4 +1,3 @@
-#include "core/knob.h"
 #include "cuda/moe.h"
 #include "cuda/moe_tiling.cuh"
 #include "cuda/number.cuh"
@@ -28,8 +27,7 @@ struct Gather {
   Matrix rows, weights, y;  // the weights' data is null without any
   TokenTiling tiling;
   IndexTable<2> output_permutation;
-  uint32_t topk, num_rows, passes, pass_units;
-  int early, streams;
+  uint32_t topk, num_rows;
   FaultSink faults;
 };
 
@@ -74,7 +72,10 @@ struct VectorUnit {
   static constexpr int kColumns = 16 / bytes_of(kType);
   using Bits = uint4;
 
-  static __device__ __forceinline__ Bits load(const char* at, bool) { return __ldcg(reinterpret_cast<const uint4*>(at)); }
+  // Each byte is read once, so it skips the L1 cache.
+  static __device__ __forceinline__ Bits load(const char* at, bool) {
+    return __ldcg(reinterpret_cast<const uint4*>(at));
+  }
 
   static __device__ __forceinline__ void decode(Bits bits, float (&values)[kColumns]) {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
@@ -136,62 +137,40 @@ __device__ __forceinline__ Route fetch_route(const Gather& job, uint32_t token, 
   return {row, row < 0 ? 0 : weight};
 }
 
-// Adds a batch of routes, of which each thread has fetched one, with all their loads in flight together.
-template <class Unit, int kMode>
-__device__ __forceinline__ void add_routes(const Matrix& rows, const char* column, Route own, float (&sums)[Unit::kColumns]) {
-  constexpr int kFlight = kMode / 4 == 0 ? 8 : kMode / 4 == 3 ? 2 : 4;
-#pragma unroll 1
-  for (int first = 0; first < kRouteBatch; first += kFlight) {
-  typename Unit::Bits batch[kFlight] = {};
-#pragma unroll
-  for (int i = 0; i < kFlight; ++i) {
-    const int32_t row = __shfl_sync(kAllLanes, own.row, first + i, kRouteBatch);
-    const char* at = at_row(column, row, rows.row_stride);
-    if constexpr (kMode % 4 == 2) { if (row >= 0) batch[i] = *reinterpret_cast<const uint4*>(at); } else
-    if constexpr (kMode % 4 == 1) { if (row >= 0) batch[i] = __ldcs(reinterpret_cast<const uint4*>(at)); } else
-    if (row >= 0) batch[i] = Unit::load(at, rows.aligned);
-  }
-#pragma unroll
-  for (int i = 0; i < kFlight; ++i) {
-    const float weight = __shfl_sync(kAllLanes, own.weight, first + i, kRouteBatch);
-    float values[Unit::kColumns];
-    Unit::decode(batch[i], values);
-#pragma unroll
-    for (int c = 0; c < Unit::kColumns; ++c) sums[c] = __fadd_rn(sums[c], __fmul_rn(weight, values[c]));
-  }
-  }
-}
-
-// A thread sums one unit of one token over the token's rows, and then the unit as far along in each later
-// pass over the row.
-template <class Unit, int kMode = 0>
-__global__ void __launch_bounds__(Unit::kColumns > 8 || kMode / 4 == 1 ? 512 : 1024, kMode / 4 == 0 ? 1 : kMode / 4 == 1 ? 3 : 2) sum_rows(const __grid_constant__ Gather job) {
+// A thread sums one unit of one token over the token's rows, with a batch of rows in flight. Each thread
+// fetches one route of the batch, and its neighbours take it by shuffle.
+template <class Unit>
+__global__ void __launch_bounds__(kThreads, 1) sum_rows(const __grid_constant__ Gather job) {
   uint32_t token, unit;
   job.tiling.locate(token, unit);
+  // Threads past the row's end repeat its last unit, which spares each load a test.
+  const uint32_t first_column = min(unit, job.tiling.units - 1) * Unit::kColumns;
+  const char* column = settled(job.rows.data + first_column * job.rows.column_stride);
   await_inputs();
-  if (job.early) admit_next_kernel();
+  admit_next_kernel();
 
-  const Route first_route = fetch_route(job, token, threadIdx.x % kRouteBatch);
-#pragma unroll 1
-  for (uint32_t pass = 0; pass < job.passes; ++pass, unit += job.pass_units) {
-    // Threads past the row's end repeat its last unit, which spares each load a test.
-    const uint32_t first_column = min(unit, job.tiling.units - 1) * Unit::kColumns;
-    const char* column = settled(job.rows.data + first_column * job.rows.column_stride);
-    float sums[Unit::kColumns] = {};
-    Route route = first_route;
-#pragma unroll 1
-    for (uint32_t next = kRouteBatch;; next += kRouteBatch) {
-      add_routes<Unit, kMode>(job.rows, column, route, sums);
-      if (next >= job.topk) break;
-      route = fetch_route(job, token, next + threadIdx.x % kRouteBatch);
+  float sums[Unit::kColumns] = {};
+  for (uint32_t first = 0; first < job.topk; first += kRouteBatch) {
+    const Route own = fetch_route(job, token, first + threadIdx.x % kRouteBatch);
+    typename Unit::Bits batch[kRouteBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kRouteBatch; ++i) {
+      const int32_t row = __shfl_sync(kAllLanes, own.row, i, kRouteBatch);
+      const char* at = at_row(column, row, job.rows.row_stride);
+      if (row >= 0) batch[i] = Unit::load(at, job.rows.aligned);
     }
-    if (token < job.tiling.tokens && unit < job.tiling.units) {
-      if constexpr (std::is_same_v<Unit, VectorUnit<kBFloat16>>) if (job.streams) {
-        __stcs(reinterpret_cast<uint4*>(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride), uint4{encode_pair<kBFloat16>(sums[0], sums[1]), encode_pair<kBFloat16>(sums[2], sums[3]), encode_pair<kBFloat16>(sums[4], sums[5]), encode_pair<kBFloat16>(sums[6], sums[7])});
-        continue;
-      }
-      Unit::store(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride, job.y.dtype, sums);
+#pragma unroll
+    for (int i = 0; i < kRouteBatch; ++i) {
+      const float weight = __shfl_sync(kAllLanes, own.weight, i, kRouteBatch);
+      float values[Unit::kColumns];
+      Unit::decode(batch[i], values);
+#pragma unroll
+      for (int c = 0; c < Unit::kColumns; ++c) sums[c] = __fadd_rn(sums[c], __fmul_rn(weight, values[c]));
     }
+  }
+  if (token < job.tiling.tokens && unit < job.tiling.units) {
+    Unit::store(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride, job.y.dtype,
+                sums);
   }
 }
 
@@ -222,18 +201,9 @@ void moe_combine(const CombineJob& job, Launch& launch) {
   gather.num_rows = uint32_t(rows.shape[0]);
   gather.faults = fault_sink(launch);
   const int64_t units = y.shape[1] / (vectors ? columns : 1);
-  gather.passes = KV_KNOB("MOE_PASSES", 1);
-  gather.streams = vectors && KV_KNOB("MOE_STCS", 0);
-  gather.early = KV_KNOB("MOE_PDL", 1) == 1;
-  Grid grid = tile_tokens(launch, gather.tiling, y.shape[0], ceil_div<int64_t>(units, gather.passes), KV_KNOB("MOE_ROW_THREADS", kThreads));
-  gather.tiling.units = uint32_t(units);
-  gather.pass_units = gather.tiling.ctas_per_row.value * grid.threads.x;
-  grid.overlaps = KV_KNOB("MOE_PDL", 1);
-  grid.shared_bytes = KV_KNOB("MOE_SHARED", 0);
-  using B = VectorUnit<kBFloat16>;
-  static constexpr void (*modes[])(Gather) = {sum_rows<B>, sum_rows<B, 1>, sum_rows<B, 2>, nullptr, sum_rows<B, 4>, sum_rows<B, 5>, sum_rows<B, 6>, nullptr, sum_rows<B, 8>, sum_rows<B, 9>, sum_rows<B, 10>, nullptr, sum_rows<B, 12>, sum_rows<B, 13>, sum_rows<B, 14>};
-  if (int mode = KV_KNOB("MOE_MODE", 0)) return launch_kernel(launch, modes[mode], grid, gather);
-  launch_kernel(launch, vectors ? kernel_for<VectorUnit>(rows.dtype) : kernel_for<ScalarUnit>(rows.dtype), grid, gather);
+  const Grid grid = tile_tokens(launch, gather.tiling, y.shape[0], units, kThreads);
+  launch_kernel(launch, vectors ? kernel_for<VectorUnit>(rows.dtype) : kernel_for<ScalarUnit>(rows.dtype),
+                grid, gather);
 }
 
 }  // namespace kv::cuda

@@ -56,14 +56,16 @@ __global__ void __launch_bounds__(kThreads) scatter_tokens(const __grid_constant
   uint32_t token, unit;
   job.tiling.locate(token, unit);
   const bool has_token = token < job.tiling.tokens, has_unit = has_token && unit < job.tiling.units;
-  const char* source = settled(job.x + token * job.token_stride + job.offset_of<Unit>(unit, job.x_run_stride));
+  const char* source =
+      settled(job.x + token * job.token_stride + job.offset_of<Unit>(unit, job.x_run_stride));
   char* column = settled(job.rows + job.offset_of<Unit>(unit, job.row_run_stride));
   await_inputs();
   admit_next_kernel();
   if (blockIdx.x >= job.token_ctas) return zero_padding<Unit>(job);
 
   Unit value{};
-  if (has_unit) value = __ldcs(reinterpret_cast<const Unit*>(source));  // read once, so first out of the cache
+  if (has_unit)
+    value = __ldcs(reinterpret_cast<const Unit*>(source));  // read once, so first out of the cache
   for (uint32_t first = 0; first < job.topk; first += kRouteBatch) {
     const uint32_t choice = first + threadIdx.x % kRouteBatch;
     int32_t fetched = -1;
@@ -88,8 +90,12 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
   const int unit_log2 = __builtin_ctzll(all_offsets | 16);
   const int64_t run_units = runs.bytes >> unit_log2, num_rows = rows.shape[0];
 
-  Scatter scatter{x.data,          rows.data,       x.strides[0],
-                  rows.strides[0], runs.src_stride, runs.dst_stride,
+  Scatter scatter{x.data,
+                  rows.data,
+                  x.strides[0],
+                  rows.strides[0],
+                  runs.src_stride,
+                  runs.dst_stride,
                   Divisor::of(uint32_t(run_units))};
   scatter.output_permutation = IndexTable<2>(job.output_permutation);
   scatter.input_permutation = IndexTable<1>(job.input_permutation);
@@ -100,7 +106,8 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
   scatter.scan_rows = num_rows > job.output_permutation.size() ? kPaddedScanRows : kDenseScanRows;
   scatter.faults = fault_sink(launch);
   const int64_t padding_ctas = ceil_div<int64_t>(num_rows, scatter.scan_rows);
-  const Grid grid = tile_tokens(launch, scatter.tiling, x.shape[0], runs.count * run_units, kThreads, padding_ctas);
+  const Grid grid =
+      tile_tokens(launch, scatter.tiling, x.shape[0], runs.count * run_units, kThreads, padding_ctas);
   scatter.token_ctas = uint32_t(grid.ctas.x - padding_ctas);
 
   static constexpr void (*kernels[])(Scatter) = {scatter_tokens<uint8_t>, scatter_tokens<uint16_t>,

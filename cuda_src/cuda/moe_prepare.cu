@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(kThreads, 1) count_routes(const Tiles tiles, u
 __device__ __forceinline__ uint32_t assign_rows(const Sort& sort, uint32_t* counters) {
   __shared__ uint32_t warp_rows[32], warp_scale_rows[32];
   const RoutingWriter& writer = sort.writer;
-  const uint32_t experts = sort.tiles.routes.num_experts, lines = sort.num_strips + 2, lane = threadIdx.x % 32;
+  const uint32_t experts = sort.tiles.routes.num_experts, lines = sort.num_strips + 2,
+                 lane = threadIdx.x % 32;
   const bool writes = blockIdx.x == gridDim.x - 1;  // the last tile is the shortest
   uint32_t used_rows = 0, used_scale_rows = 0;
   for (uint32_t first = 0; first < experts; first += kThreads) {
@@ -88,7 +89,8 @@ __device__ __forceinline__ uint32_t assign_rows(const Sort& sort, uint32_t* coun
     }
     const uint32_t rows = writer.aligned(count), scale_rows = writer.blockscaled(count);
     const uint32_t rows_end = running_sum(rows, lane), scale_rows_end = running_sum(scale_rows, lane);
-    if (lane == 31) warp_rows[threadIdx.x / 32] = rows_end, warp_scale_rows[threadIdx.x / 32] = scale_rows_end;
+    if (lane == 31)
+      warp_rows[threadIdx.x / 32] = rows_end, warp_scale_rows[threadIdx.x / 32] = scale_rows_end;
     __syncthreads();
     const WarpOffset offset = offset_of_warp(warp_rows), scale_offset = offset_of_warp(warp_scale_rows);
     if (expert < experts) {
@@ -106,7 +108,8 @@ __device__ __forceinline__ uint32_t assign_rows(const Sort& sort, uint32_t* coun
       }
       counters[(lines - 1) * experts + expert] = first_row + count;
       if (writes) {
-        writer.write_offsets(expert, first_row, used_scale_rows + scale_offset.before + scale_rows_end - scale_rows);
+        writer.write_offsets(expert, first_row,
+                             used_scale_rows + scale_offset.before + scale_rows_end - scale_rows);
         writer.write_count(expert, count);
       }
     }
@@ -165,7 +168,8 @@ __global__ void __launch_bounds__(kThreads, 1) place_routes(const __grid_constan
   __syncthreads();
 
   const uint32_t used_rows = assign_rows(sort, counters);
-  if (warp < sort.num_strips) place_strip(sort, strip_begin, strip_end, first_id, counters + (1 + warp) * experts);
+  if (warp < sort.num_strips)
+    place_strip(sort, strip_begin, strip_end, first_id, counters + (1 + warp) * experts);
   mark_empty_rows(sort.writer, used_rows, sort.num_rows,
                   [&](uint32_t expert) { return counters[last_line * experts + expert]; });
 }
@@ -201,7 +205,8 @@ void moe_prepare(const PrepareJob& job, Launch& launch) {
   if (try_short_sort(job, launch)) return;
   const int64_t steps = ceil_div<int64_t>(least_span_routes(job), 32);
   const int64_t strips_that_fit = lines_that_fit(job, launch) - 2;
-  const int64_t useful_strips = std::clamp<int64_t>(kMaxCounters / job.num_experts, kMinStrips, kThreads / 32);
+  const int64_t useful_strips =
+      std::clamp<int64_t>(kMaxCounters / job.num_experts, kMinStrips, kThreads / 32);
   const bool shared = strips_that_fit > 0;
   const int64_t strips = shared ? std::min({steps, strips_that_fit, useful_strips}) : kSpilledStrips;
   const int64_t strip_routes = 32 * ceil_div(steps, strips), tile_routes = strips * strip_routes;

@@ -1,7 +1,6 @@
 // The sort for usual sizes, whose time is the length of one thread's chain of instructions: one trip to
 // memory, two barriers, and no CTA waits for another. Each CTA counts its whole span, but places only its own
 // tile, since one SM is slow at scattered stores.
-#include "core/knob.h"
 #include "cuda/launch.cuh"
 #include "cuda/moe_sort.cuh"
 
@@ -31,7 +30,9 @@ template <int kStrips>
 struct alignas(kStrips) StripCounts {
   uint32_t words[kStrips / 4];
 
-  __device__ __forceinline__ void set(int strip, int count) { reinterpret_cast<uint8_t*>(words)[strip] = count; }
+  __device__ __forceinline__ void set(int strip, int count) {
+    reinterpret_cast<uint8_t*>(words)[strip] = count;
+  }
 
   __device__ __forceinline__ uint32_t before(int strip) const {
     uint32_t sum = 0;
@@ -80,7 +81,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
     for (int i = 0; i < kBatch; ++i) ids[i] = routes.fetch(first + i * blockDim.x, span_end);
   };
   fetch_ids(span_begin + thread);
-  if constexpr (kStrips == kTwoLaunchStrips) sort.spans.add_others(span, tallies.counts[0], tallies.counts[1]);
+  if constexpr (kStrips == kTwoLaunchStrips)
+    sort.spans.add_others(span, tallies.counts[0], tallies.counts[1]);
 #pragma unroll 1
   for (uint32_t first = span_begin + thread; first < span_end;) {
 #pragma unroll
@@ -119,13 +121,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
     return tallies.warp_ends[id / 32] + tallies.first_rows[id] + tallies.counts[0][id];
   };
   if (begin + thread < end) {
-    const uint32_t row = expert < 0 ? ~0u : next_row_of(expert) + tallies.strip_counts[expert].before(warp) + rank;
+    const uint32_t row =
+        expert < 0 ? ~0u : next_row_of(expert) + tallies.strip_counts[expert].before(warp) + rank;
     write_route(routes, writer, begin + thread, expert, row, sort.num_rows);
   }
   if (blockIdx.x == gridDim.x - 1 && thread < routes.num_experts) {
-    writer.write_offsets(thread, tallies.warp_ends[warp] + first_row, tallies.warp_scale_ends[warp] + first_scale_row);
+    writer.write_offsets(thread, tallies.warp_ends[warp] + first_row,
+                         tallies.warp_scale_ends[warp] + first_scale_row);
     writer.write_count(thread, count);
-    if (thread == 0) writer.write_offsets(routes.num_experts, tallies.warp_ends[31], tallies.warp_scale_ends[31]);
+    if (thread == 0)
+      writer.write_offsets(routes.num_experts, tallies.warp_ends[31], tallies.warp_scale_ends[31]);
   }
   mark_empty_rows(writer, tallies.warp_ends[31], sort.num_rows,
                   [&](uint32_t id) { return next_row_of(id) + tallies.counts[1][id]; });
@@ -137,15 +142,17 @@ bool try_short_sort(const PrepareJob& job, Launch& launch) {
   const int64_t routes = job.num_routes();
   if (routes > kMaxSpans * kSpanRoutes || job.num_experts > kMaxThreads) return false;
   const bool one_launch = routes <= kOneLaunchRoutes;
-  const int64_t span_routes = one_launch ? std::max<int64_t>(routes, 1) : KV_KNOB("MOE_SPAN", kSpanRoutes);
+  const int64_t span_routes = one_launch ? std::max<int64_t>(routes, 1) : kSpanRoutes;
   const int64_t tile_routes = 32 * (one_launch ? kOneLaunchStrips : kTwoLaunchStrips);
   const int64_t ctas = std::max(ceil_div(routes, tile_routes) + 1, padding_ctas(job));
-  const int64_t useful_threads = KV_KNOB("MOE_THREADS", std::max({tile_routes, job.num_experts, span_routes / kBatch}));
+  const int64_t useful_threads = std::max({tile_routes, job.num_experts, span_routes / kBatch});
   const int64_t warps = ceil_div<int64_t>(std::min<int64_t>(useful_threads, kMaxThreads), 32);
   const ShortSort sort{Routes(job, launch), RoutingWriter(job), uint32_t(job.num_rows()),
-                       SpanCounts(job, one_launch ? 1 : ceil_div(routes, span_routes)), Divisor::of(uint32_t(span_routes))};
+                       SpanCounts(job, one_launch ? 1 : ceil_div(routes, span_routes)),
+                       Divisor::of(uint32_t(span_routes))};
   if (!one_launch) count_spans(job, launch, sort.routes, span_routes);
-  launch_kernel(launch, one_launch ? sort_short_strips<kOneLaunchStrips> : sort_short_strips<kTwoLaunchStrips>,
+  launch_kernel(launch,
+                one_launch ? sort_short_strips<kOneLaunchStrips> : sort_short_strips<kTwoLaunchStrips>,
                 {unsigned(ctas), unsigned(32 * warps), 0, true}, sort);
   return true;
 }

@@ -104,7 +104,8 @@ struct SpanCounts {
   }
 };
 
-// The lanes whose expert is this lane's. A vote for each bit is faster than match_any on many distinct values.
+// The lanes whose expert is this lane's. A vote for each bit is faster than match_any on many distinct
+// values.
 template <int kBits>
 __device__ __forceinline__ unsigned lanes_with_expert(int32_t expert) {
   unsigned peers = __ballot_sync(kAllLanes, expert >= 0);

@@ -18,7 +18,9 @@ struct Bitmap {
 
   static KV_HD uint32_t words_for(uint32_t cells) { return ceil_div(cells, 1024u) * 32; }
 
-  __device__ __forceinline__ uint32_t* word_of(uint32_t cell) const { return words + cell / 1024 * 32 + cell % 32; }
+  __device__ __forceinline__ uint32_t* word_of(uint32_t cell) const {
+    return words + cell / 1024 * 32 + cell % 32;
+  }
   __device__ __forceinline__ void mark(uint32_t cell) const { atomicOr(word_of(cell), 1u << cell / 32 % 32); }
   __device__ __forceinline__ bool has(uint32_t cell) const { return *word_of(cell) >> cell / 32 % 32 & 1; }
 };
@@ -107,7 +109,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_co
   };
   uint32_t count = 0;
 #pragma unroll 1
-  for (uint32_t block = strip_begin + lane; block < strip_end; block += 32) count += is_picked(block, strip_end);
+  for (uint32_t block = strip_begin + lane; block < strip_end; block += 32)
+    count += is_picked(block, strip_end);
   count = __reduce_add_sync(kAllLanes, count);
   if (lane == 0) warp_counts[warp] = count;
   __syncthreads();
@@ -143,8 +146,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_co
 
 void sparse_block_table(const SparseJob& job, Launch& launch) {
   const int64_t ctas = job.lens.size(), most_items = std::max(job.width(), job.indices.size() / ctas);
-  const unsigned threads = unsigned(32 * std::clamp<int64_t>(ceil_div<int64_t>(most_items, 32), 1, kMaxThreads / 32));
-  Shorten shorten{SparsePlan(job), Divisor::of(uint32_t(job.batch())), Divisor::of(threads), nullptr, fault_sink(launch)};
+  const unsigned threads =
+      unsigned(32 * std::clamp<int64_t>(ceil_div<int64_t>(most_items, 32), 1, kMaxThreads / 32));
+  Shorten shorten{SparsePlan(job), Divisor::of(uint32_t(job.batch())), Divisor::of(threads), nullptr,
+                  fault_sink(launch)};
   const size_t bitmap_bytes = size_t{4} * Bitmap::words_for(shorten.plan.width);
   const bool shared = bitmap_bytes <= kMaxSharedBitmapBytes;
   if (!shared) shorten.spilled_bitmaps = static_cast<uint32_t*>(scratch(launch, ctas * bitmap_bytes));
