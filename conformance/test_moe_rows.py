@@ -83,6 +83,12 @@ def check_combine(backend, rng, tokens, topk, width, dtype, weight_dtype="float3
     )
 
 
+@pytest.mark.parametrize("tokens", [100, 180, 256])
+@pytest.mark.parametrize(("width", "topk"), [(7168, 2), (899, 9)])
+def test_combine_around_one_wave_of_threads(backend, rng, tokens, width, topk):
+    check_combine(backend, rng, tokens, topk, width, "bfloat16")
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", numbers.CONVERTIBLE)
 @pytest.mark.parametrize("width", [3, 48, 257])

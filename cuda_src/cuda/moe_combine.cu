@@ -7,6 +7,8 @@ namespace kv::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kMaxThreads = 256;
+constexpr int kResidentThreads = 1024;  // on one SM, at the 64 registers that rows of 16 or 32 bits need
 
 struct Matrix {
   char* data;
@@ -27,7 +29,7 @@ struct Gather {
   Matrix rows, weights, y;  // the weights' data is null without any
   TokenTiling tiling;
   IndexTable<2> output_permutation;
-  uint32_t topk, num_rows;
+  uint32_t topk, num_rows, passes, pass_units;
   FaultSink faults;
 };
 
@@ -72,9 +74,8 @@ struct VectorUnit {
   static constexpr int kColumns = 16 / bytes_of(kType);
   using Bits = uint4;
 
-  // Each byte is read once, so it skips the L1 cache.
   static __device__ __forceinline__ Bits load(const char* at, bool) {
-    return __ldcg(reinterpret_cast<const uint4*>(at));
+    return *reinterpret_cast<const uint4*>(at);
   }
 
   static __device__ __forceinline__ void decode(Bits bits, float (&values)[kColumns]) {
@@ -137,40 +138,55 @@ __device__ __forceinline__ Route fetch_route(const Gather& job, uint32_t token, 
   return {row, row < 0 ? 0 : weight};
 }
 
-// A thread sums one unit of one token over the token's rows, with a batch of rows in flight. Each thread
-// fetches one route of the batch, and its neighbours take it by shuffle.
+// Adds a batch of routes, of which each thread has fetched one, with all their loads in flight together.
 template <class Unit>
-__global__ void __launch_bounds__(kThreads, 1) sum_rows(const __grid_constant__ Gather job) {
+__device__ __forceinline__ void add_routes(const Matrix& rows, const char* column, Route own,
+                                           float (&sums)[Unit::kColumns]) {
+  typename Unit::Bits batch[kRouteBatch] = {};
+#pragma unroll
+  for (int i = 0; i < kRouteBatch; ++i) {
+    const int32_t row = __shfl_sync(kAllLanes, own.row, i, kRouteBatch);
+    const char* at = at_row(column, row, rows.row_stride);
+    if (row >= 0) batch[i] = Unit::load(at, rows.aligned);
+  }
+#pragma unroll
+  for (int i = 0; i < kRouteBatch; ++i) {
+    const float weight = __shfl_sync(kAllLanes, own.weight, i, kRouteBatch);
+    float values[Unit::kColumns];
+    Unit::decode(batch[i], values);
+#pragma unroll
+    for (int c = 0; c < Unit::kColumns; ++c) sums[c] = __fadd_rn(sums[c], __fmul_rn(weight, values[c]));
+  }
+}
+
+// A thread sums one unit of one token over the token's rows. With two passes, it then does the same for a
+// unit in the second half of the row.
+template <class Unit>
+__global__ void __launch_bounds__(Unit::kColumns > 8 ? kResidentThreads / 2 : kResidentThreads, 1)
+    sum_rows(const __grid_constant__ Gather job) {
   uint32_t token, unit;
   job.tiling.locate(token, unit);
-  // Threads past the row's end repeat its last unit, which spares each load a test.
-  const uint32_t first_column = min(unit, job.tiling.units - 1) * Unit::kColumns;
-  const char* column = settled(job.rows.data + first_column * job.rows.column_stride);
   await_inputs();
   admit_next_kernel();
 
-  float sums[Unit::kColumns] = {};
-  for (uint32_t first = 0; first < job.topk; first += kRouteBatch) {
-    const Route own = fetch_route(job, token, first + threadIdx.x % kRouteBatch);
-    typename Unit::Bits batch[kRouteBatch] = {};
-#pragma unroll
-    for (int i = 0; i < kRouteBatch; ++i) {
-      const int32_t row = __shfl_sync(kAllLanes, own.row, i, kRouteBatch);
-      const char* at = at_row(column, row, job.rows.row_stride);
-      if (row >= 0) batch[i] = Unit::load(at, job.rows.aligned);
+  const Route first_route = fetch_route(job, token, threadIdx.x % kRouteBatch);
+#pragma unroll 1
+  for (uint32_t pass = 0; pass < job.passes; ++pass, unit += job.pass_units) {
+    // Threads past the row's end repeat its last unit, which spares each load a test.
+    const uint32_t first_column = min(unit, job.tiling.units - 1) * Unit::kColumns;
+    const char* column = settled(job.rows.data + first_column * job.rows.column_stride);
+    float sums[Unit::kColumns] = {};
+    Route route = first_route;
+#pragma unroll 1
+    for (uint32_t next = kRouteBatch;; next += kRouteBatch) {
+      add_routes<Unit>(job.rows, column, route, sums);
+      if (next >= job.topk) break;
+      route = fetch_route(job, token, next + threadIdx.x % kRouteBatch);
     }
-#pragma unroll
-    for (int i = 0; i < kRouteBatch; ++i) {
-      const float weight = __shfl_sync(kAllLanes, own.weight, i, kRouteBatch);
-      float values[Unit::kColumns];
-      Unit::decode(batch[i], values);
-#pragma unroll
-      for (int c = 0; c < Unit::kColumns; ++c) sums[c] = __fadd_rn(sums[c], __fmul_rn(weight, values[c]));
+    if (token < job.tiling.tokens && unit < job.tiling.units) {
+      Unit::store(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride, job.y.dtype,
+                  sums);
     }
-  }
-  if (token < job.tiling.tokens && unit < job.tiling.units) {
-    Unit::store(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride, job.y.dtype,
-                sums);
   }
 }
 
@@ -189,6 +205,21 @@ bool has_vectors(const View& view, int columns) {
          (uint64_t(view.data) | view.strides[0]) % piece_bytes == 0;
 }
 
+// A second wave of CTAs would wait for its routes all over again. So where two passes make a batch fit in one
+// wave, each thread takes two units, in CTAs that divide the half row evenly.
+Grid tile_passes(const Launch& launch, Gather& gather, int64_t tokens, int64_t units) {
+  const int64_t waves =
+      ceil_div<int64_t>(tokens * units, device_info(launch.device).num_sms * kResidentThreads);
+  gather.passes = waves == 2 && units > 2 * kThreads ? 2 : 1;
+  const int64_t pass_units = ceil_div<int64_t>(units, gather.passes);
+  const int64_t even_warps = ceil_div(pass_units, 32 * ceil_div<int64_t>(pass_units, kMaxThreads));
+  const int threads = gather.passes == 2 ? int(32 * even_warps) : kThreads;
+  const Grid grid = tile_tokens(launch, gather.tiling, tokens, pass_units, threads);
+  gather.pass_units = gather.tiling.ctas_per_row.value * grid.threads.x;
+  gather.tiling.units = uint32_t(units);
+  return grid;
+}
+
 }  // namespace
 
 void moe_combine(const CombineJob& job, Launch& launch) {
@@ -201,7 +232,7 @@ void moe_combine(const CombineJob& job, Launch& launch) {
   gather.num_rows = uint32_t(rows.shape[0]);
   gather.faults = fault_sink(launch);
   const int64_t units = y.shape[1] / (vectors ? columns : 1);
-  const Grid grid = tile_tokens(launch, gather.tiling, y.shape[0], units, kThreads);
+  const Grid grid = tile_passes(launch, gather, y.shape[0], units);
   launch_kernel(launch, vectors ? kernel_for<VectorUnit>(rows.dtype) : kernel_for<ScalarUnit>(rows.dtype),
                 grid, gather);
 }

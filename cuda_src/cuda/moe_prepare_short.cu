@@ -81,8 +81,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
     for (int i = 0; i < kBatch; ++i) ids[i] = routes.fetch(first + i * blockDim.x, span_end);
   };
   fetch_ids(span_begin + thread);
-  if constexpr (kStrips == kTwoLaunchStrips)
+  if constexpr (kStrips == kTwoLaunchStrips) {
     sort.spans.add_others(span, tallies.counts[0], tallies.counts[1]);
+  }
 #pragma unroll 1
   for (uint32_t first = span_begin + thread; first < span_end;) {
 #pragma unroll

@@ -40,7 +40,8 @@ __device__ __forceinline__ Byte* settled(Byte* address) {
   return address;
 }
 
-// Sets the tiling and returns its grid, with `extra_ctas` more at the end.
+// Sets the tiling and returns its grid, with `extra_ctas` more at the end. `threads` is a power of two, or
+// else a multiple of 32 that one row can fill.
 inline Grid tile_tokens(const Launch& launch, TokenTiling& tiling, int64_t tokens, int64_t units, int threads,
                         int64_t extra_ctas = 0) {
   int row_threads = kRouteBatch;
