@@ -133,6 +133,18 @@ def test_many_sequences_of_random_length(backend, rng):
     problem(rng, (600 * rng.random(1100) ** 8).astype(int), heads=(2, 1), dim=8).run(backend)
 
 
+@pytest.mark.parametrize("kv_heads", [34, 72, 160])
+def test_more_heads_than_the_gpu_has_room_for(backend, rng, kv_heads):
+    problem(rng, [500, 3, 90], heads=(kv_heads, kv_heads), dim=8).run(backend)
+
+
+@pytest.mark.parametrize("cache_dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_table_far_wider_than_its_sequences(backend, rng, cache_dtype):
+    made = problem(rng, [700, 33], dim=128, cache_dtype=cache_dtype)
+    made.table = np.pad(made.table, [(0, 0), (0, 100_000)], constant_values=-1)
+    made.run(backend)
+
+
 def test_long_prefill(backend, rng):
     problem(rng, [700], 700, heads=(2, 1), dim=128).run(backend)
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "core/knob.h"
 #include "cuda/attention_rows.cuh"
 #include "cuda/residence.h"
 
@@ -88,8 +87,8 @@ void run_pass(const Launch& launch, const AttentionPass& pass, PassParams& param
   int records = pass.workers * params.problem.num_kv_heads;
   int room = device_info(launch.device).num_sms * kMergeCtasPerSm / (records / std::max(pass.splits, 1));
   Grid grid{dim3(records, std::clamp(room, 1, ceil_div(pass.slot_rows, kMergeWarps))), kMergeWarps * 32};
-  grid.overlaps = KV_KNOB("ATT_OVERLAP", 1);
-  if (KV_KNOB("ATT_MERGE", 1)) launch_kernel(launch, attention_merge_splits, grid, params);
+  grid.overlaps = true;
+  launch_kernel(launch, attention_merge_splits, grid, params);
 }
 
 }  // namespace
@@ -115,9 +114,9 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   params.scale_kind = layer.scale_kind;
   params.scale = layer.scale;
   params.config = schedule.config;
-  params.order = KV_KNOB("ATT_ORDER", 0);
+
   params.plain_runs = params.problem.block_size.value % 16 == 0 && params.problem.head_dim == dim &&
-                      params.problem.value_dim == dim && layer.scale_kind != kTokenScales && KV_KNOB("ATT_PLAIN", 1);
+                      params.problem.value_dim == dim && layer.scale_kind != kTokenScales;
   bool is_bf16 = params.problem.dtype == kBFloat16;
   run_pass(launch, schedule.decode, params, unused, [&] {
     if (is_8bit(layer.dtype)) return launch_decode<kInt8>(launch, params, dim);

@@ -61,18 +61,6 @@ __device__ __forceinline__ Stretch find_stretch(const TensorParams& params, int 
   return stretch;
 }
 
-// The first loads form a chain: lengths, table, keys. Fetching the table's start beside the lengths takes one
-// trip to memory out of it.
-__device__ __forceinline__ void prefetch_table(const AttentionProblem& problem) {
-  const IndexArray& table = problem.table;
-  if (table.column_bytes != (table.wide ? 8 : 4) || problem.batch == 0) return;
-  uint32_t thread = threadIdx.x * gridDim.x + blockIdx.x, sequence = thread % problem.batch;
-  int64_t offset = int64_t(thread / problem.batch) * 128;
-  if (offset < problem.block_size.quotient(problem.max_length) * table.column_bytes) {
-    prefetch_to_l2(table.row(0, sequence) + offset);
-  }
-}
-
 template <DType kCache, int kDim, int kRows>
 struct DecodeWarp {
   static constexpr bool kBytes = is_8bit(kCache);
@@ -95,7 +83,6 @@ struct DecodeWarp {
     Attention attention(params, rows);
     typename Attention::Queries queries;
     attention.load_queries(rows, queries);
-    uint64_t policy = cache_policy(params.config.streams);
 
     // The first rounds only fill the ring. One loop for both keeps the code, and so a cold start, short.
     int stage = 0;
@@ -103,7 +90,8 @@ struct DecodeWarp {
     for (int key = keys.begin - (kStages - 1) * stride; key < keys.end; key += stride) {
       int ahead = key + (kStages - 1) * stride;
       if (ahead < keys.end) {
-        loader.template load<kDim, kItemsize>(shared.ring[stage], 0, ahead, entry, policy);
+        loader.template load<kDim, kItemsize>(shared.ring[stage], 0, ahead, entry,
+                                              params.config.evicts_first);
         entry = next_entry;
         next_entry = loader.look_up(ahead + 2 * stride);
       }
@@ -128,7 +116,6 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
   const AttentionProblem& problem = params.problem;
   const DecodeConfig& config = params.config;
   admit_next_kernel();
-  if (config.warms) prefetch_table(problem);
 
   // The shuffle tells the compiler that all that follows from it is the same across the warp.
   int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);

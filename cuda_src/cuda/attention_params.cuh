@@ -19,7 +19,7 @@ struct PassParams {
   AttentionProblem problem;
   FaultSink faults;
   Partials partials;
-  int workers, splits, order;
+  int workers, splits;
   bool packed_out;  // four results make one aligned 8-byte store
 };
 

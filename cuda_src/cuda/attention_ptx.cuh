@@ -17,26 +17,20 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// An L2 policy. Bytes that are read only once should not push out the tables and the partial sums.
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once)
+// Start copies to shared memory. If not `present` they read nothing and write zeros. With `evict_first` the
+// bytes leave L2 before anything else does.
+__device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, bool present, bool evict_first) {
+  int bytes = present ? 16 : 0;
+  if (evict_first) {
+    uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-// Start copies to shared memory. If not `present` they read nothing and write zeros.
-__device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, bool present, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(present ? 16 : 0), "l"(policy)
-               : "memory");
-}
-
-__device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
-               : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(bytes), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  }
 }
 
 __device__ __forceinline__ void copy_4_async(uint32_t to, const char* from, bool present) {
@@ -50,10 +44,6 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 template <int kPending>
 __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const char* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Four 8 x 8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.

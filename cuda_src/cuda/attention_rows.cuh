@@ -114,8 +114,6 @@ __device__ __forceinline__ TileWork find_tile(const PassParams& params, int tile
   const AttentionProblem& problem = params.problem;
   int kv_head = blockIdx.x % problem.num_kv_heads;
   int worker = params.workers - 1 - blockIdx.x / problem.num_kv_heads;
-  if (params.order == 1) kv_head = blockIdx.x / params.workers, worker = params.workers - 1 - blockIdx.x % params.workers;
-  if (params.order == 2 && !problem.ragged) worker = worker % problem.batch * (params.workers / problem.batch) + worker / problem.batch;
   int number = worker / params.splits, split = worker % params.splits;
   // The search can step over a bad offset, so each sequence is also read once for its faults alone.
   if (problem.ragged && number < problem.num_sequences() && threadIdx.x == 0) {

@@ -61,9 +61,9 @@ struct TileLoader {
 
   // Starts the copies into rows `first_row` on. Where the tile's elements are wider than the cache's
   // kItemsize, each chunk lands in the first of the two that widen_rows() then fills.
-  template <int kDim, int kItemsize, class Tile, class... Policy>
+  template <int kDim, int kItemsize, class Tile>
   __device__ __forceinline__ void load(Tile& tile, int first_row, int first_key, TableEntry entry,
-                                       Policy... policy) const {
+                                       bool evict_first = false) const {
     constexpr int kChunks = kDim * kItemsize / 16, kSpread = Tile::kRowBytes / (kDim * kItemsize);
     constexpr int kRowLanes = kChunks < 8 ? kChunks : 8, kRowsAtOnce = 32 / kRowLanes;
     const AttentionProblem& problem = params.problem;
@@ -82,7 +82,8 @@ struct TileLoader {
              rows / 8 * 8 * Tile::kRowBytes;
     };
     // Usually the keys are one run in one block, and each lane knows its own addresses.
-    if (kWarpKeys == 16 && kSpread == 1 && params.plain_runs && present == kWholeWarp && first_key % 16 == 0) {
+    if (kWarpKeys == 16 && kSpread == 1 && params.plain_runs && present == kWholeWarp &&
+        first_key % 16 == 0) {
 #pragma unroll
       for (int part = 0; part < 2; ++part) {
         const char* from = params.parts[part].at(block, token / 16 * 16 + own_row, kv_head) + own_chunk * 16;
@@ -90,7 +91,7 @@ struct TileLoader {
         for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
 #pragma unroll
           for (int chunk = 0; chunk < kChunks; chunk += kRowLanes) {
-            copy_16_async(place_of(part, rows) + chunk * 16, from + chunk * 16, true, policy...);
+            copy_16_async(place_of(part, rows) + chunk * 16, from + chunk * 16, true, evict_first);
           }
           from += kRowsAtOnce * params.parts[part].token_bytes;
         }
@@ -110,7 +111,7 @@ struct TileLoader {
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += kRowLanes) {
           copy_16_async(to + chunk * kSpread * 16, from + chunk * 16, has_row && chunk + own_chunk < chunks,
-                        policy...);
+                        evict_first);
         }
       }
       if (kItemsize == 1 && params.scale_kind == kTokenScales && lane < kWarpKeys) {

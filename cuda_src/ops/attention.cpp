@@ -1,6 +1,5 @@
 #include "ops/attention.h"
 
-#include "core/knob.h"
 #include "cpu/attention.h"
 #include "cuda/attention.h"
 #include "cuda/memory.h"
@@ -11,9 +10,7 @@ namespace kv {
 AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& launch) {
   if (launch.device == kHost) return {};
   const cuda::DeviceInfo& info = cuda::device_info(launch.device);
-  AttentionSchedule schedule = schedule_attention(call, {info.num_sms, info.max_shared_bytes});
-  if (KV_KNOB("ATT_STATIC", 0)) schedule.scratch_bytes = 0;
-  return schedule;
+  return schedule_attention(call, {info.num_sms, info.max_shared_bytes});
 }
 
 void paged_attention(AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch) {
@@ -23,10 +20,6 @@ void paged_attention(AttentionCall& call, const AttentionSchedule& schedule, voi
   call.block_table = cuda::on_device(launch, call.block_table, "block_table");
   call.seq_lens = cuda::on_device(launch, call.seq_lens, "seq_lens");
   if (call.has_offsets) call.query_offsets = cuda::on_device(launch, call.query_offsets, "query_offsets");
-  if (KV_KNOB("ATT_STATIC", 0)) {
-    static void* kept = cuda::allocate(launch.device, 256 << 20, launch.op);
-    scratch = kept;
-  }
   cuda::paged_attention(call, schedule, scratch, launch);
 }
 

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
-#include "core/knob.h"
-
 namespace kv {
 namespace {
 
 constexpr int kMinSplitKeys = 256;  // fewer are not worth a merge
 constexpr int kTiledCtasPerSm = 2;
+constexpr int kMinWorkers = 16;  // with fewer for each head, whole workers fill the SMs badly
+constexpr int kStartRounds = 4;  // what starting and ending a sequence costs, in tiles for each warp
+// Reads that leave L2 first spare it the writing back of other kernels' data, but stream a little slower.
+constexpr double kMaxEvictFirstBytes = 384 << 20;
 
 bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
 
@@ -71,25 +73,29 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   DecodeConfig& config = schedule.config;
   DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->itemsize);
   int sm_warps = std::min(kMaxDecodeWarps, gpu.max_shared_bytes / ring.bytes);
-  config.warps = std::min(KV_KNOB("ATT_WARPS", 8), 1 << (31 - __builtin_clz(sm_warps)));
-  int ctas = gpu.num_sms * KV_KNOB("ATT_CTAS", sm_warps / config.warps);
-  ctas = KV_KNOB("ATT_GRID", ctas);
+  int sequences = problem.num_sequences(), keys = max_keys(problem, config.warp_rows);
+  // Two CTAs on an SM cover each other's pauses between sequences. A lone sequence has none, and gains more
+  // from having half as many parts to merge.
+  int wanted_warps = sequences == 1 && !call.num_splits ? kMaxDecodeWarps : kMaxDecodeWarps / 2;
+  config.warps = std::min(wanted_warps, 1 << (31 - __builtin_clz(sm_warps)));
+  int ctas = gpu.num_sms * (sm_warps / config.warps);
 
   // Heads in one CTA must have the same lengths, since they meet at the same barriers.
   int cta_heads = 1;
-  if (call.seq_lens.ndim == 1 && !call.num_splits) {
-    int most = std::min(config.warps, KV_KNOB("ATT_HEADS", 1));
-    while (cta_heads < most && problem.num_kv_heads % (2 * cta_heads) == 0) cta_heads *= 2;
+  while (call.seq_lens.ndim == 1 && !call.num_splits && cta_heads < config.warps &&
+         problem.num_kv_heads % (2 * cta_heads) == 0 &&
+         problem.num_kv_heads / cta_heads * kMinWorkers > ctas) {
+    cta_heads *= 2;
   }
   int team_warps = config.warps / cta_heads;
   config.team_shift = __builtin_ctz(team_warps);
-  config.start_cost = KV_KNOB("ATT_START", team_warps);
+  config.start_cost = kStartRounds * team_warps;
   config.min_quota = kMinSplitKeys / 2 / ring.tile_keys;
   config.granule_keys = ring.tile_keys;
-  config.streams = KV_KNOB("ATT_STREAMS", 1);
-  config.warms = KV_KNOB("ATT_WARMS", 1);
+  double key_bytes =
+      double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->itemsize;
+  config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
 
-  int sequences = problem.num_sequences(), keys = max_keys(problem, config.warp_rows);
   int workers = std::max(1, ctas / (problem.num_kv_heads / cta_heads));
   int useful = std::clamp(keys / (kMinSplitKeys / 2), 1, kMaxSplits);
   int slot_rows = std::min(config.warp_rows, rows_of_longest(problem));

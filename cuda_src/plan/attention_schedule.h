@@ -42,14 +42,13 @@ struct AttentionPass {
 };
 
 struct DecodeConfig {
-  int warp_rows;     // 16 or 32; longer runs of rows are left to the prefill kernel
-  int warps;         // in a CTA
-  int team_shift;    // 2^this warps share a KV head, and take its key tiles in turn
-  int granule_keys;  // work is counted and divided in these
-  int start_cost;    // of a sequence, in granules
-  int min_quota;     // the fewest granules worth a worker
-  int streams;
-  int warms;
+  int warp_rows;      // 16 or 32; longer runs of rows are left to the prefill kernel
+  int warps;          // in a CTA
+  int team_shift;     // 2^this warps share a KV head, and take its key tiles in turn
+  int granule_keys;   // work is counted and divided in these
+  int start_cost;     // of a sequence, in granules
+  int min_quota;      // the fewest granules worth a worker
+  bool evicts_first;  // keys and values leave L2 before anything else
 };
 
 struct AttentionSchedule {
