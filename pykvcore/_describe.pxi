@@ -33,6 +33,11 @@ cdef class _Store:
     cdef str read_only
 
 
+cdef int64_t _checked_size(object size, const char* op, str name) except -1:
+    # No index names a dim, so an opaque page may be as long as an array.
+    return integer(size, op, name, name != "num_blocks", 2**56 if name.endswith("_dim") else kMaxIndex)
+
+
 cdef dict _checked_sizes(dict sizes, const char* op):
     names = [*_layout.SIZE_NAMES.values(), "value_dim"]
     checked = {}
@@ -40,7 +45,7 @@ cdef dict _checked_sizes(dict sizes, const char* op):
         if name not in names:
             raise TypeError(f"{op}: got the unknown argument {name!r}; the sizes are {', '.join(names)}")
         if size is not None:
-            checked[name] = integer(size, op, name, 0 if name == "num_blocks" else 1, kMaxIndex)
+            checked[name] = _checked_size(size, op, name)
     return checked
 
 
@@ -126,10 +131,12 @@ cdef int _fill_part(Part* part, _Store store, object fitted, const char* op) exc
     part.storage = &store.storage
     part.origin = Step(fitted.start_bytes, fitted.start_entries)
     for index, (name, size_name) in enumerate(_layout.SIZE_NAMES.items()):
-        integer(fitted.size(name), op, size_name, 0 if name == "block" else 1, kMaxIndex)
         unit = _layout.Factor(name, 1, 0, 0)
         mentions = [unit, unit] + [factor for factor in fitted.factors if factor.name == name]
         outer, inner = mentions[-2], mentions[-1]
+        _checked_size(fitted.size(name), op, size_name)
+        if len(mentions) > 3:
+            integer(fitted.size(name), op, size_name, 0, kMaxIndex)
         part.axes[index] = make_axis(
             outer.size, Step(outer.step_bytes, outer.step_entries),
             inner.size, Step(inner.step_bytes, inner.step_entries),

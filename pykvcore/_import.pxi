@@ -126,7 +126,10 @@ cdef int _set_strides(
     return 0
 
 
-cdef int _read_tensor(const dl.DLTensor* tensor, View* view, const char* op, const char* name) except -1:
+cdef int _read_tensor(
+    const dl.DLTensor* tensor, Library library, View* view, const char* op, const char* name
+) except -1:
+    cdef int64_t byte_strides[kMaxDims]
     kind, ordinal = tensor.device.device_type, tensor.device.device_id
     if kind == dl.DEVICE_CPU or kind == dl.DEVICE_CUDA_HOST:
         view.device = kHost
@@ -151,6 +154,11 @@ cdef int _read_tensor(const dl.DLTensor* tensor, View* view, const char* op, con
     view.ndim = tensor.ndim
     for axis in range(view.ndim):
         view.shape[axis] = tensor.shape[axis]
+    if library == CUPY and tensor.strides:
+        # CuPy divides a negative byte stride as if it were unsigned. Multiplying back wraps to the right one.
+        for axis in range(view.ndim):
+            byte_strides[axis] = <int64_t>(<size_t>tensor.strides[axis] * <size_t>view.itemsize)
+        return _set_strides(view, byte_strides, 1, op, name)
     return _set_strides(view, tensor.strides, view.itemsize, op, name)
 
 
@@ -204,11 +212,11 @@ cdef object _import_dlpack(
         # Writing to a copy would be lost.
         if lease.versioned.flags & (dl.FLAG_READ_ONLY | dl.FLAG_IS_COPIED):
             origin.writable = False
-        _read_tensor(&lease.versioned.dl_tensor, view, op, name)
+        _read_tensor(&lease.versioned.dl_tensor, origin.library, view, op, name)
     elif PyCapsule_IsValid(capsule, "dltensor"):
         lease.legacy = <dl.DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor")
         PyCapsule_SetName(capsule, "used_dltensor")
-        _read_tensor(&lease.legacy.dl_tensor, view, op, name)
+        _read_tensor(&lease.legacy.dl_tensor, origin.library, view, op, name)
     else:
         raise TypeError(f"{op}: {name} must export an unused DLPack capsule; got {capsule!r}")
     return lease
@@ -223,7 +231,7 @@ cdef object _import_torch(object tensor, const char* op, const char* name, View*
     except (RuntimeError, BufferError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise TypeError(f"{op}: {name} must be a strided tensor with memory; torch says: {reason}") from None
-    _read_tensor(&described, view, op, name)
+    _read_tensor(&described, TORCH, view, op, name)
     # These flags change a tensor's values but not its bytes.
     is_complex, may_be_imaginary = described.dtype.code == 5, view.dtype in (kFloat32, kFloat64)
     if (is_complex and tensor.is_conj()) or (may_be_imaginary and tensor.is_neg()):

@@ -1,4 +1,4 @@
-// The three ways in which a GPU runs moves. The launch's device must be current.
+// The ways in which a GPU runs moves. The launch's device must be current.
 #pragma once
 
 #include <functional>
@@ -30,9 +30,15 @@ int64_t dma_run_bytes(const Move& move);
 void run_staged(Launch& launch, const Move& move, const HostIds& ids,
                 const std::function<void(const Move&)>& on_gpu);
 
-// A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size
-// that has the host's order: a kernel packs or unpacks it at memory speed, and the copy engines cross the
-// link.
-void run_packed(Launch& launch, const Move& move, HostIds& ids, int max_sms);
+// Scratch memory that all the moves of a call share, one after another.
+struct PackBuffer {
+  char* data = nullptr;
+  int64_t bytes = 0;
+};
+
+// A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size that
+// has the host's order: a kernel packs or unpacks it at memory speed, and the copy engines cross the link.
+// False, with nothing done, if there is no memory for the buffer.
+bool run_packed(Launch& launch, const Move& move, HostIds& ids, PackBuffer& buffer);
 
 }  // namespace kv::cuda

@@ -1,7 +1,6 @@
 // Moves on the copy engines: every run is one copy, merged with its neighbour where both sides adjoin.
 #include <cuda_runtime.h>
 
-#include "core/knob.h"
 #include "cuda/copy.h"
 #include "cuda/residence.h"
 #include "cuda/runtime.h"
@@ -76,7 +75,7 @@ class Batcher {
     if (legacy) order_streams(launch_.device, callers, launch_.device, stream, launch_.op);
     cudaMemcpyAttributes attributes = {};
     attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
-    attributes.flags = KV_KNOB("KV_DMA_FLAG", 1) ? cudaMemcpyFlagPreferOverlapWithCompute : 0;
+    attributes.flags = cudaMemcpyFlagPreferOverlapWithCompute;
     size_t first = 0;
     cudaError_t status = cudaMemcpyBatchAsync(dsts_.data(), srcs_.data(), sizes_.data(), sizes_.size(),
                                               &attributes, &first, 1, stream);

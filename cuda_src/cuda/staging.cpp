@@ -1,6 +1,6 @@
 #include <optional>
 
-#include "core/knob.h"
+#include "core/error.h"
 #include "cpu/copy.h"
 #include "cuda/copy.h"
 #include "cuda/memory.h"
@@ -10,6 +10,8 @@ namespace kv::cuda {
 namespace {
 
 constexpr int64_t kBufferBytes = 16 << 20;
+// Each packing kernel may have to wait for a matrix product to end, so there should be few.
+constexpr int64_t kPackBytes = 128 << 20;
 constexpr int64_t kAlignBytes = 256;
 
 bool is_written(const Move& move, int role) {
@@ -20,7 +22,7 @@ bool is_written(const Move& move, int role) {
 bool varies_along(int role, const MoveAxis& axis) { return role < kSrcScale || !axis.in_row; }
 
 int64_t staged_bytes(const Move& move, int role) {
-  if (!move.operands[role].pageable) return 0;
+  if (!move.operands[role].staged) return 0;
   int64_t bytes = move.element_bytes(role);
   for (const MoveAxis& axis : move.axes) bytes *= varies_along(role, axis) ? axis.size : 1;
   return ceil_div(bytes, kAlignBytes) * kAlignBytes;
@@ -153,19 +155,27 @@ void run_staged(Launch& launch, const Move& original, const HostIds& ids,
   stager.finish();
 }
 
-void run_packed(Launch& launch, const Move& original, HostIds& ids, int max_sms) {
+bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& buffer) {
   Move move = original;
   Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
   move.sort_axes(host);
-  move.operands[host].pageable = true;
-  int64_t buffer_bytes = std::min<int64_t>(KV_KNOB("KV_PACK_MB", 128) << 20, staged_bytes(move));
-  char* buffer = static_cast<char*>(scratch(launch, buffer_bytes));
-  for_each_slice(move, buffer_bytes, [&](Move slice) {
-    Move across = redirect(slice, host, buffer, launch.device);
+  move.operands[host].staged = true;
+  if (!buffer.data) {
+    buffer.bytes = std::min(kPackBytes, staged_bytes(move));
+    try {
+      buffer.data = static_cast<char*>(scratch(launch, buffer.bytes));
+    } catch (const Error& error) {
+      if (error.kind == ErrorKind::kMemory) return false;
+      throw;
+    }
+  }
+  for_each_slice(move, buffer.bytes, [&](Move slice) {
+    Move across = redirect(slice, host, buffer.data, launch.device);
     if (host == kSrc) run_dma(launch, across, ids);
-    run_kernels(launch, &slice, 1, ids, max_sms);
+    run_kernels(launch, &slice, 1, ids, 0);
     if (host == kDst) run_dma(launch, across, ids);
   });
+  return true;
 }
 
 }  // namespace kv::cuda

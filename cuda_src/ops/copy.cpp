@@ -45,10 +45,11 @@ void fetch_gpu_lists(Launch& launch, std::vector<Move>& moves, int64_t num_pairs
 
 // With `dry`, only checks. Returns whether the host has work to do.
 bool run_moves(Launch& launch, const CopyOptions& options, std::vector<Move>& moves, int64_t num_pairs,
-               cuda::HostIds& ids, bool dry = false) {
+               cuda::HostIds& ids, cuda::PackBuffer* shared_buffer = nullptr, bool dry = false) {
   std::optional<cuda::DeviceScope> scope;
   if (launch.device != kHost) scope.emplace(launch);
-  Router router(launch, options, ids);
+  cuda::PackBuffer own_buffer, &pack_buffer = shared_buffer ? *shared_buffer : own_buffer;
+  Router router(launch, options, ids, pack_buffer);
   bool involves_host = router.prepare(moves.data(), moves.size());
   if (dry) return involves_host;
   if (involves_host && launch.device != kHost) {
@@ -56,7 +57,7 @@ bool run_moves(Launch& launch, const CopyOptions& options, std::vector<Move>& mo
     fetch_gpu_lists(launch, moves, num_pairs, all);
     if (all.size() > ids.count) {
       cuda::HostIds with_fetched{all.data(), all.size()};
-      Router(launch, options, with_fetched).run(moves.data(), moves.size());
+      Router(launch, options, with_fetched, pack_buffer).run(moves.data(), moves.size());
       return true;
     }
   }
@@ -172,14 +173,14 @@ std::vector<Move> CopyJob::describe(int64_t first_layer, int64_t num_layers) con
 bool CopyJob::check(Launch& launch) {
   if (legs_.empty()) return false;
   std::vector<Move> moves = describe(0, legs_[0].caches[kSrc].size(kLayer));
-  return run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_, true);
+  return run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_, nullptr, true);
 }
 
 void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
   if (legs_.empty()) return;
   if (!host_ids_.data) host_ids_ = host_ids_of(lists_);
   std::vector<Move> moves = describe(first_layer, num_layers);
-  run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_);
+  run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_, &pack_buffer_);
 }
 
 void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,

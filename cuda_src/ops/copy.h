@@ -49,6 +49,7 @@ class CopyJob {
   Ids counts_;
   std::vector<Leg> legs_;
   cuda::HostIds host_ids_;
+  cuda::PackBuffer pack_buffer_;
 };
 
 // Between a cache and arrays [n, head, dim] of one layer, or with layer == -1 [layer, n, head, dim]. `value`

@@ -1,7 +1,6 @@
 #include "ops/route.h"
 
 #include "core/error.h"
-#include "core/knob.h"
 #include "cpu/copy.h"
 #include "cuda/residence.h"
 #include "cuda/runtime.h"
@@ -12,8 +11,11 @@ namespace {
 
 // The SMs that fill the link when the caller gives no bound. Reads cross it twice, and so need more.
 constexpr int kOffloadSms = 4, kOnloadSms = 8;
-// From this run length on the copy engines fill the link too, and take no SM.
-constexpr int64_t kDmaRunBytes = 1 << 20;
+// A kernel that holds even a few SMs for as long as the link takes makes a matrix product beside it several times
+// slower, so a large copy goes to the copy engines if they can fill the link. Each of their copies costs about
+// a microsecond: runs must be long on both sides, or on the host's, with the GPU's packed first.
+constexpr int64_t kLargeCopyBytes = 4 << 20;
+constexpr int64_t kDmaRunBytes = 256 << 10, kPackedRunBytes = 64 << 10;
 
 int host_sides(const Move& move) {
   // A move that only computes scales has no destination but them.
@@ -23,7 +25,7 @@ int host_sides(const Move& move) {
 
 bool is_staged(const Move& move) {
   return std::any_of(move.operands, move.operands + kNumRoles,
-                     [](const Operand& operand) { return operand.pageable; });
+                     [](const Operand& operand) { return operand.staged; });
 }
 
 bool has_ids_at(const Move& move, Ids::Place place) {
@@ -59,7 +61,7 @@ bool Router::prepare(Move* moves, size_t count) {
       Operand& operand = move->operands[role];
       if (!operand.present || operand.is_constant() || operand.device == launch_.device) continue;
       if (operand.device == kHost)
-        operand.pageable = !cuda::is_pinned(*move, role);
+        operand.staged = !cuda::is_pinned(*move, role);
       else
         cuda::enable_peer_access(launch_.device, operand.device, launch_.op);
     }
@@ -70,11 +72,21 @@ bool Router::prepare(Move* moves, size_t count) {
   return involves_host;
 }
 
-bool Router::prefers_dma(const Move& move) const {
-  if (options_.method != Method::kAuto) return options_.method == Method::kDma;
-  return host_sides(move) == 1 && move.work == Work::kBytes && !move.zero_missing &&
-         !has_ids_at(move, Ids::kOnGpu) && cuda::dma_run_bytes(move) >= kDmaRunBytes &&
-         !cuda::is_capturing(launch_);
+Router::Route Router::route_of(const Move& move) const {
+  if (host_sides(move) == 2) return Route::kCpu;
+  if (is_staged(move)) return Route::kStaged;
+  if (options_.method != Method::kAuto) return options_.method == Method::kDma ? Route::kDma : Route::kKernel;
+  if (host_sides(move) == 0 || move.zero_missing || has_ids_at(move, Ids::kOnGpu)) return Route::kKernel;
+  Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
+  const Operand& host_scales = move.operands[kSrcScale + host];
+  if ((host_scales.present && !host_scales.is_constant()) || move.count() * move.element_bytes(host) < kLargeCopyBytes ||
+      cuda::is_capturing(launch_)) {
+    return Route::kKernel;
+  }
+  if (move.work == Work::kBytes && cuda::dma_run_bytes(move) >= kDmaRunBytes) return Route::kDma;
+  // Packing takes every SM for a moment, which a bound rules out.
+  bool packs = !options_.max_sms && move.work != Work::kScalesOnly && run_bytes_of(move, host) >= kPackedRunBytes;
+  return packs ? Route::kPacked : Route::kKernel;
 }
 
 int Router::sm_bound(const Move& move) const {
@@ -85,25 +97,19 @@ int Router::sm_bound(const Move& move) const {
 }
 
 void Router::run(const Move* moves, size_t count) {
-  auto by_kernel = [&](const Move& move) {
-    return host_sides(move) < 2 && !is_staged(move) && !prefers_dma(move);
-  };
   for (size_t index = 0, end; index < count; index = end) {
     const Move& move = moves[index];
     end = index + 1;
-    if (KV_KNOB("KV_PACK", 0) && options_.method == Method::kAuto && by_kernel(move) &&
-        host_sides(move) == 1 && move.work == Work::kBytes && !has_ids_at(move, Ids::kOnGpu) &&
-        has_ids_at(move, Ids::kOnHost)) {
-      cuda::run_packed(launch_, move, ids_, KV_KNOB("KV_PACK_SMS", 0));
-    } else if (by_kernel(move)) {
-      while (end < count && sm_bound(moves[end]) == sm_bound(move) && by_kernel(moves[end])) ++end;
-      cuda::run_kernels(launch_, &move, end - index, ids_, sm_bound(move));
-    } else if (host_sides(move) == 2) {
+    Route route = route_of(move);
+    if (route == Route::kCpu) {
       cpu::run_move(move, ids_.data);
-    } else if (is_staged(move)) {
+    } else if (route == Route::kStaged) {
       cuda::run_staged(launch_, move, ids_, [&](const Move& slice) { run(&slice, 1); });
-    } else {
+    } else if (route == Route::kDma) {
       cuda::run_dma(launch_, move, ids_);
+    } else if (route == Route::kKernel || !cuda::run_packed(launch_, move, ids_, pack_buffer_)) {
+      while (end < count && sm_bound(moves[end]) == sm_bound(move) && route_of(moves[end]) == Route::kKernel) ++end;
+      cuda::run_kernels(launch_, &move, end - index, ids_, sm_bound(move));
     }
   }
 }

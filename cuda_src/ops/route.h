@@ -14,8 +14,7 @@ struct CopyOptions {
 
 class Router {
  public:
-  Router(Launch& launch, const CopyOptions& options, cuda::HostIds& ids)
-      : launch_(launch), options_(options), ids_(ids) {}
+  Router(Launch& launch, const CopyOptions& options, cuda::HostIds& ids, cuda::PackBuffer& pack_buffer) : launch_(launch), options_(options), ids_(ids), pack_buffer_(pack_buffer) {}
 
   // Marks pageable operands, and throws for whatever can't be done. Nothing is written. Returns whether the
   // host takes part, and so needs every id.
@@ -24,13 +23,16 @@ class Router {
   void run(const Move* moves, size_t count);
 
  private:
-  bool prefers_dma(const Move& move) const;
+  enum class Route { kCpu, kStaged, kKernel, kDma, kPacked };
+
+  Route route_of(const Move& move) const;
   int sm_bound(const Move& move) const;
   void check_dma(const Move& move) const;
 
   Launch& launch_;
   const CopyOptions options_;
   cuda::HostIds& ids_;
+  cuda::PackBuffer& pack_buffer_;
 };
 
 }  // namespace kv

@@ -36,7 +36,7 @@ constexpr int kMaxDigits = 4;
 
 struct Operand {
   bool present = false;
-  bool pageable = false;  // only set for a move that runs on a GPU
+  bool staged = false;  // a GPU reaches it through a buffer, as it must pageable memory
   int device = kHost;
   const Storage* storage = nullptr;  // null where origin.bytes is an address
   Step origin = {0, 0};

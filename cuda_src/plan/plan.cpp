@@ -157,19 +157,31 @@ void make_plan(const Move& original, const Engine& engine, Plan& plan) {
     plan_elements(plan);
 }
 
-bool has_one_order(const Move& move) {
-  // Where each axis comes in its side's contiguous run, or 0.
-  int ranks[2][kMaxMoveAxes] = {};
-  for (Role role : {kSrc, kDst}) {
-    int64_t run_bytes = move.itemsize;
-    for (int rank = 1, index = 0; index < move.axes.size(); ++index) {
-      const MoveAxis& axis = move.axes[index];
-      if (ranks[role][index] || axis.pairs || axis.steps[role] != Step{run_bytes, 0}) continue;
-      ranks[role][index] = rank++;
-      run_bytes *= axis.size;
-      index = -1;
-    }
+namespace {
+
+// Numbers the axes of one side's contiguous run from 1, innermost first, and returns the run's bytes.
+int64_t rank_run(const Move& move, Role role, int (&ranks)[kMaxMoveAxes]) {
+  int64_t run_bytes = move.element_bytes(role);
+  for (int rank = 1, index = 0; index < move.axes.size(); ++index) {
+    const MoveAxis& axis = move.axes[index];
+    if (ranks[index] || axis.pairs || axis.steps[role] != Step{run_bytes, 0}) continue;
+    ranks[index] = rank++;
+    run_bytes *= axis.size;
+    index = -1;
   }
+  return run_bytes;
+}
+
+}  // namespace
+
+int64_t run_bytes_of(const Move& move, Role role) {
+  int ranks[kMaxMoveAxes] = {};
+  return rank_run(move, role, ranks);
+}
+
+bool has_one_order(const Move& move) {
+  int ranks[2][kMaxMoveAxes] = {};
+  for (Role role : {kSrc, kDst}) rank_run(move, role, ranks[role]);
   for (int a = 0; a < move.axes.size(); ++a) {
     for (int b = 0; b < move.axes.size(); ++b) {
       bool shared = ranks[kSrc][a] && ranks[kDst][b];

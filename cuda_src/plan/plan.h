@@ -43,6 +43,9 @@ constexpr int tile_side_for(int64_t element_bytes) {
 
 void make_plan(const Move& move, const Engine& engine, Plan& plan);
 
+// How many bytes of one pair are contiguous on one side, whatever the other does.
+int64_t run_bytes_of(const Move& move, Role role);
+
 // Whether the axes that are contiguous on both sides of a byte move come in one order on both.
 bool has_one_order(const Move& move);
 
