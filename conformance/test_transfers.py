@@ -144,3 +144,22 @@ def test_between_two_gpus(rng, method):
     assert (first.cache.device, second.cache.device) == ("cuda:0", "cuda:1")
     run_and_check("copy_blocks", first, second, SRC_IDS, DST_IDS, method=method)
     run_and_check("copy_blocks", second, first, SRC_IDS, DST_IDS, method=method)
+
+
+@pytest.mark.sanitize
+@each(CROSSINGS)
+@pytest.mark.parametrize(("host_layout", "host_dtype"), [("trtllm", "float16"), ("lmcache", "float8_e4m3fn")])
+def test_large_copies_to_long_host_runs(rng, places, host_layout, host_dtype):
+    """From 4 MiB on, "auto" packs on the GPU and crosses the link by DMA."""
+    sizes = {"num_layers": 4, "num_blocks": 36, "block_size": 16, "num_heads": 8, "head_dim": 128}
+    scales = "static" if host_dtype != "float16" else None
+    src, dst = (
+        rig(rng, device, "dynamo", finite=True, **sizes)
+        if device == "cuda"
+        else rig(rng, device, host_layout, host_dtype, scales=scales, finite=True, **sizes)
+        for device in places
+    )
+    src_ids, dst_ids = (rng.permutation(36)[:34].tolist() for _ in range(2))
+    src_ids[3] = dst_ids[7] = -1
+    run_and_check("copy_blocks", src, dst, src_ids, dst_ids, num_tokens=rng.integers(0, 17, 34).tolist())
+    run_and_check("copy_blocks", src, dst, dst_ids, src_ids)

@@ -1,7 +1,6 @@
 // From cuts to kernel launches.
 #include "cuda/copy.h"
 
-#include "core/knob.h"
 #include "cuda/cut.h"
 #include "cuda/memory.h"
 #include "cuda/residence.h"
@@ -11,7 +10,7 @@
 namespace kv::cuda {
 namespace {
 
-constexpr int kCtaThreads = 256;
+constexpr int kCtaThreads = 128;
 
 template <int kRoles>
 void describe_axes(const Cut& cut, Walk<kRoles>& walk) {
@@ -86,8 +85,7 @@ class Launcher {
 
   // A byte move waits for others of its shape, unless it is the last.
   void add(const Cut& cut, bool last) {
-    if (num_pieces_ == Walk<2>::kMaxPieces ||
-        (num_pieces_ && (!same_shape(first_, cut) || KV_KNOB("KV_APART", 0))))
+    if (num_pieces_ == Walk<2>::kMaxPieces || (num_pieces_ && !same_shape(first_, cut)))
       launch_bytes(first_.plan);
     if (cut.plan.move.work != Work::kBytes) return launch_elements(cut);
     if (!num_pieces_) open(bytes_, cut);
@@ -164,8 +162,7 @@ class Launcher {
     walk.num_pieces = Divisor::of(num_pieces_);
     walk.num_units *= num_pieces_;
     num_pieces_ = 0;
-    unsigned threads =
-        is_bounded() ? KV_KNOB("KV_BOUNDED_THREADS", kMaxCtaThreads) : KV_KNOB("KV_THREADS", kCtaThreads);
+    unsigned threads = is_bounded() ? kMaxCtaThreads : kCtaThreads;
     unsigned ctas = ceil_div(walk.num_units, threads >> walk.lane_bits);
     return {is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas, threads};
   }

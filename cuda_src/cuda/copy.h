@@ -36,9 +36,9 @@ struct PackBuffer {
   int64_t bytes = 0;
 };
 
-// A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size that
-// has the host's order: a kernel packs or unpacks it at memory speed, and the copy engines cross the link.
-// False, with nothing done, if there is no memory for the buffer.
+// A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size
+// that has the host's order: a kernel packs or unpacks it at memory speed, and the copy engines cross the
+// link. False, with nothing done, if there is no memory for the buffer.
 bool run_packed(Launch& launch, const Move& move, HostIds& ids, PackBuffer& buffer);
 
 }  // namespace kv::cuda

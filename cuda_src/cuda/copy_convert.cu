@@ -9,6 +9,7 @@ template <int kSrcBytes, int kDstBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     convert(const __grid_constant__ Walk<4> walk, const Conversion conversion) {
   using Source = Item<kSrcBytes>;
+  Divider divider;
   for_each_round<kConvertItems>(walk, [&](const Cursor<4>& cursor) {
     Source items[kConvertItems] = {};
     float scales[kConvertItems][2];
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
       if (turn >= cursor.turns) break;
       float values[Source::kElements];
       dequantise(items[turn], conversion.types[kSrc], scales[turn][kSrc], values);
-      if constexpr (kDstBytes <= 1) divide(values, scales[turn][kDst]);
+      if constexpr (kDstBytes <= 1) divider.set_scale(scales[turn][kDst]), divider.divide(values);
       Item<kDstBytes>::store(cursor.item(walk, kDst, turn), conversion.types[kDst], values);
     }
   });

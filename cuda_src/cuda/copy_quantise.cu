@@ -15,8 +15,9 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
   const uint32_t group = 0xffffffff >> (32 - lanes) << (threadIdx.x & 31 & -lanes);
 
   for_each_unit(walk, [&](uint32_t row) {
-    float largest = 0, src_scale = conversion.scales[kSrc], scale = 0, values[Source::kElements];
+    float largest = 0, src_scale = conversion.scales[kSrc], values[Source::kElements];
     Cursor<4> cursor;
+    Divider divider;
     Source items[kConvertItems];
     // Steps below row_units measure. The last of them converts too, and the rest go back over earlier units.
 #pragma unroll 1
@@ -43,15 +44,16 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
         for (uint32_t distance = lanes / 2; distance; distance /= 2) {
           largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
         }
-        scale = fmaxf(__fdiv_rn(largest, largest_of(conversion.types[kDst])), kSmallestScale);
+        float scale = fmaxf(__fdiv_rn(largest, largest_of(conversion.types[kDst])), kSmallestScale);
         if ((threadIdx.x & (lanes - 1)) == 0) Target::store_scale(cursor.at[kDstScale], scale);
         if (conversion.work == Work::kScalesOnly) return;
+        divider.set_scale(scale);
       }
 #pragma unroll
       for (int turn = 0; turn < kConvertItems; ++turn) {
         if (turn >= cursor.turns) break;
         dequantise(items[turn], conversion.types[kSrc], src_scale, values);
-        divide(values, scale);
+        divider.divide(values);
         Target::store(cursor.item(walk, kDst, turn), conversion.types[kDst], values);
       }
     }

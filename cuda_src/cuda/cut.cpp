@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 
-#include "core/knob.h"
 #include "cuda/walk.h"
 
 namespace kv::cuda {
@@ -14,6 +13,9 @@ constexpr int kFewestLaneBits = 3, kMostLaneBits = 5;
 constexpr double kGoodUse = 0.8;
 // From this many items on there are threads to spare, and each spreads its lookup over several rounds.
 constexpr int64_t kManyItems = 1 << 21;
+constexpr int kRounds = 2;
+// Where the sides' orders differ, two sectors of one side are visited at a time.
+constexpr int64_t kPatchBytes = 64, kPatchItems = 16;
 constexpr int64_t kMostAxisItems = 1 << 30;
 constexpr double kMostUnits = (1 << 30) / Walk<2>::kMaxPieces;
 
@@ -21,8 +23,7 @@ constexpr double kMostUnits = (1 << 30) / Walk<2>::kMaxPieces;
 void plan_items(const Move& original, Plan& plan) {
   // Across the link, the host's side decides the order: its transactions are the scarce ones.
   Role lead = original.operands[kSrc].device == kHost ? kSrc : kDst;
-  if (KV_KNOB("KV_FLIP", 0)) lead = Role(1 - lead);
-  make_plan(original, {lead, KV_KNOB("KV_PATCH", 128), 16}, plan);
+  make_plan(original, {lead, kPatchBytes, kPatchItems}, plan);
   Move& move = plan.move;
   if (plan.shape == Shape::kRuns && plan.run_bytes > plan.width_bytes) {
     move.axes.insert(0, {plan.run_bytes / plan.width_bytes, {{plan.width_bytes}, {plan.width_bytes}}});
@@ -56,13 +57,9 @@ void choose_lanes(Cut& cut, bool bounded) {
   int64_t turns = plan.shape == Shape::kRuns    ? run_items(plan.width_bytes)
                   : plan.shape == Shape::kTiles ? 1
                                                 : kConvertItems;
-  if (!plan.move.computes_scales() &&
-      (bounded ? KV_KNOB("KV_BOUNDED_ROUNDS", 0) : plan.move.count() >= kManyItems)) {
-    turns *= plan.shape == Shape::kElements ? KV_KNOB("KV_CONVERT_ROUNDS", 2) : KV_KNOB("KV_ROUNDS", 1);
-  }
+  if (!plan.move.computes_scales() && (bounded || plan.move.count() >= kManyItems)) turns *= kRounds;
   double best_use = 0;
-  for (int lane_bits = plan.move.computes_scales() ? 5 : KV_KNOB("KV_LANES", kMostLaneBits); lane_bits >= 0;
-       --lane_bits) {
+  for (int lane_bits = kMostLaneBits; lane_bits >= 0; --lane_bits) {
     int64_t short_items = 1;
     for (int num_short = 0, bits = lane_bits; num_short < num_inner && bits >= 0; ++num_short) {
       int64_t size = axes[num_short].size, chunk = turns << bits;

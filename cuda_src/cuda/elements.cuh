@@ -131,21 +131,32 @@ static __device__ __noinline__ float divide_exactly(float x, float scale) { retu
 // A product with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient
 // unless something overflows or underflows. Limiting x rules out the first, since such quotients saturate
 // anyway; with a moderate scale the second only strikes quotients that round to zero.
-template <int kElements>
-__device__ __forceinline__ void divide(float (&values)[kElements], float scale) {
-  if (scale == 1) return;
-  if (kElements == 1 || !(scale >= 0x1p-60f && scale <= 0x1p60f)) {
-#pragma unroll
-    for (int index = 0; index < kElements; ++index) values[index] = divide_exactly(values[index], scale);
-    return;
+class Divider {
+ public:
+  __device__ __forceinline__ void set_scale(float scale) {
+    if (scale == scale_) return;
+    scale_ = scale;
+    reciprocal_ = scale >= 0x1p-60f && scale <= 0x1p60f ? __frcp_rn(scale) : 0;
   }
-  float reciprocal = __frcp_rn(scale), bound = scale * 0x1p17f;
+
+  template <int kElements>
+  __device__ __forceinline__ void divide(float (&values)[kElements]) const {
+    if (scale_ == 1) return;
+    if (kElements == 1 || reciprocal_ == 0) {
 #pragma unroll
-  for (int index = 0; index < kElements; ++index) {
-    float x = limit_magnitude(values[index], bound), estimate = __fmul_rn(x, reciprocal);
-    // In this order of signs, a zero keeps its own.
-    values[index] = __fmaf_rn(__fmaf_rn(estimate, scale, -x), -reciprocal, estimate);
+      for (float& value : values) value = divide_exactly(value, scale_);
+      return;
+    }
+#pragma unroll
+    for (float& value : values) {
+      float x = limit_magnitude(value, scale_ * 0x1p17f), estimate = __fmul_rn(x, reciprocal_);
+      // In this order of signs, a zero keeps its own.
+      value = __fmaf_rn(__fmaf_rn(estimate, scale_, -x), -reciprocal_, estimate);
+    }
   }
-}
+
+ private:
+  float scale_ = 1, reciprocal_ = 1;
+};
 
 }  // namespace kv::cuda

@@ -90,7 +90,7 @@ struct WalkGrid {
 };
 
 // Items that a thread keeps in flight.
-int run_items(int width_bytes);
+constexpr int run_items(int width_bytes) { return width_bytes == 16 ? 2 : 8; }
 constexpr int kConvertItems = 4;
 
 void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes);

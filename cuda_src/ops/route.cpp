@@ -11,9 +11,9 @@ namespace {
 
 // The SMs that fill the link when the caller gives no bound. Reads cross it twice, and so need more.
 constexpr int kOffloadSms = 4, kOnloadSms = 8;
-// A kernel that holds even a few SMs for as long as the link takes makes a matrix product beside it several times
-// slower, so a large copy goes to the copy engines if they can fill the link. Each of their copies costs about
-// a microsecond: runs must be long on both sides, or on the host's, with the GPU's packed first.
+// A kernel that holds even a few SMs for as long as the link takes makes a matrix product beside it several
+// times slower, so a large copy goes to the copy engines if they can fill the link. Each of their copies
+// costs about a microsecond: runs must be long on both sides, or on the host's, with the GPU's packed first.
 constexpr int64_t kLargeCopyBytes = 4 << 20;
 constexpr int64_t kDmaRunBytes = 256 << 10, kPackedRunBytes = 64 << 10;
 
@@ -78,14 +78,19 @@ Router::Route Router::route_of(const Move& move) const {
   if (options_.method != Method::kAuto) return options_.method == Method::kDma ? Route::kDma : Route::kKernel;
   if (host_sides(move) == 0 || move.zero_missing || has_ids_at(move, Ids::kOnGpu)) return Route::kKernel;
   Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
+  // Plain keys and values are two allocations, which one DMA copy must not span.
+  auto joins_parts = [](const MoveAxis& axis) { return axis.joins_parts; };
+  if (!move.operands[host].storage && std::any_of(move.axes.begin(), move.axes.end(), joins_parts))
+    return Route::kKernel;
   const Operand& host_scales = move.operands[kSrcScale + host];
-  if ((host_scales.present && !host_scales.is_constant()) || move.count() * move.element_bytes(host) < kLargeCopyBytes ||
-      cuda::is_capturing(launch_)) {
+  if ((host_scales.present && !host_scales.is_constant()) ||
+      move.count() * move.element_bytes(host) < kLargeCopyBytes || cuda::is_capturing(launch_)) {
     return Route::kKernel;
   }
   if (move.work == Work::kBytes && cuda::dma_run_bytes(move) >= kDmaRunBytes) return Route::kDma;
   // Packing takes every SM for a moment, which a bound rules out.
-  bool packs = !options_.max_sms && move.work != Work::kScalesOnly && run_bytes_of(move, host) >= kPackedRunBytes;
+  bool packs =
+      !options_.max_sms && move.work != Work::kScalesOnly && run_bytes_of(move, host) >= kPackedRunBytes;
   return packs ? Route::kPacked : Route::kKernel;
 }
 
@@ -108,7 +113,8 @@ void Router::run(const Move* moves, size_t count) {
     } else if (route == Route::kDma) {
       cuda::run_dma(launch_, move, ids_);
     } else if (route == Route::kKernel || !cuda::run_packed(launch_, move, ids_, pack_buffer_)) {
-      while (end < count && sm_bound(moves[end]) == sm_bound(move) && route_of(moves[end]) == Route::kKernel) ++end;
+      while (end < count && sm_bound(moves[end]) == sm_bound(move) && route_of(moves[end]) == Route::kKernel)
+        ++end;
       cuda::run_kernels(launch_, &move, end - index, ids_, sm_bound(move));
     }
   }

@@ -14,7 +14,8 @@ struct CopyOptions {
 
 class Router {
  public:
-  Router(Launch& launch, const CopyOptions& options, cuda::HostIds& ids, cuda::PackBuffer& pack_buffer) : launch_(launch), options_(options), ids_(ids), pack_buffer_(pack_buffer) {}
+  Router(Launch& launch, const CopyOptions& options, cuda::HostIds& ids, cuda::PackBuffer& pack_buffer)
+      : launch_(launch), options_(options), ids_(ids), pack_buffer_(pack_buffer) {}
 
   // Marks pageable operands, and throws for whatever can't be done. Nothing is written. Returns whether the
   // host takes part, and so needs every id.
