@@ -142,7 +142,7 @@ class Divider {
   template <int kElements>
   __device__ __forceinline__ void divide(float (&values)[kElements]) const {
     if (scale_ == 1) return;
-    if (kElements == 1 || reciprocal_ == 0) {
+    if (reciprocal_ == 0) {
 #pragma unroll
       for (float& value : values) value = divide_exactly(value, scale_);
       return;
