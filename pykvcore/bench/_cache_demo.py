@@ -97,6 +97,7 @@ def _rows(trial: Trial, *, write: bool) -> None:
     paged = _paged.layered(trial, _source(trial).cache.num_blocks) if write else _source(trial)
     slots = _slots(trial, paged)
     key, value = (trial.random((LAYERS, len(slots), HEADS, DIM), DTYPE) for _ in range(2))
+    call: partial[Any]
     if write:
         call = partial(kv.write_tokens, paged.cache, key, value, trial.upload(slots), stream=trial.stream)
     else:

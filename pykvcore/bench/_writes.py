@@ -35,7 +35,7 @@ class TokenWrite:
         picked = [0, tokens - 1, *trial.rng.integers(0, tokens, SAMPLED_TOKENS).tolist()]
         self._samples = [(part, token) for token in picked for part in range(2)]
         self.call = functools.partial(
-            kv.write_tokens, self.paged.cache, *self.rows, self.slots, stream=trial.stream
+            kv.write_tokens, self.paged.cache, self.rows[0], self.rows[1], self.slots, stream=trial.stream
         )
         self.reset()
 
