@@ -10,8 +10,6 @@
 namespace kv::cuda {
 namespace {
 
-constexpr int kCtaThreads = 128;
-
 template <int kRoles>
 void describe_axes(const Cut& cut, Walk<kRoles>& walk) {
   const Move& move = cut.plan.move;
@@ -99,9 +97,9 @@ class Launcher {
  private:
   void launch_bytes(const Plan& plan) {
     if (plan.shape == Shape::kRuns)
-      launch_runs(launch_, close(bytes_), bytes_, plan.width_bytes);
+      launch_runs(launch_, close(bytes_, plan), bytes_, plan.width_bytes);
     else
-      launch_tiles(launch_, close(bytes_), bytes_,
+      launch_tiles(launch_, close(bytes_, plan), bytes_,
                    {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
   }
 
@@ -115,13 +113,13 @@ class Launcher {
                           {move.scales[0], move.scales[1]},
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
                           cut.plan.vector_elements > 1};
-    if (!move.computes_scales()) return launch_convert(launch_, close(walk), walk, conversion);
+    if (!move.computes_scales()) return launch_convert(launch_, close(walk, cut.plan), walk, conversion);
     conversion.row_units = uint32_t(cut.num_chunks());
     for (int axis = cut.num_short + 1; axis < move.axes.size(); ++axis) {
       if (move.axes[axis].in_row) conversion.row_units *= uint32_t(move.axes[axis].size);
     }
     walk.num_units /= conversion.row_units;
-    launch_quantise(launch_, close(walk), walk, conversion);
+    launch_quantise(launch_, close(walk, cut.plan), walk, conversion);
   }
 
   template <int kRoles>
@@ -158,13 +156,13 @@ class Launcher {
   }
 
   template <int kRoles>
-  WalkGrid close(Walk<kRoles>& walk) {
+  WalkGrid close(Walk<kRoles>& walk, const Plan& plan) {
     walk.num_pieces = Divisor::of(num_pieces_);
     walk.num_units *= num_pieces_;
     num_pieces_ = 0;
-    unsigned threads = is_bounded() ? kMaxCtaThreads : kCtaThreads;
+    unsigned threads = is_bounded() ? kMaxCtaThreads : tuning_for(plan, false).cta_threads;
     unsigned ctas = ceil_div(walk.num_units, threads >> walk.lane_bits);
-    return {is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas, threads};
+    return {is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas, threads, is_bounded()};
   }
 
   Launch& launch_;

@@ -5,9 +5,8 @@ namespace kv::cuda {
 namespace {
 
 // An item is one Word. A thread loads all its items, then stores them.
-template <class Word>
+template <class Word, int kItems = kNarrowRuns.items>
 __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ Walk<2> walk) {
-  constexpr int kItems = run_items(sizeof(Word));
   for_each_round<kItems>(walk, [&](const Cursor<2>& cursor) {
     Word words[kItems] = {};
 #pragma unroll
@@ -51,11 +50,13 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 }  // namespace
 
 void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes) {
-  auto kernel = width_bytes == 16  ? copy_runs<uint4>
-                : width_bytes == 8 ? copy_runs<uint2>
-                : width_bytes == 4 ? copy_runs<uint32_t>
-                : width_bytes == 2 ? copy_runs<uint16_t>
-                                   : copy_runs<uint8_t>;
+  auto kernel =
+      width_bytes == 16
+          ? (grid.bounded ? copy_runs<uint4, kBoundedRuns.items> : copy_runs<uint4, kWideRuns.items>)
+      : width_bytes == 8 ? copy_runs<uint2>
+      : width_bytes == 4 ? copy_runs<uint32_t>
+      : width_bytes == 2 ? copy_runs<uint16_t>
+                         : copy_runs<uint8_t>;
   launch_kernel(launch, kernel, {grid.ctas, grid.threads}, walk);
 }
 

@@ -4,17 +4,19 @@
 namespace kv::cuda {
 namespace {
 
+constexpr int kItems = kConvert.items;
+
 // A thread loads all its items with their scales, then converts and stores each.
 template <int kSrcBytes, int kDstBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     convert(const __grid_constant__ Walk<4> walk, const Conversion conversion) {
   using Source = Item<kSrcBytes>;
   Divider divider;
-  for_each_round<kConvertItems>(walk, [&](const Cursor<4>& cursor) {
-    Source items[kConvertItems] = {};
-    float scales[kConvertItems][2];
+  for_each_round<kItems>(walk, [&](const Cursor<4>& cursor) {
+    Source items[kItems] = {};
+    float scales[kItems][2];
 #pragma unroll
-    for (int turn = 0; turn < kConvertItems; ++turn) {
+    for (int turn = 0; turn < kItems; ++turn) {
       scales[turn][kSrc] = conversion.scales[kSrc], scales[turn][kDst] = conversion.scales[kDst];
       if (turn >= cursor.turns || cursor.zeros) continue;
       items[turn].load(cursor.item(walk, kSrc, turn), conversion.types[kSrc]);
@@ -26,7 +28,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
       }
     }
 #pragma unroll
-    for (int turn = 0; turn < kConvertItems; ++turn) {
+    for (int turn = 0; turn < kItems; ++turn) {
       if (turn >= cursor.turns) break;
       float values[Source::kElements];
       dequantise(items[turn], conversion.types[kSrc], scales[turn][kSrc], values);

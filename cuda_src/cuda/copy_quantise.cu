@@ -4,6 +4,8 @@
 namespace kv::cuda {
 namespace {
 
+constexpr int kItems = kQuantise.items;
+
 // A row is one token's head, and one group of lanes within a warp takes all of its units. It finds the
 // largest magnitude, then converts: from registers if the row is a single unit, else reading it again.
 template <int kSrcBytes>
@@ -18,7 +20,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     float largest = 0, src_scale = conversion.scales[kSrc], values[Source::kElements];
     Cursor<4> cursor;
     Divider divider;
-    Source items[kConvertItems];
+    Source items[kItems];
     // Steps below row_units measure. The last of them converts too, and the rest go back over earlier units.
 #pragma unroll 1
     for (uint32_t step = 0; step < 2 * row_units - 1; ++step) {
@@ -27,11 +29,11 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
       if (step == 0 && !__any_sync(group, cursor.turns > 0)) return;
       if (conversion.has_scales[kSrc]) src_scale = Source::load_scale(cursor.at[kSrcScale]);
 #pragma unroll
-      for (int turn = 0; turn < kConvertItems; ++turn) {
+      for (int turn = 0; turn < kItems; ++turn) {
         if (turn < cursor.turns) items[turn].load(cursor.item(walk, kSrc, turn), conversion.types[kSrc]);
       }
 #pragma unroll
-      for (int turn = 0; turn < kConvertItems; ++turn) {
+      for (int turn = 0; turn < kItems; ++turn) {
         if (turn >= cursor.turns || step >= row_units) break;
         dequantise(items[turn], conversion.types[kSrc], src_scale, values);
 #pragma unroll
@@ -50,7 +52,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
         divider.set_scale(scale);
       }
 #pragma unroll
-      for (int turn = 0; turn < kConvertItems; ++turn) {
+      for (int turn = 0; turn < kItems; ++turn) {
         if (turn >= cursor.turns) break;
         dequantise(items[turn], conversion.types[kSrc], src_scale, values);
         divider.divide(values);

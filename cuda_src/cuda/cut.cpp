@@ -7,15 +7,6 @@
 namespace kv::cuda {
 namespace {
 
-// Lanes of a group, as powers of two. Eight 16-byte lanes fill a cache line.
-constexpr int kFewestLaneBits = 3, kMostLaneBits = 5;
-// A shape that keeps this share of its lanes and turns busy is taken without looking further.
-constexpr double kGoodUse = 0.8;
-// From this many items on there are threads to spare, and each spreads its lookup over several rounds.
-constexpr int64_t kManyItems = 1 << 21;
-constexpr int kRounds = 2;
-// Where the sides' orders differ, two sectors of one side are visited at a time.
-constexpr int64_t kPatchBytes = 64, kPatchItems = 16;
 constexpr int64_t kMostAxisItems = 1 << 30;
 constexpr double kMostUnits = (1 << 30) / Walk<2>::kMaxPieces;
 
@@ -54,12 +45,10 @@ void choose_lanes(Cut& cut, bool bounded) {
   const Plan& plan = cut.plan;
   const int num_inner = gather_inner_axes(cut.plan.move);
   const auto& axes = plan.move.axes;
-  int64_t turns = plan.shape == Shape::kRuns    ? run_items(plan.width_bytes)
-                  : plan.shape == Shape::kTiles ? 1
-                                                : kConvertItems;
-  if (!plan.move.computes_scales() && (bounded || plan.move.count() >= kManyItems)) turns *= kRounds;
+  const Tuning tuning = tuning_for(plan, bounded);
+  const int64_t turns = tuning.items * (bounded || plan.move.count() >= kManyItems ? tuning.rounds : 1);
   double best_use = 0;
-  for (int lane_bits = kMostLaneBits; lane_bits >= 0; --lane_bits) {
+  for (int lane_bits = tuning.lane_bits; lane_bits >= 0; --lane_bits) {
     int64_t short_items = 1;
     for (int num_short = 0, bits = lane_bits; num_short < num_inner && bits >= 0; ++num_short) {
       int64_t size = axes[num_short].size, chunk = turns << bits;

@@ -11,7 +11,7 @@
 
 #include "core/divisor.h"
 #include "core/launch.h"
-#include "plan/move.h"
+#include "cuda/copy_tuning.h"
 
 namespace kv::cuda {
 
@@ -19,8 +19,6 @@ constexpr int kMaxShortAxes = 2;
 constexpr int kMaxOuterAxes = 6;
 // Up to this many host ids travel in the kernel's parameters, which saves an upload.
 constexpr int kMaxInlineIds = 96;
-// A bounded launch puts one such CTA on each of its SMs.
-constexpr int kMaxCtaThreads = 1024;
 
 template <int kRoles>
 struct Walk {
@@ -87,11 +85,8 @@ struct Conversion {
 
 struct WalkGrid {
   unsigned ctas, threads;
+  bool bounded;
 };
-
-// Items that a thread keeps in flight.
-constexpr int run_items(int width_bytes) { return width_bytes == 16 ? 2 : 8; }
-constexpr int kConvertItems = 4;
 
 void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes);
 void launch_tiles(const Launch& launch, WalkGrid grid, const Walk<2>& walk, const Tiling& tiling);
