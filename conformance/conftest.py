@@ -13,6 +13,8 @@ from conformance.harness import Backend, Stream, gpu, memory
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Streams beyond this count share hardware queues, and stalling one would then stall another.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+# With that many queues each, a dozen workers can leave a GPU unable to start another context.
+MOST_AUTO_WORKERS = 8
 
 
 def pytest_addoption(parser):
@@ -27,6 +29,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU; skipped without one")
     config.addinivalue_line("markers", "sanitize: the short subset that reaches every kernel, without torch")
     memory.exact_allocations = config.getoption("--exact-allocations", False)
+
+
+@pytest.hookimpl(optionalhook=True, wrapper=True)
+def pytest_xdist_auto_num_workers():
+    return min((yield), MOST_AUTO_WORKERS)
 
 
 @pytest.hookimpl(tryfirst=True)

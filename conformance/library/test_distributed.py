@@ -1,21 +1,18 @@
 """`kv.distributed` between real Gloo processes. The cases are in `ranks.py`."""
 
 import importlib.util
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pykvcore as kv
+from conformance.harness.process import run_python
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
 
 
 def run_ranks(scenario, device, folder):
-    command = [sys.executable, "-m", "conformance.library.ranks", scenario, device, str(folder)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    done = run_python("-m", "conformance.library.ranks", scenario, device, folder, timeout=300)
     assert (done.returncode, done.stdout) == (0, "all ranks passed\n"), done.stderr
 
 

@@ -6,16 +6,14 @@ import os
 import re
 import runpy
 import shutil
-import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
 import pykvcore as kv
+from conformance.harness.process import ROOT, run_python
 
-ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "docs" / "recipes"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,9 +27,9 @@ def need(*modules):
 def run_apart(*arguments):
     """Runs Python in a new process, which finds the same pykvcore as this one."""
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    done = run_python(
+        *arguments, timeout=900, cwd=None, PYTHONPATH=os.pathsep.join(paths), OMP_NUM_THREADS="1"
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
