@@ -219,6 +219,17 @@ def test_long_id_lists(backend, rng, count):
         )
 
 
+@pytest.mark.parametrize("layout", ["dynamo", "trtllm"])
+def test_a_copy_larger_than_the_gpus_cache(cuda, rng, layout):
+    """From 64 MiB on, the kernel loads with other instructions."""
+    sizes = {"num_blocks": 530, "block_size": 16, "num_heads": 8, "head_dim": 128}
+    src, dst = (rig(rng, "cuda", name, **sizes) for name in ("dynamo", layout))
+    src_ids, dst_ids = ([-1, *rng.permutation(530)[:520].tolist()] for _ in range(2))
+    counts = rng.integers(0, 17, 521).tolist()
+    run_and_check("copy_blocks", src, dst, src_ids, dst_ids, num_tokens=counts, ids_on="cuda")
+    run_and_check("copy_blocks", src, dst, dst_ids[::-1], src_ids)
+
+
 def test_many_layers(backend, rng):
     copy(*pair(rng, backend, "dynamo", "trtllm", num_layers=130, block_size=2, num_heads=1, head_dim=8))
 

@@ -12,7 +12,7 @@ import pykvcore as kv
 from conformance.harness import assert_same_bits, memory, place, random_bits, read
 from conformance.harness.values import scrambled
 from conformance.oracle import copies, layouts, numbers
-from conformance.rigs import SIZES, Layout, on_device, random_tokens, rig, write_and_check
+from conformance.rigs import SIZES, WITH_VALUES, Layout, on_device, random_tokens, rig, write_and_check
 
 CASES = 12
 each_batch = pytest.mark.parametrize("batch", range(4))
@@ -144,6 +144,30 @@ def test_random_writes_and_reads(backend, rng, rounds, batch):
         got = kv.read_tokens(target.cache, on_device(slots, ids_on), layer=layer, dtype=dtype)
         for array, want in zip(got, copies.read_tokens(target.model, slots, layer, dtype), strict=False):
             assert_same_bits(read(array), want, dtype)
+        memory.recycle()
+
+
+@each_batch
+def test_random_engine_writes(backend, rng, rounds, batch):
+    """Mostly the aligned one-layer case, which has its own kernel. GPU slots may be wild."""
+    for _ in range(CASES * rounds):
+        dtype, cache_dtype = pick(rng, "float16", "bfloat16"), pick(rng, None, *numbers.EIGHT_BIT)
+        sizes = {"num_heads": pick(rng, 1, 3, 4, 8), "head_dim": pick(rng, 8, 32, 96, 128)}
+        sizes |= {
+            "block_size": pick(rng, 1, 5, 16),
+            "scales": cache_dtype and rng.uniform(0.01, 3, (2, 2, 1)),
+        }
+        target = rig(rng, backend.device, pick(rng, *WITH_VALUES), cache_dtype or dtype, **sizes)
+        limit, layer = target.sizes["num_blocks"] * sizes["block_size"], pick(rng, 0, 1)
+        given, meant = random_ids(rng, limit, rng.integers(1, limit + 1), backend.is_cuda)
+        print(target.layout, target.cache, dtype, given, layer)
+        tokens = random_tokens(rng, target, len(given), dtype, layer)
+        copies.write_tokens(target.model, tokens, dtype, meant, layer)
+        key, value = (backend.place(array, dtype) for array in tokens)
+        with pytest.raises(IndexError) if given != meant else contextlib.nullcontext():
+            kv.write_tokens(target.cache, key, value, backend.indices(given, "int64"), layer=layer)
+            kv.synchronize()
+        target.check()
         memory.recycle()
 
 

@@ -20,6 +20,7 @@ cdef double MAX_SPAN_BYTES = 2.0 ** 56
 
 cdef dict _LIBRARIES = {"numpy": NUMPY, "torch": TORCH, "cupy": CUPY, "jax": JAX, "jaxlib": JAX}
 cdef dict _library_of_type = {}
+cdef object _torch_type = None  # spares the commonest type a lookup
 cdef const dl.DLPackExchangeAPI* _torch_api = NULL
 
 
@@ -56,6 +57,9 @@ cdef int _find_torch_api() except -1:
 
 
 cdef int _library_of(object kind) except -1:
+    global _torch_type
+    if kind is _torch_type:
+        return TORCH
     library = _library_of_type.get(kind)
     if library is None:
         roots = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
@@ -66,6 +70,7 @@ cdef int _library_of(object kind) except -1:
             library = OTHER
         if library == TORCH:
             _find_torch_api()
+            _torch_type = sys.modules["torch"].Tensor
         if library != OTHER:
             _library_of_type[kind] = library
     return library

@@ -18,6 +18,8 @@ constexpr int kHost = -1;
 // The most blocks, slots or rows that an index can name, and the most indices in one call.
 constexpr int64_t kMaxIndex = INT32_MAX;
 
+constexpr int kLineBytes = 128;  // of a GPU's caches
+
 template <class T>
 KV_HD constexpr T ceil_div(T count, T unit) {
   return (count + unit - 1) / unit;

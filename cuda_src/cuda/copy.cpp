@@ -96,11 +96,13 @@ class Launcher {
 
  private:
   void launch_bytes(const Plan& plan) {
-    if (plan.shape == Shape::kRuns)
-      launch_runs(launch_, close(bytes_, plan), bytes_, plan.width_bytes);
-    else
-      launch_tiles(launch_, close(bytes_, plan), bytes_,
-                   {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
+    const Move& move = plan.move;
+    bool streams = plan.reads_lines && move.operands[kSrc].device == launch_.device &&
+                   move.count() * plan.width_bytes * num_pieces_ >= kStreamedBytes;
+    WalkGrid grid = close(bytes_, plan);
+    grid.streams = streams;
+    if (plan.shape == Shape::kRuns) return launch_runs(launch_, grid, bytes_, plan.width_bytes);
+    launch_tiles(launch_, grid, bytes_, {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
   }
 
   void launch_elements(const Cut& cut) {

@@ -5,6 +5,7 @@
 
 #include "core/launch.h"
 #include "plan/move.h"
+#include "plan/token_write.h"
 
 namespace kv::cuda {
 
@@ -18,6 +19,9 @@ struct HostIds {
 // By kernels, on at most `max_sms` SMs unless that is 0. Neighbouring moves of one shape share a launch.
 // No operand may be pageable.
 void run_kernels(Launch& launch, const Move* moves, size_t count, HostIds& ids, int max_sms);
+
+// By a kernel of its own.
+void run_token_write(Launch& launch, const TokenWrite& write);
 
 // A byte move with host ids, by the copy engines. No operand may be pageable.
 void run_dma(Launch& launch, const Move& move, const HostIds& ids);

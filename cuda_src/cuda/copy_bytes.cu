@@ -1,22 +1,30 @@
 // The kernels that move bytes. They specialise on width, never on dtype.
+#include "cuda/streaming.cuh"
 #include "cuda/walk.cuh"
 
 namespace kv::cuda {
 namespace {
 
 // An item is one Word. A thread loads all its items, then stores them.
-template <class Word, int kItems = kNarrowRuns.items>
+template <class Word, int kItems = kNarrowRuns.items, bool kStreams = false>
 __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ Walk<2> walk) {
   for_each_round<kItems>(walk, [&](const Cursor<2>& cursor) {
     Word words[kItems] = {};
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
-      if (turn < cursor.turns && !cursor.zeros)
+      if (turn >= cursor.turns || cursor.zeros) continue;
+      if constexpr (kStreams)
+        words[turn] = load_held(cursor.item(walk, kSrc, turn));
+      else
         words[turn] = *global<const Word>(cursor.item(walk, kSrc, turn));
     }
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
       if (turn < cursor.turns) *global<Word>(cursor.item(walk, kDst, turn)) = words[turn];
+    }
+#pragma unroll
+    for (int turn = 0; kStreams && turn < kItems; ++turn) {
+      if (turn < cursor.turns && !cursor.zeros) release_held(cursor.item(walk, kSrc, turn));
     }
   });
 }
@@ -50,13 +58,14 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 }  // namespace
 
 void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes) {
-  auto kernel =
-      width_bytes == 16
-          ? (grid.bounded ? copy_runs<uint4, kBoundedRuns.items> : copy_runs<uint4, kWideRuns.items>)
-      : width_bytes == 8 ? copy_runs<uint2>
-      : width_bytes == 4 ? copy_runs<uint32_t>
-      : width_bytes == 2 ? copy_runs<uint16_t>
-                         : copy_runs<uint8_t>;
+  auto wide = grid.bounded   ? copy_runs<uint4, kBoundedRuns.items>
+              : grid.streams ? copy_runs<uint4, kWideRuns.items, true>
+                             : copy_runs<uint4, kWideRuns.items>;
+  auto kernel = width_bytes == 16  ? wide
+                : width_bytes == 8 ? copy_runs<uint2>
+                : width_bytes == 4 ? copy_runs<uint32_t>
+                : width_bytes == 2 ? copy_runs<uint16_t>
+                                   : copy_runs<uint8_t>;
   launch_kernel(launch, kernel, {grid.ctas, grid.threads}, walk);
 }
 

@@ -16,15 +16,21 @@ struct Tuning {
 constexpr int kMaxCtaThreads = 1024;
 constexpr Tuning kBoundedRuns = {4, 2, 5, kMaxCtaThreads};
 
-constexpr Tuning kWideRuns = {2, 2, 5, 128};
+constexpr Tuning kWideRuns = {2, 2, 7, 128};
 constexpr Tuning kNarrowRuns = {8, 2, 5, 128};
 constexpr Tuning kTiles = {1, 2, 5, 128};
 constexpr Tuning kConvert = {4, 2, 5, 128};
 // A row's lanes must lie in one warp, and its items stay in registers.
 constexpr Tuning kQuantise = {4, 1, 5, 128};
 
+constexpr unsigned kTokenWriteThreads = 64;
+
+// A copy that reads this much from its own GPU, in whole lines, loads them as streaming.cuh says.
+constexpr int64_t kStreamedBytes = 64 << 20;
 // From this many items on there are threads to spare.
 constexpr int64_t kManyItems = 1 << 21;
+// A group that is wider than a warp pays only along one long run.
+constexpr int kWarpBits = 5;
 // Eight 16-byte lanes fill a cache line.
 constexpr int kFewestLaneBits = 3;
 // A shape that keeps this share of its lanes and turns busy is taken without looking further.

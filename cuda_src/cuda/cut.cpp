@@ -58,6 +58,7 @@ void choose_lanes(Cut& cut, bool bounded) {
         cut.num_short = num_short, cut.lane_bits = lane_bits, cut.along_bits = bits, cut.chunk_items = chunk;
         if (use >= kGoodUse) return;
       }
+      if (lane_bits > kWarpBits) break;
       short_items *= size;
       bits -= bits_for(size);
     }
@@ -113,7 +114,7 @@ bool same_shape(const Cut& a, const Cut& b) {
   const Move &m = p.move, &n = q.move;
   if (m.work != Work::kBytes || a.num_short != b.num_short || a.lane_bits != b.lane_bits ||
       a.chunk_items != b.chunk_items || p.shape != q.shape || p.run_bytes != q.run_bytes ||
-      p.width_bytes != q.width_bytes ||
+      p.width_bytes != q.width_bytes || p.reads_lines != q.reads_lines ||
       (p.shape == Shape::kTiles && !std::equal(p.tile_strides, p.tile_strides + 2, q.tile_strides)) ||
       m.first_pair != n.first_pair || m.first_token != n.first_token ||
       m.skip_equal_ids != n.skip_equal_ids) {

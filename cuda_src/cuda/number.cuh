@@ -8,6 +8,12 @@
 
 namespace kv::cuda {
 
+// A type as an argument of a generic lambda.
+template <DType kValue>
+struct Format {
+  static constexpr DType value = kValue;
+};
+
 // Two elements of a 16-bit or 8-bit type, the first in the low bits.
 template <DType kType>
 __device__ __forceinline__ float2 decode_pair(uint32_t bits) {

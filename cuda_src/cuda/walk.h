@@ -86,6 +86,7 @@ struct Conversion {
 struct WalkGrid {
   unsigned ctas, threads;
   bool bounded;
+  bool streams = false;  // see streaming.cuh
 };
 
 void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes);

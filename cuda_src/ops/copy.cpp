@@ -185,7 +185,11 @@ void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
 
 void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                   const View& slots) {
-  move_tokens(launch, cache, layer, key, value, slots, kDst);
+  TokenWrite write;
+  if (!plan_token_write(cache, layer, key, value, slots, write))
+    return move_tokens(launch, cache, layer, key, value, slots, kDst);
+  cuda::DeviceScope scope(launch);
+  cuda::run_token_write(launch, write);
 }
 
 void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,

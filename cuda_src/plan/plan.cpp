@@ -111,7 +111,9 @@ void plan_bytes(Plan& plan, const Engine& engine) {
     plan.run_bytes *= move.axes[0].size;
     move.axes.erase(0);
   }
-  int64_t bits = 16 | plan.run_bytes | address_bits(move, kSrc) | address_bits(move, kDst);
+  int64_t src_bits = plan.run_bytes | address_bits(move, kSrc),
+          bits = 16 | src_bits | address_bits(move, kDst);
+  plan.reads_lines = src_bits % kLineBytes == 0;
   plan.width_bytes = int(bits & -bits);
   if (engine.patch_bytes == 0) return;
   bool tiled = try_tiles(plan);

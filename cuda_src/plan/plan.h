@@ -29,6 +29,7 @@ struct Plan {
   Shape shape;
   int64_t run_bytes;        // for kTiles, of one element
   int width_bytes;          // kRuns: the widest aligned access that divides a run, up to 16
+  bool reads_lines;         // whether the source's runs are whole cache lines
   int tile_side;            // kTiles: elements
   int64_t tile_strides[2];  // kTiles: bytes between a tile's contiguous lines, on each side
   int vector_elements;      // kElements: kVectorElements if axis 0 is made of such aligned groups, else 1
