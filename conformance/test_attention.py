@@ -129,6 +129,21 @@ def test_long_and_uneven_sequences(backend, rng, dtype, lens):
     problem(rng, lens, heads=(4, 2), dim=16, dtype=dtype).run(backend)
 
 
+@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize(
+    ("batch", "length", "kv_heads"), [(2, 9000, 1), (5, 2000, 2), (33, 700, 4), (131, 400, 1), (390, 300, 2)]
+)
+def test_lengths_that_are_nearly_equal(backend, rng, batch, length, kv_heads, queries):
+    """The GPU then cuts every sequence alike, or gives each SM whole sequences."""
+    lens = length - rng.integers(0, 3, batch)
+    problem(rng, lens, queries, heads=(2 * kv_heads, kv_heads), dim=8).run(backend)
+
+
+@pytest.mark.parametrize("num_splits", [None, 256])
+def test_one_sequence_in_more_parts_than_merge_at_once(backend, rng, num_splits):
+    problem(rng, [20000], heads=(4, 1), dim=8, num_splits=num_splits).run(backend)
+
+
 def test_many_sequences_of_random_length(backend, rng):
     problem(rng, (600 * rng.random(1100) ** 8).astype(int), heads=(2, 1), dim=8).run(backend)
 

@@ -330,6 +330,21 @@ def test_ragged_attention_replays_with_new_offsets_and_never_waits(cuda, stream,
         made.check(*(result.read() for result in arguments["out"]))
 
 
+def test_split_sequences_merge_whatever_the_scratch_held(cuda, stream, rng):
+    """Calls of three kinds take turns with one pool, and each has its own results."""
+    kinds = [([3000, 5, 1200, 64], None), ([2500], 3), ([900, 1100], 40)]
+    calls, firsts = [], []
+    for lens, queries in kinds:
+        made = problem(rng, lens, queries, dim=16)
+        calls.append(made.arguments(cuda) | {"stream": stream, "out": None, "return_lse": False})
+        firsts.append(made.run(cuda)[0])
+    results = [[kv.paged_attention(**arguments) for arguments in calls] for _ in range(100)]
+    stream.synchronize()
+    for turn in results:
+        for got, want in zip(turn, firsts, strict=True):
+            assert_same_bits(cuda.read(got), want)
+
+
 def test_host_indices_are_refused_under_capture(cuda, stream, rng):
     arguments = problem(rng, [5]).arguments(cuda) | {"stream": stream, "seq_lens": [5]}
     with pytest.raises(ValueError, match="seq_lens"), capture(stream):

@@ -1,65 +1,14 @@
 // Attention for sequences of few rows, where reading the cache is all the work.
 //
-// The sequences' keys are laid end to end, and each worker takes an equal stretch, so that any mix of lengths
-// keeps all SMs busy. A CTA is one worker for a few KV heads, with a team of warps for each. Every warp holds
-// all of a sequence's rows, and streams its turn of the key tiles through a ring of its own: warps meet only
-// at the end of a sequence.
+// A CTA is one worker for a few KV heads, with a team of warps for each. Every warp holds all of a sequence's
+// rows, and streams its turn of the key tiles through a ring of its own. Of the CTAs that share a sequence,
+// the last to finish merges their parts.
 #pragma once
 
+#include "cuda/attention_shares.cuh"
 #include "cuda/attention_warp.cuh"
 
 namespace kv::cuda {
-
-// Where a worker's stretch starts, and its length, in granules.
-struct Stretch {
-  int index, skip, quota;
-};
-
-// A sequence with too many rows is the prefill kernel's, and has none here.
-__device__ __forceinline__ RowTile decode_rows(const TensorParams& params, int index, int kv_head) {
-  RowTile rows = params.problem.rows_of(index, kv_head, params.faults);
-  if (rows.num_rows > params.config.warp_rows) rows.num_rows = 0;
-  return rows;
-}
-
-__device__ __forceinline__ int granules_in(const TensorParams& params, KeyRange keys) {
-  int granule_keys = params.config.granule_keys;
-  return (keys.size() + granule_keys - 1) >> (__ffs(granule_keys) - 1);
-}
-
-// Every warp works this out for itself, 32 sequences at a time: that is quicker than a launch or a barrier.
-__device__ __forceinline__ Stretch find_stretch(const TensorParams& params, int worker, int kv_head) {
-  int lane = threadIdx.x % 32, count = params.problem.num_sequences();
-  auto cost_of = [&](int index) {
-    if (index >= count) return 0;
-    return granules_in(params, params.problem.keys_of(decode_rows(params, index, kv_head))) +
-           params.config.start_cost;
-  };
-  // Lane i adds up a run of sequences; the run that holds the start is then divided in the same way.
-  Stretch stretch = {0, 0, 0};
-  for (int span = count; span > 1 || stretch.quota == 0;) {
-    int run = ceil_div(span, 32), own = 0;
-#pragma unroll 1
-    for (int i = lane * run; i < min(span, (lane + 1) * run); ++i) own += cost_of(stretch.index + i);
-    int through = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      int earlier = __shfl_up_sync(kWholeWarp, through, distance);
-      if (lane >= distance) through += earlier;
-    }
-    if (stretch.quota == 0) {
-      int total = __shfl_sync(kWholeWarp, through, 31);
-      stretch.quota = max(ceil_div(total, params.workers), params.config.min_quota);
-      stretch.skip = worker * stretch.quota;
-    }
-    int passed = __popc(__ballot_sync(kWholeWarp, through <= stretch.skip));
-    if (passed == 32) return {count, 0, stretch.quota};
-    stretch.skip -= __shfl_sync(kWholeWarp, through - own, passed);
-    stretch.index += passed * run;
-    span = min(run, span - passed * run);
-  }
-  return stretch;
-}
 
 template <DType kCache, int kDim, int kRows>
 struct DecodeWarp {
@@ -70,44 +19,56 @@ struct DecodeWarp {
   using Attention = WarpAttention<kBytes ? kFloat16 : kCache, kDim, kRows, kKeys, kBytes>;
 
   union Shared {
-    typename Attention::Tile ring[kStages];
+    struct {
+      typename Attention::Tile tiles[kStages];
+      TableEntries entries[kStages];  // for the tile that each stage takes next
+    } ring;
     RowSums<kRows, kDim> sums;
   };
   static_assert(sizeof(Shared) == decode_ring(kDim, kRows, kItemsize).bytes);
 
-  // Takes the tiles of `keys` that start `stride` apart, and leaves the sums in `shared`.
+  // Of every `stride` keys, takes the tile that starts `offset` keys in. Leaves the sums in `shared`.
   static __device__ __forceinline__ void run(const TensorParams& params, const RowTile& rows, KeyRange keys,
-                                             int stride, Shared& shared) {
+                                             int offset, int stride, Shared& shared) {
     TileLoader<kKeys> loader(params, rows, keys.end);
-    TableEntry entry = loader.look_up(keys.begin), next_entry = loader.look_up(keys.begin + stride);
+    int begin = keys.begin + offset, lap = kStages * stride;
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage)
+      loader.look_up(shared.ring.entries[stage], begin + stage * stride);
+    commit_copies();
     Attention attention(params, rows);
     typename Attention::Queries queries;
     attention.load_queries(rows, queries);
+    await_copies<0>();
 
-    // The first rounds only fill the ring. One loop for both keeps the code, and so a cold start, short.
+    // The first lap only fills the ring. One loop for both keeps the code, and so a cold start, short.
     int stage = 0;
 #pragma unroll 1
-    for (int key = keys.begin - (kStages - 1) * stride; key < keys.end; key += stride) {
-      int ahead = key + (kStages - 1) * stride;
-      if (ahead < keys.end) {
-        loader.template load<kDim, kItemsize>(shared.ring[stage], 0, ahead, entry,
-                                              params.config.evicts_first);
-        entry = next_entry;
-        next_entry = loader.look_up(ahead + 2 * stride);
+    for (int key = begin - lap; key - offset < keys.end; key += stride) {
+      // Warps that keep in step read neighbouring memory together.
+      if (stage == 0) __syncthreads();
+      auto& tile = shared.ring.tiles[stage];
+      if (key >= begin && key < keys.end) {
+        if (kBytes && key == begin && params.problem.dtype == kBFloat16) attention.narrow_queries(queries);
+        await_copies<kStages - 1>();
+        __syncwarp();
+        attention.attend(tile, key, rows, [&](int strip, int step) { return queries[strip][step]; });
+        __syncwarp();
+      }
+      if (key + lap < keys.end) {
+        TableEntries& entries = shared.ring.entries[stage];
+        loader.template load<kDim, kItemsize>(tile, 0, key + lap, entries, params.config.evicts_first);
+        loader.look_up(entries, key + 2 * lap);
       }
       commit_copies();
       stage = stage == kStages - 1 ? 0 : stage + 1;
-      if (key < keys.begin) continue;
-      if (kBytes && key == keys.begin && params.problem.dtype == kBFloat16) attention.narrow_queries(queries);
-      await_copies<kStages - 1>();
-      __syncwarp();
-      attention.attend(shared.ring[stage], key, rows,
-                       [&](int strip, int step) { return queries[strip][step]; });
-      __syncwarp();
     }
     attention.stash(rows, shared.sums);
   }
 };
+
+// Tells the compiler that a value, and so all that follows from it, is the same across the warp.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 template <DType kCache, int kDim, int kRows>
 __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
@@ -115,56 +76,54 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
   using Warp = DecodeWarp<kCache, kDim, kRows>;
   const AttentionProblem& problem = params.problem;
   const DecodeConfig& config = params.config;
-  admit_next_kernel();
-
-  // The shuffle tells the compiler that all that follows from it is the same across the warp.
-  int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  int team_warps = 1 << config.team_shift, member = warp & (team_warps - 1);
-  int cta_heads = config.warps >> config.team_shift, columns = problem.num_kv_heads / cta_heads;
-  int worker = blockIdx.x / columns, kv_head = blockIdx.x % columns * cta_heads + (warp >> config.team_shift);
-  int thread = member * 32 + threadIdx.x % 32, record = kv_head * params.workers + worker;
+  const Partials& partials = params.partials;
+  int warp = uniform(threadIdx.x / 32), team_warps = 1 << config.team_shift, member = warp & (team_warps - 1);
+  uint32_t worker = blockIdx.x, column = config.columns.take_digit(worker);
+  int kv_head = (column * config.warps + warp) >> config.team_shift;
+  int thread = member * 32 + threadIdx.x % 32, num_threads = team_warps * 32;
   auto* team = dynamic_shared<typename Warp::Shared>() + (warp - member);
-  auto meet = [&] { team_warps > 1 ? __syncthreads() : __syncwarp(); };
-  if (params.partials.records && thread == 0) params.partials.records[record].num_parts = 0;
 
-  Stretch stretch =
-      params.splits ? Stretch{worker / params.splits, 0, 1} : find_stretch(params, worker, kv_head);
-  for (int left = stretch.quota; left > 0 && stretch.index < problem.num_sequences(); ++stretch.index) {
-    RowTile rows = decode_rows(params, stretch.index, kv_head);
+  Share share = find_share(params, worker, kv_head);
+  for (; share.left > 0 && share.index < problem.num_sequences(); ++share.index) {
+    RowTile rows = decode_rows(params, share.index, kv_head, params.faults);
     KeyRange keys = problem.keys_of(rows);
-    int cost = granules_in(params, keys) + config.start_cost;
-    if (params.splits) {
-      left = stretch.quota = max(ceil_div(cost - config.start_cost, params.splits), 1);
-      cost = left * params.splits;
-      stretch.skip = worker % params.splits * left;
-    }
-    int skip = stretch.skip, take = min(cost - skip, left);
-    left -= take;
-    stretch.skip = 0;
-    if (rows.num_rows == 0) continue;
+    int granules = granules_in(params, keys);
+    Piece piece = share.take(config, granules);
+    if (rows.num_rows == 0 || (piece.skip > 0 && piece.skip >= granules)) continue;
 
-    int slot = take == cost ? kNoSlot : record;
-    if (take < cost && skip == 0) {
-      if (!params.splits) slot += problem.num_kv_heads * params.workers;
-      if (thread == 0)
-        params.partials.records[record] = {rows, 1 + ceil_div(cost - take, stretch.quota), slot};
+    int granules_after = max(granules - piece.skip - piece.take, 0);
+    if (granules_after) keys.end = keys.begin + ((piece.skip + piece.take) << config.granule_shift);
+    keys.begin += piece.skip << config.granule_shift;
+    Warp::run(params, rows, keys, member * Warp::kKeys, team_warps * Warp::kKeys, team[member]);
+
+    // A worker has a slot for a sequence that it continues, and where need be a second for one that it
+    // begins.
+    int num_parts = 1, slot = kNoSlot, base_slot, first_slot;
+    Arrivals arrivals;
+    if (piece.skip || granules_after) {
+      int earlier = ceil_div<unsigned>(piece.skip, piece.quota);
+      num_parts += earlier + ceil_div<unsigned>(granules_after, piece.quota);
+      base_slot = kv_head * params.workers + worker - earlier;
+      first_slot = base_slot + (params.splits ? 0 : problem.num_kv_heads * params.workers);
+      slot = earlier ? base_slot + earlier : first_slot;
+      arrivals.open(partials, column * params.workers + worker - earlier);
     }
-    keys = keys.slice(int64_t(skip) * config.granule_keys, int64_t(take) * config.granule_keys);
-    Warp::run(params, rows, {keys.begin + member * Warp::kKeys, keys.end}, team_warps * Warp::kKeys,
-              team[member]);
-    meet();
-    auto sums_of = [&](int part) -> const auto& { return team[part].sums; };
-    store_rows<kDim>(params, rows, slot, 0, sums_of, team_warps, thread, team_warps * 32);
-    meet();
+    __syncthreads();
+    Parts of_team = Parts::of_warps<typename Warp::Shared>(team->sums, team_warps);
+    store_rows<kDim, kMaxDecodeWarps>(params, rows, of_team, {slot}, thread, num_threads);
+    if (num_parts > 1 && arrivals.is_last(partials, num_parts)) {
+      Parts of_workers = Parts::of_slots(partials, first_slot, base_slot, num_parts);
+      store_rows<kDim, kMostRunsInFlight>(params, rows, of_workers, {}, thread, num_threads);
+    }
+    __syncthreads();
   }
 }
 
 template <DType kCache, int kDim, int kRows>
 void launch_decode_shape(const Launch& launch, const TensorParams& params) {
   const DecodeConfig& config = params.config;
-  unsigned columns = params.problem.num_kv_heads / (config.warps >> config.team_shift);
   size_t shared_bytes = config.warps * sizeof(typename DecodeWarp<kCache, kDim, kRows>::Shared);
-  Grid grid{params.workers * columns, config.warps * 32u, shared_bytes};
+  Grid grid{params.workers * config.columns.value, config.warps * 32u, shared_bytes};
   launch_kernel(launch, attention_decode<kCache, kDim, kRows>, grid, params);
 }
 

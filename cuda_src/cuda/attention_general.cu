@@ -147,17 +147,16 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
     // The sums make up for the rounding of the peak; but one key's value is left exact.
     float rounded = float(peak[row]), residue = float(peak[row] - rounded);
     float factor = total[row] == 1 || fabsf(residue) > 1 ? 1 : exp2f(residue);
-    if (lane == 0) own.peak[row] = rounded, own.total[row] = total[row] * factor;
+    if (lane == 0) own.rows[row].peak = rounded, own.rows[row].total = total[row] * factor;
 #pragma unroll
     for (int i = 0; i < kLaneDims; ++i) {
       float of_rows[] = {sums[i].x, sums[i].y, sums[i].z, sums[i].w};
-      own.sums[row][lane + 32 * i] = of_rows[row] * factor;
+      own.rows[row].sums[lane + 32 * i] = of_rows[row] * factor;
     }
   }
   __syncthreads();
-  auto sums_of = [&](int part) -> const auto& { return shared.sums[part]; };
-  store_rows<kGeneralDims>(params, rows, work.slot, 0, sums_of, kGeneralWarps, threadIdx.x, blockDim.x,
-                           first_dim);
+  Parts parts = Parts::of_warps<decltype(own)>(shared.sums[0], kGeneralWarps);
+  store_rows_by<kGeneralDims, 32, 2>(params, rows, parts, {work.slot, 0, first_dim}, threadIdx.x, blockDim.x);
 }
 
 }  // namespace

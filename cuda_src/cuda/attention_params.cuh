@@ -8,10 +8,15 @@ namespace kv::cuda {
 
 // Scratch memory for the rows whose keys several workers share.
 struct Partials {
-  SplitRecord* records;  // [kv_head, worker]; null if nothing is split
-  float2* weights;       // [slot, row]: the peak and the total
-  float* sums;           // [slot, row, dim]
-  int slot_rows, row_floats;
+  SplitRecord* records;  // [kv_head, worker], for the merge kernel
+  uint64_t* arrivals;    // [column, worker], for the decode kernel, in the same memory
+  uint64_t tag;          // see Arrivals
+  float* slots;          // [slot, row]: a header, then the sums
+  int slot_floats, row_floats;
+
+  __device__ __forceinline__ float* row(int slot, int row) const {
+    return slots + int64_t(slot) * slot_floats + row * row_floats;
+  }
 };
 
 // What every attention kernel needs to find its rows and to end them.

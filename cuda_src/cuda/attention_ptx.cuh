@@ -9,7 +9,7 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
-  extern __shared__ __align__(128) char shared_bytes[];
+  extern __shared__ __align__(1024) char shared_bytes[];
   return reinterpret_cast<T*>(shared_bytes);
 }
 
@@ -17,11 +17,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Start copies to shared memory. If not `present` they read nothing and write zeros. With `evict_first` the
+// Start copies to shared memory. If not `present` they read nothing and write zeros. With kEvictFirst the
 // bytes leave L2 before anything else does.
-__device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, bool present, bool evict_first) {
+template <bool kEvictFirst = false>
+__device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, bool present) {
   int bytes = present ? 16 : 0;
-  if (evict_first) {
+  if constexpr (kEvictFirst) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
@@ -33,9 +34,15 @@ __device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, boo
   }
 }
 
-__device__ __forceinline__ void copy_4_async(uint32_t to, const char* from, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0)
+template <int kBytes>
+__device__ __forceinline__ void copy_word_async(uint32_t to, const char* from, bool present = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+               "r"(present ? kBytes : 0)
                : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const char* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

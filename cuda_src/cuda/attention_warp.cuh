@@ -5,8 +5,8 @@
 // registers; a lane then has four neighbouring dims of every 16, and queries and sums follow that order.
 #pragma once
 
+#include "cuda/attention_hopper.cuh"
 #include "cuda/attention_rows.cuh"
-#include "cuda/attention_tiles.cuh"
 
 namespace kv::cuda {
 
@@ -41,14 +41,21 @@ struct WarpAttention {
     const AttentionProblem& problem = params.problem;
     int own_dim = threadIdx.x % 4 * (kBytes ? 4 : 2);
     each_row([&](int strip, int half) {
-      int row = own_row(strip, half), dims = row < rows.num_rows ? problem.head_dim - own_dim : 0;
-      auto from = reinterpret_cast<const uint32_t*>(problem.q.at(problem.index_of(rows, row)) + own_dim * 2);
+      auto each_pair = [&](auto pair_at) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        int first = step * 16, second = first + (kBytes ? 2 : 8);
-        (half ? queries[strip][step].y : queries[strip][step].x) = first < dims ? from[first / 2] : 0;
-        (half ? queries[strip][step].w : queries[strip][step].z) = second < dims ? from[second / 2] : 0;
-      }
+        for (int step = 0; step < kSteps; ++step) {
+          (half ? queries[strip][step].y : queries[strip][step].x) = pair_at(step * 16);
+          (half ? queries[strip][step].w : queries[strip][step].z) = pair_at(step * 16 + (kBytes ? 2 : 8));
+        }
+      };
+      each_pair([](int) { return 0; });
+      int row = own_row(strip, half);
+      if (row >= rows.num_rows) return;
+      auto from = reinterpret_cast<const uint32_t*>(problem.q.at(problem.index_of(rows, row)) + own_dim * 2);
+      if (problem.head_dim == kDim)
+        each_pair([&](int dim) { return from[dim / 2]; });
+      else
+        each_pair([&](int dim) { return own_dim + dim < problem.head_dim ? from[dim / 2] : 0; });
     });
   }
 
@@ -84,6 +91,51 @@ struct WarpAttention {
     with_format([&](auto format) { multiply_values<format.value>(tile, scores); });
   }
 
+  // The same for four warps together. `queries` are panels in which warp w has rows 16 * w on of every 64.
+  __device__ __forceinline__ void attend_as_group(const Tile& tile, int first_key, const RowTile& rows,
+                                                  uint32_t queries) {
+    using QueryPanels = Panels<Tile::kRowBytes, 4 * kRows>;
+    uint64_t q = describe_panel(queries), k = describe_panel(shared_address(tile.rows[0]));
+    Scores scores;
+    open_products();
+#pragma unroll
+    for (int i = 0; i < kStrips * kSteps; ++i) {
+      int strip = i % kStrips, step = i / kStrips;
+      uint64_t a = q + (QueryPanels::address(0, 64 * strip, 2 * step) >> 4);
+      uint64_t b = k + (Tile::address(0, 0, 2 * step) >> 4);
+      step ? start_scores<kType, true>(scores[strip], a, b) : start_scores<kType, false>(scores[strip], a, b);
+    }
+    commit_products();
+    await_products<0>();
+#pragma unroll
+    for (auto& strip : scores) hold(strip);
+    adjust(tile, first_key, rows, scores);
+    weigh(tile, scores);
+
+    uint4 weights[kKeys / 16][kStrips];
+#pragma unroll
+    for (int i = 0; i < kStrips * kKeys / 16; ++i) {
+      uint4& w = weights[i / kStrips][i % kStrips] = pack_weights(scores, i % kStrips, i / kStrips);
+      asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
+    }
+#pragma unroll
+    for (auto& strip : sums) hold(strip);
+    open_products();
+#pragma unroll
+    for (int keys = 0; keys < kKeys / 16; ++keys) {
+#pragma unroll
+      for (int i = 0; i < kStrips * kDim / 64; ++i) {
+        int strip = i % kStrips, panel = i / kStrips;
+        uint64_t b = k + (Tile::address(Tile::kPartBytes, 16 * keys, 8 * panel) >> 4);
+        start_sums<kType>(sums[strip] + 8 * panel, weights[keys][strip], b);
+      }
+    }
+    commit_products();
+    await_products<0>();
+#pragma unroll
+    for (auto& strip : sums) hold(strip);
+  }
+
   __device__ __forceinline__ void stash(const RowTile& rows, RowSums<kRows, kDim>& to) const {
     float unit = params.head_scale(1, rows.kv_head);
     if (has_token_scales()) unit = float_of((scale_exponent - kUnitShift) << 23);
@@ -94,11 +146,11 @@ struct WarpAttention {
       sum += __shfl_xor_sync(kWholeWarp, sum, 1);
       sum += __shfl_xor_sync(kWholeWarp, sum, 2);
       if (row >= rows.num_rows) return;
-      if (quarter == 0) to.peak[row] = peak[strip][half], to.total[row] = sum;
+      if (quarter == 0) to.rows[row].peak = peak[strip][half], to.rows[row].total = sum;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const float *a = &sums[strip][2 * step][2 * half], *b = &sums[strip][2 * step + 1][2 * half];
-        float* at = &to.sums[row][16 * step];
+        float* at = &to.rows[row].sums[16 * step];
         if constexpr (kBytes) {
           reinterpret_cast<float4*>(at)[quarter] = {a[0] * unit, b[0] * unit, a[1] * unit, b[1] * unit};
         } else {
@@ -151,7 +203,7 @@ struct WarpAttention {
   template <DType kFormat, class Query>
   __device__ __forceinline__ void multiply_keys(const Tile& tile, Query query, Scores& scores) const {
     int lane = threadIdx.x % 32;
-    uint32_t base = shared_address(tile.rows[0]) + Tile::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+    uint32_t base = Tile::address(shared_address(tile.rows[0]), lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
     for (int pair = 0; pair < Tile::kRowBytes / 32; ++pair) {
       uint4 q[kStrips];
@@ -159,7 +211,7 @@ struct WarpAttention {
       for (int strip = 0; strip < kStrips; ++strip) q[strip] = query(strip, kBytes ? 2 * pair : pair);
 #pragma unroll
       for (int keys = 0; keys < kKeys / 16; ++keys) {
-        uint4 k = load_matrices<false>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kRowBytes);
+        uint4 k = load_matrices<false>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
         auto multiply = [&](int eighth, int odd_step, uint2 b) {
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
@@ -246,19 +298,22 @@ struct WarpAttention {
     }
   }
 
+  // A strip's weights for keys 16 * keys on, as the first factor of a product.
+  static __device__ __forceinline__ uint4 pack_weights(const Scores& weights, int strip, int keys) {
+    const float *a = weights[strip][2 * keys], *b = weights[strip][2 * keys + 1];
+    return {encode_pair<kType>(a[0], a[1]), encode_pair<kType>(a[2], a[3]), encode_pair<kType>(b[0], b[1]),
+            encode_pair<kType>(b[2], b[3])};
+  }
+
   template <DType kFormat>
   __device__ __forceinline__ void multiply_values(const Tile& tile, const Scores& weights) {
     int lane = threadIdx.x % 32;
-    uint32_t base = shared_address(tile.rows[1]) + Tile::offset(lane % 16, lane / 16);
+    uint32_t base = Tile::address(shared_address(tile.rows[1]), lane % 16, lane / 16);
 #pragma unroll
     for (int keys = 0; keys < kKeys / 16; ++keys) {
       uint4 p[kStrips];
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        const float *a = weights[strip][2 * keys], *b = weights[strip][2 * keys + 1];
-        p[strip] = {encode_pair<kType>(a[0], a[1]), encode_pair<kType>(a[2], a[3]),
-                    encode_pair<kType>(b[0], b[1]), encode_pair<kType>(b[2], b[3])};
-      }
+      for (int strip = 0; strip < kStrips; ++strip) p[strip] = pack_weights(weights, strip, keys);
       auto multiply = [&](int eighth, uint32_t b0, uint32_t b1) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip)
@@ -266,7 +321,7 @@ struct WarpAttention {
       };
 #pragma unroll
       for (int pair = 0; pair < Tile::kRowBytes / 32; ++pair) {
-        uint4 v = load_matrices<true>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kRowBytes);
+        uint4 v = load_matrices<true>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
         if constexpr (kBytes) {
           // A transposed word holds two dims of two keys: the even dims make one product, the odd another.
           uint2 a = widen_bytes<kFormat, true>(v.x), b = widen_bytes<kFormat, true>(v.y);

@@ -5,7 +5,8 @@
 namespace kv {
 namespace {
 
-constexpr int kMinSplitKeys = 256;  // fewer are not worth a merge
+constexpr int kMinSplitKeys = 256;        // fewer are not worth a merge
+constexpr int kStaticSharedBytes = 1024;  // of the decode kernel, with the padding after them
 constexpr int kTiledCtasPerSm = 2;
 constexpr int kMinWorkers = 16;  // with fewer for each head, whole workers fill the SMs badly
 constexpr int kStartRounds = 4;  // what starting and ending a sequence costs, in tiles for each warp
@@ -68,49 +69,69 @@ AttentionPass tiled_pass(const AttentionProblem& problem, int tile_rows, int64_t
   return {int(tiles * splits), splits, std::min(tile_rows, rows_of_longest(problem))};
 }
 
+bool nearly_fills(int64_t used, int room) { return used >= room - (room >> kEvenSlackShift); }
+
+// Workers that an even division would leave idle are better not launched: the GPU then spreads the others
+// more evenly over its groups of SMs, which share their bandwidth.
+int without_idle(int workers, int sequences) {
+  int busy = sequences > workers ? ceil_div(sequences, ceil_div(sequences, workers))
+                                 : workers / sequences * sequences;
+  return nearly_fills(busy, workers) ? busy : workers;
+}
+
 void schedule_decode(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu,
                      AttentionSchedule& schedule) {
   DecodeConfig& config = schedule.config;
   DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->itemsize);
-  int sm_warps = std::min(kMaxDecodeWarps, gpu.max_shared_bytes / ring.bytes);
+  int sm_warps = std::min(kMaxDecodeWarps, (gpu.max_shared_bytes - kStaticSharedBytes) / ring.bytes);
   int sequences = problem.num_sequences(), keys = max_keys(problem, config.warp_rows);
-  // Two CTAs on an SM cover each other's pauses between sequences. A lone sequence has none, and gains more
-  // from having half as many parts to merge.
-  int wanted_warps = sequences == 1 && !call.num_splits ? kMaxDecodeWarps : kMaxDecodeWarps / 2;
+  // Short pieces go to smaller CTAs, two to an SM, which cover each other's starts and ends.
+  int wanted_warps = call.num_splits || keys <= kMinSplitKeys ? kMaxDecodeWarps / 2 : kMaxDecodeWarps;
   config.warps = std::min(wanted_warps, 1 << (31 - __builtin_clz(sm_warps)));
   int ctas = gpu.num_sms * (sm_warps / config.warps);
 
-  // Heads in one CTA must have the same lengths, since they meet at the same barriers.
+  // More heads in a CTA make more workers, until each has one sequence. The heads must have the same lengths,
+  // since they meet at the same barriers.
   int cta_heads = 1;
+  auto wants_more_heads = [&] {
+    int64_t columns = problem.num_kv_heads / cta_heads;
+    return columns * kMinWorkers > ctas || nearly_fills(columns / 2 * sequences, ctas);
+  };
   while (call.seq_lens.ndim == 1 && !call.num_splits && cta_heads < config.warps &&
-         problem.num_kv_heads % (2 * cta_heads) == 0 &&
-         problem.num_kv_heads / cta_heads * kMinWorkers > ctas) {
+         problem.num_kv_heads % (2 * cta_heads) == 0 && wants_more_heads()) {
     cta_heads *= 2;
   }
   int team_warps = config.warps / cta_heads;
   config.team_shift = __builtin_ctz(team_warps);
+  config.columns = Divisor::of(problem.num_kv_heads / cta_heads);
   config.start_cost = kStartRounds * team_warps;
-  config.min_quota = kMinSplitKeys / 2 / ring.tile_keys;
-  config.granule_keys = ring.tile_keys;
+  config.min_quota = call.num_splits ? 1 : kMinSplitKeys / 2 / ring.tile_keys;
+  config.granule_shift = __builtin_ctz(ring.tile_keys);
+  config.thread_run = ceil_div(sequences, config.warps * 32);
   double key_bytes =
       double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->itemsize;
   config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
 
-  int workers = std::max(1, ctas / (problem.num_kv_heads / cta_heads));
+  int workers = std::clamp<int>(ctas / config.columns.value, 1, kMaxSplits);
   int useful = std::clamp(keys / (kMinSplitKeys / 2), 1, kMaxSplits);
   int slot_rows = std::min(config.warp_rows, rows_of_longest(problem));
   // The kernel adds up the costs in 32 bits.
   auto total_cost = [&] {
-    return int64_t(sequences) * (ceil_div(keys, config.granule_keys) + config.start_cost);
+    return int64_t(sequences) *
+           (ceil_div<int64_t>(keys, int64_t{1} << config.granule_shift) + config.start_cost);
   };
   if (call.num_splits || sequences == 1 || keys <= kMinSplitKeys || sequences > (1 << 24)) {
     int wanted = sequences == 1 && keys > kMinSplitKeys ? std::min(workers, useful) : 1;
     int splits = allowed_splits(problem, sequences, call.num_splits ? call.num_splits : wanted);
     schedule.decode = {sequences * splits, splits, slot_rows};
-    return;
+  } else {
+    while (total_cost() > kMaxAttentionCount) ++config.granule_shift;
+    schedule.decode = {int(std::min<int64_t>(without_idle(workers, sequences), int64_t(sequences) * useful)),
+                       0, slot_rows};
   }
-  while (total_cost() > kMaxAttentionCount) config.granule_keys *= 2;
-  schedule.decode = {int(std::min<int64_t>(workers, int64_t(sequences) * useful)), 0, slot_rows};
+  config.workers = Divisor::of(schedule.decode.workers);
+  config.even_splits = Divisor::of(std::max(schedule.decode.workers / sequences, 1));
+  config.even_run = ceil_div(sequences, schedule.decode.workers);
 }
 
 }  // namespace
@@ -122,10 +143,10 @@ PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPas
   // With an even share of all keys, a worker may both end one sequence and begin another.
   size_t rows = records * (pass.splits == 0 ? 2 : 1) * pass.slot_rows;
   PartialLayout layout;
-  layout.row_floats = ceil_div(problem.value_dim, 4) * 4;
-  layout.weights = padded(records * sizeof(SplitRecord));
-  layout.sums = layout.weights + padded(rows * 2 * sizeof(float));
-  layout.end = layout.sums + padded(rows * layout.row_floats * sizeof(float));
+  layout.row_floats = kRowHeaderFloats + ceil_div(problem.value_dim, 4) * 4;
+  layout.slots = padded(records * sizeof(SplitRecord));
+  // Kernels read whole padded rows, and so past the last.
+  layout.end = layout.slots + padded((rows * layout.row_floats + kMaxTensorDim) * sizeof(float));
   return layout;
 }
 
