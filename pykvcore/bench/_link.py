@@ -19,7 +19,7 @@ from pykvcore.bench._trial import Trial
 OFFLOAD_BLOCKS, OFFLOAD_SMS, ONLOAD_SMS = 256, 4, 8
 FP8_GAIN = 1.85
 METHODS = ("auto", "kernel", "dma")
-PRODUCT_SIZE, PRODUCTS, OVERLAP_ROUNDS, OVERLAP_POINTS = 8192, 48, 3, 3
+PRODUCT_SIZE, PRODUCTS, OVERLAP_ROUNDS, OVERLAP_POINTS = 8192, 96, 5, 3
 IDLE_STREAM = 0
 
 
@@ -85,6 +85,7 @@ def _beside_offloads(copies: Any, move: BlockMove, method: str, products: Call) 
         feeder = pool.submit(feed)
         try:
             running.wait()
+            products()  # a GPU that has just been idle runs above its sustained clock
             start = time.perf_counter()
             products()
             end = time.perf_counter()
@@ -115,6 +116,7 @@ def overlap(trial: Trial) -> None:
     with kv.CopyStream() as copies:
         # The methods take turns, in rotating order, because the clock drifts as the GPU heats.
         for turn in range(max(1, round(OVERLAP_ROUNDS * trial.session.timers.effort))):
+            products()
             alone.append(products())
             for place in range(len(METHODS)):
                 method = METHODS[(turn + place) % len(METHODS)]

@@ -59,9 +59,13 @@ class Timers:
 
     def host(self, call: Call) -> float:
         """The host's time for a call, without waiting for the GPU."""
+        return self.host_in_turn(call)[0]
+
+    def host_in_turn(self, *calls: Call) -> list[float]:
+        """The same for several calls, whose batches alternate, since a shared host's speed drifts."""
         gpu = self._need_gpu()
 
-        def batch_us() -> float:
+        def batch_us(call: Call) -> float:
             start = time.perf_counter_ns()
             for _ in range(HOST_BATCH_CALLS):
                 call()
@@ -69,8 +73,12 @@ class Timers:
             gpu.synchronize()
             return elapsed_ns / 1e3
 
-        batch_us()
-        return median(batch_us() for _ in range(self._samples("host", batch_us()))) / HOST_BATCH_CALLS
+        def round_us() -> list[float]:
+            return [batch_us(call) for call in calls]
+
+        round_us()
+        rounds = [round_us() for _ in range(self._samples("host", max(round_us())))]
+        return [median(batches) / HOST_BATCH_CALLS for batches in zip(*rounds, strict=True)]
 
     def events(self, call: Call) -> float:
         """Calls queued back to back between events, with no graph. For the limits, which dwarf L2."""

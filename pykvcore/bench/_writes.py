@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
+from pykvcore import _probes
 from pykvcore.bench import _paged
 from pykvcore.bench._data import download, from_float32, to_float32
 from pykvcore.bench._paged import BLOCK_SIZE, DIM, DTYPE, FP8, HEADS
@@ -146,10 +147,18 @@ def write_call(trial: Trial) -> None:
     work = TokenWrite(trial, CALL_TOKENS, BLOCKS)
     pool, key, value, slots = work.tensors(trial)
     cache, write_tokens = kv.KVCache([pool], "layer kv block token head dim"), kv.write_tokens
-    # No stream is given: finding torch's is part of what an engine pays.
-    time_us = trial.time(lambda: write_tokens(cache, key, value, slots))
+    launch_empty, stream = _probes.launch_empty, trial.session.need_gpu().stream
+
+    def call() -> None:
+        # No stream is given: finding torch's is part of what an engine pays.
+        write_tokens(cache, key, value, slots)
+
+    trial.synchronize()
+    time_us, empty_us = trial.session.timers.host_in_turn(call, lambda: launch_empty(stream))
+    trial.result.time_us, beyond_us = time_us, time_us - empty_us
+    trial.note("an empty launch, in turn with it, us", round(empty_us, 2))
     trial.check("sampled tokens", work.arrived())
-    beyond_us = time_us - trial.session.limit("launch-host")
+    trial.session.limit("launch-host")  # puts the launch limits in the report
     goal = f"an empty launch + {CALL_ALLOWANCE_US} us"
     trial.result.targets.append(Verdict(goal, f"{beyond_us:+.2f} us", beyond_us <= CALL_ALLOWANCE_US))
     _add_peers(trial, work, compiled=False)
