@@ -21,6 +21,14 @@ SCALES = {
     "by head": "static",
     "by token": "token",
 }
+# On a GPU, the kernel for this case takes heads that come in fours or hold a multiple of 64 bytes.
+# Three narrow heads go to the general planner.
+HEADS = {
+    "three narrow": {"num_heads": 3, "head_dim": 16},
+    "four narrow": {"num_heads": 4, "head_dim": 16},
+    "three wide": {"num_heads": 3, "head_dim": 64},
+}
+each_shape = pytest.mark.parametrize("heads", HEADS.values(), ids=HEADS)
 
 
 def write(backend, rng, target, dtype, slots=SLOTS, layer=1):
@@ -29,10 +37,11 @@ def write(backend, rng, target, dtype, slots=SLOTS, layer=1):
     write_and_check(target, tokens, dtype, slots, backend.device, layer=layer, ids_on=backend.device)
 
 
+@each_shape
 @pytest.mark.parametrize("scales", SCALES)
 @pytest.mark.parametrize("layout", WITH_VALUES)
-def test_quantising_into_every_layout(backend, rng, layout, scales):
-    write(backend, rng, rig(rng, backend.device, layout, FP8, scales=SCALES[scales]), "bfloat16")
+def test_quantising_into_every_layout(backend, rng, layout, scales, heads):
+    write(backend, rng, rig(rng, backend.device, layout, FP8, scales=SCALES[scales], **heads), "bfloat16")
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT)
@@ -49,6 +58,7 @@ def test_every_16_bit_value(backend, wide_dtype, dtype):
 
 
 @pytest.mark.sanitize
+@each_shape
 @pytest.mark.parametrize("dtype", ["bfloat16", FP8])
 @pytest.mark.parametrize(
     ("layout", "options"),
@@ -59,19 +69,22 @@ def test_every_16_bit_value(backend, wide_dtype, dtype):
         ("vllm-unequal", {"head_dim": 16, "value_dim": 4}),
         ("pair", {"block_size": 7}),
         ("pair", {"misalign": 8}),
+        ("pair", {"misalign": 4}),
         ("pair", {"restride": padded}),
         ("pair", {"restride": stepped}),
         ("pair", {"restride": lambda array: array[::-1, ::-1, ::-1, ::-1].copy()[::-1, ::-1, ::-1, ::-1]}),
     ],
 )
-def test_widths_strides_and_alignment(backend, rng, layout, options, dtype):
-    write(backend, rng, rig(rng, backend.device, layout, dtype, **options), "bfloat16")
+def test_widths_strides_and_alignment(backend, rng, layout, options, dtype, heads):
+    sizes = {} if layout == "mla" else heads
+    write(backend, rng, rig(rng, backend.device, layout, dtype, **(sizes | options)), "bfloat16")
 
 
+@each_shape
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bool", FP8])
-def test_any_dtype_moves_as_bytes(backend, rng, dtype):
-    target = rig(rng, backend.device, dtype=dtype, scales=0.5 if dtype == FP8 else None)
-    tokens = [random_bits(rng, (len(SLOTS), 3, 16), dtype) for _ in range(2)]
+def test_any_dtype_moves_as_bytes(backend, rng, dtype, heads):
+    target = rig(rng, backend.device, dtype=dtype, scales=0.5 if dtype == FP8 else None, **heads)
+    tokens = [random_bits(rng, (len(SLOTS), *heads.values()), dtype) for _ in range(2)]
     write_and_check(target, tokens, dtype, SLOTS, backend.device, layer=0, ids_on=backend.device)
 
 
@@ -82,9 +95,10 @@ def test_counts_that_end_anywhere_in_a_thread_block(backend, rng, count):
     write(backend, rng, target, "float16", rng.permutation(3200)[:count].tolist())
 
 
+@each_shape
 @pytest.mark.parametrize("index_dtype", ["int32", "int64"])
-def test_a_view_of_layers_and_heads_with_strided_slots(backend, rng, index_dtype):
-    target = rig(rng, backend.device, "dynamo", FP8, scales="static", num_layers=3)
+def test_a_view_of_layers_and_heads_with_strided_slots(backend, rng, index_dtype, heads):
+    target = rig(rng, backend.device, "dynamo", FP8, scales="static", num_layers=3, **heads)
     view = {"layers": slice(2, None, -2), "heads": slice(1, 2)}
     tokens = [part[:, 1:2] for part in random_tokens(rng, target, len(SLOTS), "float16", 0)]
     slots = backend.place(np.repeat(SLOTS, 3).astype(index_dtype))[::3]
@@ -94,9 +108,10 @@ def test_a_view_of_layers_and_heads_with_strided_slots(backend, rng, index_dtype
 
 
 @pytest.mark.sanitize
+@each_shape
 @pytest.mark.parametrize("bad", [20, -2, 2**32 + 3, -(2**63)])
-def test_a_bad_gpu_slot_is_skipped_and_reported(cuda, rng, bad):
-    target = rig(rng, "cuda")
+def test_a_bad_gpu_slot_is_skipped_and_reported(cuda, rng, bad, heads):
+    target = rig(rng, "cuda", **heads)
     tokens = random_tokens(rng, target, 3, "float16", 1)
     kv.write_tokens(target.cache, *map(cuda.place, tokens), cuda.indices([4, bad, 19], "int64"), layer=1)
     with pytest.raises(IndexError, match=rf"write_tokens.*slot {bad} "):
