@@ -27,21 +27,21 @@ cdef extern from "Python.h":
     const int PyBUF_C_CONTIGUOUS, PyBUF_F_CONTIGUOUS
 
 
-cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     int device_count()
     int current_device() except +raise_error
 
 
-cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
     void* cuda_allocate "kv::cuda::allocate"(int device, size_t bytes, const char* op) except +raise_error
     void discard(int device, void* address, size_t bytes)
 
 
-cdef extern from "cuda/pending.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/pending.h" namespace "kv::cuda" nogil:
     void order_after_pending(int device, void* stream, const char* op) except +raise_error
 
 
-cdef extern from "cuda/residence.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     cbool is_pinned(const char* begin, const char* end)
 
 

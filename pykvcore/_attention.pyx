@@ -11,7 +11,7 @@ from pykvcore._call cimport Call, begin
 from pykvcore._kvcore cimport Cache, Launch, View, kDim, kFloat32, kMaxDims, raise_error
 
 
-cdef extern from "ops/attention.h" namespace "kv" nogil:
+cdef extern from "attention/api.h" namespace "kv" nogil:
     cdef cppclass AttentionCall:
         View q, block_table, seq_lens, query_offsets, sinks, out, lse
         const Cache* cache
@@ -29,7 +29,7 @@ cdef extern from "ops/attention.h" namespace "kv" nogil:
     ) except +raise_error
 
 
-cdef extern from "ops/merge.h" namespace "kv" nogil:
+cdef extern from "attention/merge/api.h" namespace "kv" nogil:
     cdef cppclass MergeInput:
         vector[View] views
         cbool stacked

@@ -24,11 +24,11 @@ from pykvcore._arrays import asarray, empty
 include "_describe.pxi"
 
 
-cdef extern from "cuda/residence.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     cbool is_pinned(const Storage& storage)
 
 
-cdef extern from "plan/regions.h" namespace "kv" nogil:
+cdef extern from "copy/plan/regions.h" namespace "kv" nogil:
     cdef struct Region:
         uint64_t address
         uint64_t bytes

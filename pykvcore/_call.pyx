@@ -16,15 +16,15 @@ from pykvcore._arrays cimport (
 from pykvcore._kvcore cimport kHost, kInt32, kInt64, raise_error, release_finished
 
 
-cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     cbool is_capturing(const Launch& launch) except +raise_error
 
 
-cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
     void* pool_scratch "kv::cuda::scratch"(Launch& launch, size_t bytes) except +raise_error
 
 
-cdef extern from "cuda/pending.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/pending.h" namespace "kv::cuda" nogil:
     cbool finish_launch "kv::cuda::finish"(Launch& launch, void* owner) except +raise_error
 
 

@@ -1,14 +1,14 @@
 # How a KVCache is built from arrays, a layout and scales.
 
-cdef extern from "cuda/residence.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     void make_resident(const Storage& storage, int device) except +raise_error
 
 
-cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
     void free_discarded(cbool everything) except +raise_error
 
 
-cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     void wait_for_default_stream(int device, const char* op) except +raise_error
 
 

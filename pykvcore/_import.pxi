@@ -11,7 +11,7 @@ from pykvcore cimport _dlpack as dl
 from pykvcore._kvcore cimport kFloat32, kFloat64, kHost, kMaxDims
 
 
-cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     const int kMaxDevices
 
 

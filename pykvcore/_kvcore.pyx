@@ -25,7 +25,7 @@ cdef extern from "core/error.h" nogil:
     int current_error(const char** message)
 
 
-cdef extern from "cuda/pending.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/pending.h" namespace "kv::cuda" nogil:
     cbool has_pending()
     void collect(vector[void*]& owners) except +raise_error
 

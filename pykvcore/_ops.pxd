@@ -6,7 +6,7 @@ from libcpp cimport bool as cbool
 from pykvcore._kvcore cimport Cache, Launch, View, raise_error
 
 
-cdef extern from "ops/copy.h" namespace "kv" nogil:
+cdef extern from "copy/api.h" namespace "kv" nogil:
     cdef enum class Method(int):
         kAuto, kKernel, kDma
 
@@ -35,7 +35,7 @@ cdef extern from "ops/copy.h" namespace "kv" nogil:
     void copy_array(Launch& launch, const View& src, const View& dst) except +raise_error
 
 
-cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
     void order_streams(
         int device, void* stream, int waiter_device, void* waiter, const char* op

@@ -6,7 +6,7 @@ from pykvcore._arrays cimport Origin, import_array, parse_dtype
 from pykvcore._kvcore cimport DType, View, raise_error
 
 
-cdef extern from "core/probes.h" nogil:
+cdef extern from "probes/api.h" nogil:
     void fill_host "kv::cpu::fill_random"(char*, int64_t, DType, uint64_t) except +raise_error
     void threaded_memcpy "kv::cpu::threaded_memcpy"(char*, const char*, int64_t) except +raise_error
     void fill_gpu "kv::cuda::fill_random"(char*, int64_t, DType, uint64_t, void*) except +raise_error

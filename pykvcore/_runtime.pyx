@@ -11,7 +11,7 @@ from pykvcore._kvcore cimport View, kHost, raise_error, release_finished
 from pykvcore._arrays import parse_device
 
 
-cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     cdef cppclass DeviceScope:
         DeviceScope(int device, const char* op) except +raise_error
 
@@ -29,11 +29,11 @@ cdef extern from "cuda/runtime.h" namespace "kv::cuda" nogil:
     void raise_recorded_fault() except +raise_error
 
 
-cdef extern from "cuda/driver.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/driver.h" namespace "kv::cuda" nogil:
     cbool has_primary_context(int device)
 
 
-cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
     void free_discarded(cbool everything) except +raise_error
     void pin_range "kv::cuda::pin"(
         void* address, size_t bytes, cbool read_only, const char* op
@@ -41,11 +41,11 @@ cdef extern from "cuda/memory.h" namespace "kv::cuda" nogil:
     void unpin(void* address, const char* op) except +raise_error
 
 
-cdef extern from "cuda/residence.h" namespace "kv::cuda" nogil:
+cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     cbool is_pinned(const char* begin, const char* end)
 
 
-cdef extern from "cpu/threads.h" namespace "kv::cpu" nogil:
+cdef extern from "runtime/threads.h" namespace "kv::cpu" nogil:
     const int kMaxThreads
     int num_threads()
     void set_thread_count "kv::cpu::set_num_threads"(int count)

@@ -8,7 +8,7 @@ from pykvcore._call cimport Call, begin
 from pykvcore._kvcore cimport Launch, View, kHost, kInt32, kMaxIndex, raise_error
 
 
-cdef extern from "ops/sparse.h" namespace "kv" nogil:
+cdef extern from "attention/sparse_table/api.h" namespace "kv" nogil:
     cdef cppclass SparseJob:
         View block_table, seq_lens, indices, offsets, table, lens
         cbool has_offsets

@@ -15,7 +15,7 @@ from pykvcore._moe_routing import Routing
 __all__ = ["Routing", "combine", "dispatch", "prepare", "shuffle_rows"]
 
 
-cdef extern from "ops/moe.h" namespace "kv" nogil:
+cdef extern from "moe/api.h" namespace "kv" nogil:
     const int64_t kMaxExperts
     enum:
         kProblemSizes1, kNumRoutingFields
@@ -45,7 +45,7 @@ cdef extern from "ops/moe.h" namespace "kv" nogil:
     void moe_combine(CombineJob& job, Launch& launch) except +raise_error
 
 
-cdef extern from "ops/copy.h" namespace "kv" nogil:
+cdef extern from "copy/api.h" namespace "kv" nogil:
     void gather_rows(Launch& launch, const View& x, const View& row_map, const View& out) except +raise_error
 
 

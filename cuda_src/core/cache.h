@@ -96,7 +96,7 @@ struct PartView {
   }
 };
 
-// One layer of a part, for host code. cuda/residence.h has the same for kernels.
+// One layer of a part, for host code. runtime/residence.h has the same for kernels.
 PartView host_view(const Part& part, int64_t layer);
 
 enum ScaleKind : int {

@@ -1,0 +1,26 @@
+#include "attention/api.h"
+
+#include "attention/cpu.h"
+#include "attention/cuda/launch.h"
+#include "runtime/memory.h"
+#include "runtime/device.h"
+
+namespace kv {
+
+AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& launch) {
+  if (launch.device == kHost) return {};
+  const cuda::DeviceInfo& info = cuda::device_info(launch.device);
+  return schedule_attention(call, {info.num_sms, info.max_shared_bytes});
+}
+
+void paged_attention(AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch) {
+  if (call.q.size() == 0) return;
+  if (launch.device == kHost) return cpu::paged_attention(call);
+  cuda::DeviceScope scope(launch);
+  call.block_table = cuda::on_device(launch, call.block_table, "block_table");
+  call.seq_lens = cuda::on_device(launch, call.seq_lens, "seq_lens");
+  if (call.has_offsets) call.query_offsets = cuda::on_device(launch, call.query_offsets, "query_offsets");
+  cuda::paged_attention(call, schedule, scratch, launch);
+}
+
+}  // namespace kv

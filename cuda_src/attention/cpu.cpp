@@ -1,0 +1,242 @@
+// A task is one tile of packed rows of one KV head, with all or one split of its keys. It widens a run of
+// keys and values to float32 once, and all its rows use them from the first-level cache.
+#include "attention/cpu.h"
+
+#include <algorithm>
+
+#include "core/row_convert.h"
+#include "runtime/threads.h"
+
+namespace kv::cpu {
+namespace {
+
+constexpr int kTileRows = 32;
+constexpr int kTileKeys = 32;
+constexpr int kRowGroup = 4;      // rows that share a load of a key or value
+constexpr int kRunKeys = 8;       // short sums round less than one long one
+constexpr int kWantedTasks = 64;  // fixed, so that the splits don't follow the number of threads
+constexpr int kMinSplitKeys = 512;
+
+constexpr int kLanes = 8;
+typedef float Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+// Rows of float32, padded with zeros to whole pairs of vectors.
+struct Matrix {
+  int width;
+  std::vector<float> numbers;
+
+  Matrix(int64_t rows, int dim) : width(ceil_div(dim, 2 * kLanes) * 2 * kLanes), numbers(rows * width) {}
+  float* operator[](int64_t row) { return numbers.data() + row * width; }
+};
+
+KV_HD Lanes* lanes_of(float* numbers) { return reinterpret_cast<Lanes*>(numbers); }
+
+// products[row][key] for kRowGroup rows and an even number of keys.
+KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num_keys, double* products) {
+  for (int key = 0; key < num_keys; key += 2) {
+    Lanes sums[kRowGroup][2] = {};
+    for (int dim = 0; dim < width; dim += kLanes) {
+      Lanes first = *lanes_of(keys + key * width + dim), second = *lanes_of(keys + (key + 1) * width + dim);
+#pragma GCC unroll 4
+      for (int row = 0; row < kRowGroup; ++row) {
+        Lanes q = *lanes_of(queries + row * width + dim);
+        sums[row][0] += q * first;
+        sums[row][1] += q * second;
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kRowGroup; ++i) {
+      Lanes x = sums[i / 2][i % 2];
+      products[i / 2 * kTileKeys + key + i % 2] =
+          (double(x[0] + x[4]) + double(x[2] + x[6])) + (double(x[1] + x[5]) + double(x[3] + x[7]));
+    }
+  }
+}
+
+// sums[row] = sums[row] * kept[row] + weights[row] . values, for kRowGroup rows.
+KV_VECTORISED void multiply_values(const float* weights, float* values, int width, int num_keys,
+                                   const float* kept, float* sums) {
+  for (int dim = 0; dim < width; dim += 2 * kLanes) {
+    Lanes tile[2 * kRowGroup] = {};
+    for (int first = 0; first < num_keys; first += kRunKeys) {
+      Lanes run[2 * kRowGroup] = {};
+      for (int key = first; key < std::min(first + kRunKeys, num_keys); ++key) {
+        const Lanes* value = lanes_of(values + key * width + dim);
+#pragma GCC unroll 8
+        for (int i = 0; i < 2 * kRowGroup; ++i) run[i] += weights[i / 2 * kTileKeys + key] * value[i % 2];
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < 2 * kRowGroup; ++i) tile[i] += run[i];
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kRowGroup; ++i) {
+      Lanes* sum = lanes_of(sums + i / 2 * width + dim) + i % 2;
+      *sum = *sum * kept[i / 2] + tile[i];
+    }
+  }
+}
+
+// The softmax state of some rows.
+struct RowSums {
+  Matrix sums;
+  std::vector<double> peak, total;
+
+  RowSums(int rows, int dim) : sums(rows, dim), peak(rows, kNoPeak), total(rows) {}
+
+  void add(RowSums& other) {
+    for (size_t row = 0; row < peak.size(); ++row) {
+      double top = std::max(peak[row], other.peak[row]);
+      float kept = std::exp2(peak[row] - top), weight = std::exp2(other.peak[row] - top);
+      peak[row] = top;
+      total[row] = total[row] * kept + other.total[row] * weight;
+      for (int dim = 0; dim < sums.width; ++dim)
+        sums[row][dim] = sums[row][dim] * kept + other.sums[row][dim] * weight;
+    }
+  }
+};
+
+// One thread's buffers.
+class Worker {
+ public:
+  Worker(const AttentionProblem& problem, const CacheLayer& layer)
+      : problem_(problem),
+        layer_(layer),
+        queries_(kTileRows, problem.head_dim),
+        parts_{{kTileKeys, problem.head_dim}, {kTileKeys, problem.value_dim}} {}
+
+  RowSums attend(const RowTile& tile, KeyRange keys) {
+    RowSums state(ceil_div(tile.num_rows, kRowGroup) * kRowGroup, problem_.value_dim);
+    for (int row = 0; row < tile.num_rows; ++row) {
+      decode_row(problem_.q.at(problem_.index_of(tile, row)), problem_.q.dim_bytes, problem_.dtype, 1,
+                 queries_[row], problem_.head_dim);
+    }
+    for (int first = keys.begin; first < keys.end; first += kTileKeys) {
+      int count = gather(tile, {first, std::min(first + kTileKeys, keys.end)});
+      for (int row = 0; row < tile.num_rows && count > 0; row += kRowGroup) add_keys(tile, row, count, state);
+    }
+    return state;
+  }
+
+ private:
+  // Widens the keys and values that are present, one after another, and returns how many there are.
+  int gather(const RowTile& tile, KeyRange keys) {
+    int count = 0, blocks[kTileKeys], tokens[kTileKeys];
+    const char* rows[2][kTileKeys];
+    for (int key = keys.begin; key < keys.end; ++key) {
+      uint32_t column = key, token = problem_.block_size.take_digit(column);
+      int64_t block = problem_.table.at(tile.kv_head, tile.sequence, column);
+      if (block < 0 || block >= problem_.num_blocks) continue;
+      for (int part = 0; part < 2; ++part) {
+        // Scattered rows are too short for the processor to see them coming.
+        const char* row = rows[part][count] = layer_.parts[part].address(block, token, tile.kv_head, 0);
+        int bytes = parts_[part].width * bytes_of(layer_.dtype);
+        for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
+      }
+      positions_[count] = key, blocks[count] = int(block), tokens[count++] = token;
+    }
+    for (int i = 0; i < count; ++i) {
+      for (int part = 0; part < 2; ++part) {
+        const PartView& view = layer_.parts[part];
+        const Axis& dims = view.axes[kDim];
+        float scale = layer_.scale_of(part, blocks[i], tokens[i], tile.kv_head), *to = parts_[part][i];
+        if (dims.is_strided()) {
+          decode_row(rows[part][i], dims.step.bytes, layer_.dtype, scale, to, dims.size);
+          continue;
+        }
+        for (int64_t dim = 0, run = dims.step.entries ? 1 : dims.split; dim < dims.size; dim += run) {
+          const char* from = view.address(blocks[i], tokens[i], tile.kv_head, dim);
+          decode_row(from, dims.step.bytes, layer_.dtype, scale, to + dim, run);
+        }
+      }
+    }
+    return count;
+  }
+
+  void add_keys(const RowTile& tile, int first_row, int count, RowSums& state) {
+    double scores[kRowGroup][kTileKeys];
+    float weights[kRowGroup][kTileKeys], kept[kRowGroup] = {};
+    multiply_keys(queries_[first_row], parts_[0][0], queries_.width, count + count % 2, scores[0]);
+    for (int i = 0; i < kRowGroup; ++i) {
+      int row = first_row + i;
+      if (row >= tile.num_rows) {
+        std::fill_n(weights[i], count, 0.f);
+        continue;
+      }
+      KeyRange seen = problem_.keys_of(tile, row);
+      double top = state.peak[row];
+      for (int key = 0; key < count; ++key) {
+        double score = scores[i][key] * problem_.score_factor;
+        if (problem_.cap_factor != 0) score = problem_.cap_factor * std::tanh(float(score));
+        scores[i][key] = positions_[key] >= seen.begin && positions_[key] < seen.end ? score : -INFINITY;
+        top = std::max(top, scores[i][key]);
+      }
+      double total = 0;
+      for (int key = 0; key < count; ++key) total += weights[i][key] = std::exp2(float(scores[i][key] - top));
+      kept[i] = std::exp2(float(state.peak[row] - top));
+      state.peak[row] = top;
+      state.total[row] = state.total[row] * kept[i] + total;
+    }
+    multiply_values(weights[0], parts_[1][0], parts_[1].width, count, kept, state.sums[first_row]);
+  }
+
+  const AttentionProblem& problem_;
+  const CacheLayer& layer_;
+  Matrix queries_, parts_[2];
+  int positions_[kTileKeys];
+};
+
+void store_rows(const AttentionProblem& problem, const RowTile& tile, RowSums& state) {
+  for (int row = 0; row < tile.num_rows; ++row) {
+    RowIndex index = problem.index_of(tile, row);
+    float factor = problem.finish_row(index, state.peak[row], state.total[row], true),
+          *sums = state.sums[row];
+    for (int dim = 0; dim < problem.value_dim; ++dim) sums[dim] *= factor;
+    encode_row(sums, 1, problem.out.at(index), problem.out.dim_bytes, problem.dtype, problem.value_dim);
+  }
+}
+
+}  // namespace
+
+void paged_attention(const AttentionCall& call) {
+  AttentionProblem problem = describe_attention(call);
+  CacheLayer layer = layer_of(call, host_view);
+  int64_t units = problem.num_tiles(kTileRows) * problem.num_kv_heads;
+  int64_t useful = std::min<int64_t>(kWantedTasks / units, problem.max_length / kMinSplitKeys);
+  int splits = int(std::clamp<int64_t>(call.num_splits ? call.num_splits : useful, 1, kMaxSplits));
+  auto tile_of = [&](int64_t unit) {
+    AttentionProblem::TilePlace place = problem.place_of(int(unit / problem.num_kv_heads), kTileRows);
+    RowTile rows = problem.rows_of(place.index, int(unit % problem.num_kv_heads), SilentFaults{});
+    return problem.narrow(rows, place.first_row, kTileRows);
+  };
+
+  // Splits are taken a few units at a time, which bounds the memory of their partial sums.
+  int64_t round_units = splits == 1 ? units : std::min<int64_t>(units, kWantedTasks);
+  std::vector<RowSums> partials(splits == 1 ? 0 : round_units * splits, RowSums(0, 0));
+  for (int64_t first = 0; first < units; first += round_units) {
+    int64_t count = std::min(round_units, units - first);
+    std::vector<RowTile> tiles(splits == 1 ? 0 : count);
+    for (size_t i = 0; i < tiles.size(); ++i) tiles[i] = tile_of(first + i);
+    parallel_for(count * splits, 1, [&](int64_t begin, int64_t end) {
+      Worker worker(problem, layer);
+      for (int64_t task = begin; task < end; ++task) {
+        RowTile tile = splits == 1 ? tile_of(task) : tiles[task / splits];
+        RowSums state =
+            worker.attend(tile, problem.keys_of(tile).split(int(task % splits), splits, kTileKeys));
+        if (splits == 1)
+          store_rows(problem, tile, state);
+        else
+          partials[task] = std::move(state);
+      }
+    });
+    if (splits == 1) return;
+    parallel_for(count, 8, [&](int64_t begin, int64_t end) {
+      for (int64_t unit = begin; unit < end; ++unit) {
+        RowSums* parts = &partials[unit * splits];
+        for (int split = 1; split < splits; ++split) parts[0].add(parts[split]);
+        store_rows(problem, tiles[unit], parts[0]);
+      }
+    });
+  }
+}
+
+}  // namespace kv::cpu

@@ -1,0 +1,170 @@
+// Attention in float32 for any layout, strides and mix of types.
+//
+// A CTA takes a few packed rows of one KV head, and up to kGeneralDims dims of their result. Its warps take
+// runs of 32 keys in turn: for the scores a lane has one key, and for the sums every 32nd dim.
+#include "attention/cuda/epilogue.cuh"
+
+namespace kv::cuda {
+namespace {
+
+constexpr int kLaneDims = kGeneralDims / 32;
+// Sums are made in short runs, and a score's runs are joined in float64. One long float32 sum would be less
+// exact than a plain matrix product, and float64 throughout is slow on most GPUs.
+constexpr int kRunTerms = 8;
+
+union GeneralShared {
+  struct {
+    float4 queries[kMaxHeadSize];  // [dim], for the four rows
+    Step key_dims[kMaxHeadSize], value_dims[kGeneralDims];
+  } inputs;
+  RowSums<kGeneralRows, kGeneralDims> sums[kGeneralWarps];
+};
+static_assert(kGeneralRows == 4);
+
+template <class Number>
+__device__ __forceinline__ float load_element(const char* at, Number number) {
+  typename Number::Bits bits;
+  if (reinterpret_cast<uintptr_t>(at) % sizeof bits == 0)
+    bits = *reinterpret_cast<const decltype(bits)*>(at);
+  else
+    memcpy(&bits, at, sizeof bits);
+  return number.decode(bits);
+}
+
+__device__ __forceinline__ Step token_offset(const PartView& part, int block, int token, int head) {
+  return part.axes[kBlock].offset(block) + part.axes[kToken].offset(token) + part.axes[kHead].offset(head);
+}
+
+__device__ __forceinline__ void multiply_key(const CacheLayer& layer, const GeneralShared& shared, Step key,
+                                             int head_dim, double (&products)[kGeneralRows]) {
+  with_number(layer.dtype, [&](auto number) {
+#pragma unroll 1
+    for (int first = 0; first < head_dim; first += kRunTerms) {
+      float4 run = {};
+#pragma unroll 2
+      for (int dim = first; dim < min(first + kRunTerms, head_dim); ++dim) {
+        float x = load_element(layer.parts[0].address(key + shared.inputs.key_dims[dim]), number);
+        add_scaled(run, shared.inputs.queries[dim], x);
+      }
+      products[0] += run.x, products[1] += run.y, products[2] += run.z, products[3] += run.w;
+    }
+  });
+}
+
+template <class T, class Join>
+__device__ __forceinline__ T across_warp(T x, Join join) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) x = join(x, __shfl_xor_sync(kWholeWarp, x, distance));
+  return x;
+}
+
+__global__ void __launch_bounds__(kGeneralWarps * 32)
+    attention_general(const __grid_constant__ PassParams params, const __grid_constant__ CacheLayer layer) {
+  const AttentionProblem& problem = params.problem;
+  admit_next_kernel();
+  TileWork work = find_tile(params, kGeneralRows, 32, 0);
+  const RowTile& rows = work.tile;
+  if (rows.num_rows == 0) return;
+
+  auto& shared = *dynamic_shared<GeneralShared>();
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int first_dim = blockIdx.y * kGeneralDims, num_dims = min(kGeneralDims, problem.value_dim - first_dim);
+  for (int item = threadIdx.x; item < problem.head_dim * kGeneralRows; item += blockDim.x) {
+    int row = item % kGeneralRows, dim = item / kGeneralRows;
+    const char* at = problem.q.at(problem.index_of(rows, row)) + dim * problem.q.dim_bytes;
+    reinterpret_cast<float*>(shared.inputs.queries)[item] =
+        row < rows.num_rows ? load_number(at, problem.dtype) : 0;
+    if (row == 0) shared.inputs.key_dims[dim] = layer.parts[0].axes[kDim].offset(dim);
+  }
+  for (int dim = threadIdx.x; dim < num_dims; dim += blockDim.x) {
+    shared.inputs.value_dims[dim] = layer.parts[1].axes[kDim].offset(first_dim + dim);
+  }
+  __syncthreads();
+
+  double peak[kGeneralRows] = {kNoPeak, kNoPeak, kNoPeak, kNoPeak};
+  float total[kGeneralRows] = {};
+  float4 sums[kLaneDims] = {};
+  for (int first = work.keys.begin + warp * 32; first < work.keys.end; first += kGeneralWarps * 32) {
+    int key = first + lane, block = -1;
+    uint32_t column = key, token = problem.block_size.take_digit(column);
+    if (key < work.keys.end) {
+      int64_t id = problem.table.at(rows.kv_head, rows.sequence, column);
+      block = params.faults.checked(kBadBlockId, id, problem.num_blocks);
+    }
+    double products[kGeneralRows] = {};
+    float key_scale = 0, value_scale = 0;
+    Step value = {};
+    if (block >= 0) {
+      Step at = token_offset(layer.parts[0], block, token, rows.kv_head);
+      multiply_key(layer, shared, at, problem.head_dim, products);
+      key_scale = layer.scale_of(0, block, token, rows.kv_head);
+      value_scale = layer.scale_of(1, block, token, rows.kv_head);
+      value = token_offset(layer.parts[1], block, token, rows.kv_head);
+    }
+
+    float weights[kGeneralRows], kept[kGeneralRows];
+#pragma unroll
+    for (int row = 0; row < kGeneralRows; ++row) {
+      KeyRange seen = problem.keys_of(rows, row);
+      double score = products[row] * key_scale * problem.score_factor;
+      if (problem.cap_factor != 0) score = problem.cap_factor * tanhf(float(score));
+      if (block < 0 || key < seen.begin || key >= seen.end) score = -INFINITY;
+      double top = across_warp(fmax(score, peak[row]), [](double a, double b) { return fmax(a, b); });
+      float weight = exp2f(float(score - top));
+      kept[row] = exp2f(float(peak[row] - top));
+      peak[row] = top;
+      total[row] = fmaf(total[row], kept[row], across_warp(weight, [](float a, float b) { return a + b; }));
+      weights[row] = weight * value_scale;
+    }
+
+#pragma unroll
+    for (float4& sum : sums) sum = {sum.x * kept[0], sum.y * kept[1], sum.z * kept[2], sum.w * kept[3]};
+    for (uint32_t left = __ballot_sync(kWholeWarp, block >= 0); left;) {
+      float4 run[kLaneDims] = {};
+#pragma unroll 1
+      for (int term = 0; term < kRunTerms && left; ++term, left &= left - 1) {
+        auto of_key = [&](auto x) { return __shfl_sync(kWholeWarp, x, __ffs(left) - 1); };
+        Step at = {of_key(value.bytes), of_key(value.entries)};
+        float4 weight = {of_key(weights[0]), of_key(weights[1]), of_key(weights[2]), of_key(weights[3])};
+        with_number(layer.dtype, [&](auto number) {
+#pragma unroll
+          for (int i = 0; i < kLaneDims; ++i) {
+            if (lane + 32 * i >= num_dims) break;
+            const char* from = layer.parts[1].address(at + shared.inputs.value_dims[lane + 32 * i]);
+            add_scaled(run[i], weight, load_element(from, number));
+          }
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < kLaneDims; ++i) add_scaled(sums[i], run[i], 1);
+    }
+  }
+
+  __syncthreads();
+  auto& own = shared.sums[warp];
+#pragma unroll
+  for (int row = 0; row < kGeneralRows; ++row) {
+    // The sums make up for the rounding of the peak; but one key's value is left exact.
+    float rounded = float(peak[row]), residue = float(peak[row] - rounded);
+    float factor = total[row] == 1 || fabsf(residue) > 1 ? 1 : exp2f(residue);
+    if (lane == 0) own.rows[row].peak = rounded, own.rows[row].total = total[row] * factor;
+#pragma unroll
+    for (int i = 0; i < kLaneDims; ++i) {
+      float of_rows[] = {sums[i].x, sums[i].y, sums[i].z, sums[i].w};
+      own.rows[row].sums[lane + 32 * i] = of_rows[row] * factor;
+    }
+  }
+  __syncthreads();
+  Parts parts = Parts::of_warps<decltype(own)>(shared.sums[0], kGeneralWarps);
+  store_rows_by<kGeneralDims, 32, 2>(params, rows, parts, {work.slot, 0, first_dim}, threadIdx.x, blockDim.x);
+}
+
+}  // namespace
+
+void launch_general(const Launch& launch, const PassParams& params, const CacheLayer& layer) {
+  const AttentionProblem& problem = params.problem;
+  dim3 ctas(params.workers * problem.num_kv_heads, ceil_div(problem.value_dim, kGeneralDims));
+  launch_kernel(launch, attention_general, {ctas, kGeneralWarps * 32, sizeof(GeneralShared)}, params, layer);
+}
+
+}  // namespace kv::cuda

@@ -1,0 +1,180 @@
+#include "attention/cuda/schedule.h"
+
+#include <algorithm>
+
+namespace kv {
+namespace {
+
+constexpr int kMinSplitKeys = 256;        // fewer are not worth a merge
+constexpr int kStaticSharedBytes = 1024;  // of the decode kernel, with the padding after them
+constexpr int kTiledCtasPerSm = 2;
+constexpr int kMinWorkers = 16;  // with fewer for each head, whole workers fill the SMs badly
+constexpr int kStartRounds = 4;  // what starting and ending a sequence costs, in tiles for each warp
+// Reads that leave L2 first spare it the writing back of other kernels' data, but stream a little slower.
+constexpr double kMaxEvictFirstBytes = 384 << 20;
+
+bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
+
+// Whether every token's row starts at a multiple of `bytes`, at an address linear in block, token and head.
+bool has_aligned_rows(const PartView& part, int bytes) {
+  auto is_aligned = [&](AxisName name) {
+    return part.axes[name].is_strided() && part.axes[name].step.bytes % bytes == 0;
+  };
+  return !part.table && part.origin.bytes % bytes == 0 && is_aligned(kBlock) && is_aligned(kToken) &&
+         is_aligned(kHead);
+}
+
+bool suits_tensor_cores(const AttentionProblem& problem, const CacheLayer& layer) {
+  if (problem.dtype == kFloat32) return false;
+  if (!is_8bit(layer.dtype) && (layer.dtype != problem.dtype || layer.scale_kind != kNoScales)) return false;
+  const RowArray& q = problem.q;
+  if (q.dim_bytes != 2 || !is_multiple(q.data, 4) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 4) {
+    return false;
+  }
+  int itemsize = bytes_of(layer.dtype);
+  for (int part = 0; part < 2; ++part) {
+    const Axis& dim = layer.parts[part].axes[kDim];
+    if (!dim.is_strided() || dim.step.bytes != itemsize) return false;
+    if (dim.size > kMaxTensorDim || dim.size * itemsize % 16 != 0) return false;
+    if (!has_aligned_rows(layer.parts[part], 16)) return false;
+    if (layer.scale_kind >= kStaticScales && !has_aligned_rows(layer.scales[part], 4)) return false;
+  }
+  return true;
+}
+
+// The most keys that the rows of one tile can see.
+int max_keys(const AttentionProblem& problem, int tile_rows) {
+  return int(std::min<int64_t>(problem.max_length, int64_t(problem.window) + tile_rows));
+}
+
+int useful_splits(const AttentionProblem& problem, int tile_rows) {
+  return std::clamp(max_keys(problem, tile_rows) / kMinSplitKeys, 1, kMaxSplits);
+}
+
+// The caller's count, as far as a grid can hold it.
+int allowed_splits(const AttentionProblem& problem, int64_t tiles, int64_t wanted) {
+  int64_t room = kMaxAttentionCount / (tiles * problem.num_kv_heads);
+  return int(std::clamp<int64_t>(std::min(wanted, room), 1, kMaxSplits));
+}
+
+int rows_of_longest(const AttentionProblem& problem) {
+  return problem.num_queries * int(problem.group.value);
+}
+
+AttentionPass tiled_pass(const AttentionProblem& problem, int tile_rows, int64_t num_splits, GpuShape gpu) {
+  int64_t tiles = problem.num_tiles(tile_rows);
+  int64_t spare = gpu.num_sms * kTiledCtasPerSm / (tiles * problem.num_kv_heads);
+  int64_t wanted = num_splits ? num_splits : std::min<int64_t>(spare, useful_splits(problem, tile_rows));
+  int splits = allowed_splits(problem, tiles, wanted);
+  return {int(tiles * splits), splits, std::min(tile_rows, rows_of_longest(problem))};
+}
+
+bool nearly_fills(int64_t used, int room) { return used >= room - (room >> kEvenSlackShift); }
+
+// Workers that an even division would leave idle are better not launched: the GPU then spreads the others
+// more evenly over its groups of SMs, which share their bandwidth.
+int without_idle(int workers, int sequences) {
+  int busy = sequences > workers ? ceil_div(sequences, ceil_div(sequences, workers))
+                                 : workers / sequences * sequences;
+  return nearly_fills(busy, workers) ? busy : workers;
+}
+
+void schedule_decode(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu,
+                     AttentionSchedule& schedule) {
+  DecodeConfig& config = schedule.config;
+  DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->itemsize);
+  int sm_warps = std::min(kMaxDecodeWarps, (gpu.max_shared_bytes - kStaticSharedBytes) / ring.bytes);
+  int sequences = problem.num_sequences(), keys = max_keys(problem, config.warp_rows);
+  // Short pieces go to smaller CTAs, two to an SM, which cover each other's starts and ends.
+  int wanted_warps = call.num_splits || keys <= kMinSplitKeys ? kMaxDecodeWarps / 2 : kMaxDecodeWarps;
+  config.warps = std::min(wanted_warps, 1 << (31 - __builtin_clz(sm_warps)));
+  int ctas = gpu.num_sms * (sm_warps / config.warps);
+
+  // More heads in a CTA make more workers, until each has one sequence. The heads must have the same lengths,
+  // since they meet at the same barriers.
+  int cta_heads = 1;
+  auto wants_more_heads = [&] {
+    int64_t columns = problem.num_kv_heads / cta_heads;
+    return columns * kMinWorkers > ctas || nearly_fills(columns / 2 * sequences, ctas);
+  };
+  while (call.seq_lens.ndim == 1 && !call.num_splits && cta_heads < config.warps &&
+         problem.num_kv_heads % (2 * cta_heads) == 0 && wants_more_heads()) {
+    cta_heads *= 2;
+  }
+  int team_warps = config.warps / cta_heads;
+  config.team_shift = __builtin_ctz(team_warps);
+  config.columns = Divisor::of(problem.num_kv_heads / cta_heads);
+  config.start_cost = kStartRounds * team_warps;
+  config.min_quota = call.num_splits ? 1 : kMinSplitKeys / 2 / ring.tile_keys;
+  config.granule_shift = __builtin_ctz(ring.tile_keys);
+  config.thread_run = ceil_div(sequences, config.warps * 32);
+  double key_bytes =
+      double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->itemsize;
+  config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
+
+  int workers = std::clamp<int>(ctas / config.columns.value, 1, kMaxSplits);
+  int useful = std::clamp(keys / (kMinSplitKeys / 2), 1, kMaxSplits);
+  int slot_rows = std::min(config.warp_rows, rows_of_longest(problem));
+  // The kernel adds up the costs in 32 bits.
+  auto total_cost = [&] {
+    return int64_t(sequences) *
+           (ceil_div<int64_t>(keys, int64_t{1} << config.granule_shift) + config.start_cost);
+  };
+  if (call.num_splits || sequences == 1 || keys <= kMinSplitKeys || sequences > (1 << 24)) {
+    int wanted = sequences == 1 && keys > kMinSplitKeys ? std::min(workers, useful) : 1;
+    int splits = allowed_splits(problem, sequences, call.num_splits ? call.num_splits : wanted);
+    schedule.decode = {sequences * splits, splits, slot_rows};
+  } else {
+    while (total_cost() > kMaxAttentionCount) ++config.granule_shift;
+    schedule.decode = {int(std::min<int64_t>(without_idle(workers, sequences), int64_t(sequences) * useful)),
+                       0, slot_rows};
+  }
+  config.workers = Divisor::of(schedule.decode.workers);
+  config.even_splits = Divisor::of(std::max(schedule.decode.workers / sequences, 1));
+  config.even_run = ceil_div(sequences, schedule.decode.workers);
+}
+
+}  // namespace
+
+PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPass& pass) {
+  if (!pass.merges()) return {};
+  auto padded = [](size_t bytes) { return ceil_div<size_t>(bytes, 256) * 256; };
+  size_t records = size_t(pass.workers) * problem.num_kv_heads;
+  // With an even share of all keys, a worker may both end one sequence and begin another.
+  size_t rows = records * (pass.splits == 0 ? 2 : 1) * pass.slot_rows;
+  PartialLayout layout;
+  layout.row_floats = kRowHeaderFloats + ceil_div(problem.value_dim, 4) * 4;
+  layout.slots = padded(records * sizeof(SplitRecord));
+  // Kernels read whole padded rows, and so past the last.
+  layout.end = layout.slots + padded((rows * layout.row_floats + kMaxTensorDim) * sizeof(float));
+  return layout;
+}
+
+AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu) {
+  AttentionSchedule schedule;
+  if (call.q.size() == 0) return schedule;
+  AttentionProblem problem = describe_attention(call);
+  if (!suits_tensor_cores(problem, layer_of(call, host_view))) {
+    schedule.tiled = tiled_pass(problem, kGeneralRows, call.num_splits, gpu);
+  } else {
+    int widest = std::max(problem.head_dim, problem.value_dim), longest = rows_of_longest(problem);
+    schedule.tensor_dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
+    int most_rows = max_warp_rows(schedule.tensor_dim);
+    // Only the GPU knows a ragged batch's rows, so both kernels run, and each takes the sequences that suit
+    // it.
+    int usual =
+        problem.ragged ? std::max(longest / std::max(problem.batch, 1), int(problem.group.value)) : longest;
+    if ((problem.ragged ? int(problem.group.value) : longest) <= most_rows) {
+      schedule.config.warp_rows = usual <= 16 ? 16 : most_rows;
+      schedule_decode(call, problem, gpu, schedule);
+    }
+    if (longest > schedule.config.warp_rows) {
+      schedule.tiled = tiled_pass(problem, kPrefillWarps * most_rows, call.num_splits, gpu);
+    }
+  }
+  schedule.scratch_bytes =
+      partial_layout(problem, schedule.decode).end + partial_layout(problem, schedule.tiled).end;
+  return schedule;
+}
+
+}  // namespace kv

@@ -1,0 +1,94 @@
+// Which GPU kernels run an attention call, on what grids. All of attention's GPU tuning is here.
+#pragma once
+
+#include "attention/problem.h"
+
+namespace kv {
+
+constexpr int kMaxTensorDim = 256;  // the largest head size on tensor cores
+constexpr int kMaxDecodeWarps = 8;
+constexpr int kPrefillWarps = 4;
+constexpr int kPrefillStages = 2;
+constexpr int kGeneralWarps = 8;
+constexpr int kGeneralRows = 4;
+constexpr int kGeneralDims = 256;  // of the values, for one CTA
+constexpr int kMergeWarps = 4;
+constexpr int kRowHeaderFloats = 4;  // before a row's partial sums: its peak, its total and padding
+// Sequences are divided evenly if no worker then has over 1/16 more than its fair share.
+constexpr int kEvenSlackShift = 4;
+
+// The rows whose sums fit in one warp's registers.
+constexpr int max_warp_rows(int dim) { return dim <= 128 ? 32 : 16; }
+
+constexpr int prefill_tile_keys(int dim) { return dim <= 128 ? 64 : 32; }
+
+// A decode warp's ring of key tiles: about 16 KiB, so that the rings of one SM cover the memory's latency
+// twice over. Deeper rings only let some SMs starve the others.
+struct DecodeRing {
+  int tile_keys, stages, bytes;
+};
+
+constexpr DecodeRing decode_ring(int dim, int warp_rows, int itemsize) {
+  int tile_keys = dim * itemsize <= 128 && dim * warp_rows < 4096 ? 32 : 16;
+  int data_bytes = 2 * tile_keys * dim * itemsize, stages = data_bytes >= 8192 ? 2 : 5;
+  // Besides the data, a stage has scales, a mask and a table entry for each lane.
+  return {tile_keys, stages, stages * (data_bytes + tile_keys * 8 + 128 + 32 * 8)};
+}
+
+// One kernel's grid is [worker, kv_head]. A worker that takes only some of its rows' keys leaves partial sums
+// in a slot of `slot_rows` rows, which are then merged.
+struct AttentionPass {
+  int workers = 0;  // 0 if the kernel is not needed
+  int splits = 1;   // workers for each tile of rows; 0 where they share all the keys evenly instead
+  int slot_rows = 0;
+
+  bool merges() const { return workers > 0 && splits != 1; }
+};
+
+struct DecodeConfig {
+  int warp_rows;    // 16 or 32; longer runs of rows are left to the prefill kernel
+  int warps;        // in a CTA
+  int team_shift;   // 2^this warps share a KV head, and take its key tiles in turn
+  Divisor columns;  // the CTAs of a worker
+  Divisor workers;
+  int granule_shift;    // work is counted and divided in granules of 2^this keys
+  int start_cost;       // of a sequence, in granules
+  int min_quota;        // the fewest granules worth a worker
+  int thread_run;       // the sequences that each thread of a CTA adds up
+  Divisor even_splits;  // in an even division, the workers of a sequence
+  int even_run;         // and the sequences of a worker
+  bool evicts_first;    // keys and values leave L2 before anything else
+};
+
+struct AttentionSchedule {
+  int tensor_dim = 0;  // the head size that the tensor-core kernels pad to; 0 for the general kernel
+  DecodeConfig config = {};
+  AttentionPass decode, tiled;  // `tiled` is the prefill or the general kernel
+  size_t scratch_bytes = 0;
+};
+
+struct GpuShape {
+  int num_sms, max_shared_bytes;
+};
+
+AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu);
+
+// The low bits of a word of arrivals count the parts of a split sequence.
+constexpr uint64_t kArrivalCountMask = 2 * kMaxSplits - 1;
+
+// Which rows a run of slots belongs to. Each tiled worker has one, with num_parts 0 unless it took the first
+// keys of rows that it shares. The other parts are in the slots of the workers that follow it.
+struct alignas(16) SplitRecord {
+  RowTile tile;
+  int num_parts;
+};
+
+// A pass's scratch memory, in bytes from its start, where the records are.
+struct PartialLayout {
+  size_t slots, end;
+  int row_floats;
+};
+
+PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPass& pass);
+
+}  // namespace kv

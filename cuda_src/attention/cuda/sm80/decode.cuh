@@ -1,0 +1,140 @@
+// Attention for sequences of few rows, where reading the cache is all the work.
+//
+// A CTA is one worker for a few KV heads, with a team of warps for each. Every warp holds all of a sequence's
+// rows, and streams its turn of the key tiles through a ring of its own. Of the CTAs that share a sequence,
+// the last to finish merges their parts.
+#pragma once
+
+#include "attention/cuda/sm80/shares.cuh"
+#include "attention/cuda/sm80/warp_attention.cuh"
+
+namespace kv::cuda {
+
+template <DType kCache, int kDim, int kRows>
+struct DecodeWarp {
+  static constexpr bool kBytes = is_8bit(kCache);
+  static constexpr int kItemsize = bytes_of(kCache);
+  static constexpr int kKeys = decode_ring(kDim, kRows, kItemsize).tile_keys;
+  static constexpr int kStages = decode_ring(kDim, kRows, kItemsize).stages;
+  using Attention = WarpAttention<kBytes ? kFloat16 : kCache, kDim, kRows, kKeys, kBytes>;
+
+  union Shared {
+    struct {
+      typename Attention::Tile tiles[kStages];
+      TableEntries entries[kStages];  // for the tile that each stage takes next
+    } ring;
+    RowSums<kRows, kDim> sums;
+  };
+  static_assert(sizeof(Shared) == decode_ring(kDim, kRows, kItemsize).bytes);
+
+  // Of every `stride` keys, takes the tile that starts `offset` keys in. Leaves the sums in `shared`.
+  static __device__ __forceinline__ void run(const TensorParams& params, const RowTile& rows, KeyRange keys,
+                                             int offset, int stride, Shared& shared) {
+    TileLoader<kKeys> loader(params, rows, keys.end);
+    int begin = keys.begin + offset, lap = kStages * stride;
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage)
+      loader.look_up(shared.ring.entries[stage], begin + stage * stride);
+    commit_copies();
+    Attention attention(params, rows);
+    typename Attention::Queries queries;
+    attention.load_queries(rows, queries);
+    await_copies<0>();
+
+    // The first lap only fills the ring. One loop for both keeps the code, and so a cold start, short.
+    int stage = 0;
+#pragma unroll 1
+    for (int key = begin - lap; key - offset < keys.end; key += stride) {
+      // Warps that keep in step read neighbouring memory together.
+      if (stage == 0) __syncthreads();
+      auto& tile = shared.ring.tiles[stage];
+      if (key >= begin && key < keys.end) {
+        if (kBytes && key == begin && params.problem.dtype == kBFloat16) attention.narrow_queries(queries);
+        await_copies<kStages - 1>();
+        __syncwarp();
+        attention.attend(tile, key, rows, [&](int strip, int step) { return queries[strip][step]; });
+        __syncwarp();
+      }
+      if (key + lap < keys.end) {
+        TableEntries& entries = shared.ring.entries[stage];
+        loader.template load<kDim, kItemsize>(tile, 0, key + lap, entries, params.config.evicts_first);
+        loader.look_up(entries, key + 2 * lap);
+      }
+      commit_copies();
+      stage = stage == kStages - 1 ? 0 : stage + 1;
+    }
+    attention.stash(rows, shared.sums);
+  }
+};
+
+// Tells the compiler that a value, and so all that follows from it, is the same across the warp.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+template <DType kCache, int kDim, int kRows>
+__global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
+    attention_decode(const __grid_constant__ TensorParams params) {
+  using Warp = DecodeWarp<kCache, kDim, kRows>;
+  const AttentionProblem& problem = params.problem;
+  const DecodeConfig& config = params.config;
+  const Partials& partials = params.partials;
+  int warp = uniform(threadIdx.x / 32), team_warps = 1 << config.team_shift, member = warp & (team_warps - 1);
+  uint32_t worker = blockIdx.x, column = config.columns.take_digit(worker);
+  int kv_head = (column * config.warps + warp) >> config.team_shift;
+  int thread = member * 32 + threadIdx.x % 32, num_threads = team_warps * 32;
+  auto* team = dynamic_shared<typename Warp::Shared>() + (warp - member);
+
+  Share share = find_share(params, worker, kv_head);
+  for (; share.left > 0 && share.index < problem.num_sequences(); ++share.index) {
+    RowTile rows = decode_rows(params, share.index, kv_head, params.faults);
+    KeyRange keys = problem.keys_of(rows);
+    int granules = granules_in(params, keys);
+    Piece piece = share.take(config, granules);
+    if (rows.num_rows == 0 || (piece.skip > 0 && piece.skip >= granules)) continue;
+
+    int granules_after = max(granules - piece.skip - piece.take, 0);
+    if (granules_after) keys.end = keys.begin + ((piece.skip + piece.take) << config.granule_shift);
+    keys.begin += piece.skip << config.granule_shift;
+    Warp::run(params, rows, keys, member * Warp::kKeys, team_warps * Warp::kKeys, team[member]);
+
+    // A worker has a slot for a sequence that it continues, and where need be a second for one that it
+    // begins.
+    int num_parts = 1, slot = kNoSlot, base_slot, first_slot;
+    Arrivals arrivals;
+    if (piece.skip || granules_after) {
+      int earlier = ceil_div<unsigned>(piece.skip, piece.quota);
+      num_parts += earlier + ceil_div<unsigned>(granules_after, piece.quota);
+      base_slot = kv_head * params.workers + worker - earlier;
+      first_slot = base_slot + (params.splits ? 0 : problem.num_kv_heads * params.workers);
+      slot = earlier ? base_slot + earlier : first_slot;
+      arrivals.open(partials, column * params.workers + worker - earlier);
+    }
+    __syncthreads();
+    Parts of_team = Parts::of_warps<typename Warp::Shared>(team->sums, team_warps);
+    store_rows<kDim, kMaxDecodeWarps>(params, rows, of_team, {slot}, thread, num_threads);
+    if (num_parts > 1 && arrivals.is_last(partials, num_parts)) {
+      Parts of_workers = Parts::of_slots(partials, first_slot, base_slot, num_parts);
+      store_rows<kDim, kMostRunsInFlight>(params, rows, of_workers, {}, thread, num_threads);
+    }
+    __syncthreads();
+  }
+}
+
+template <DType kCache, int kDim, int kRows>
+void launch_decode_shape(const Launch& launch, const TensorParams& params) {
+  const DecodeConfig& config = params.config;
+  size_t shared_bytes = config.warps * sizeof(typename DecodeWarp<kCache, kDim, kRows>::Shared);
+  Grid grid{params.workers * config.columns.value, config.warps * 32u, shared_bytes};
+  launch_kernel(launch, attention_decode<kCache, kDim, kRows>, grid, params);
+}
+
+template <DType kCache>
+void launch_decode(const Launch& launch, const TensorParams& params, int dim) {
+  bool one_strip = params.config.warp_rows == 16;
+  if (dim == 256) return launch_decode_shape<kCache, 256, 16>(launch, params);
+  if (dim == 128 && one_strip) return launch_decode_shape<kCache, 128, 16>(launch, params);
+  if (dim == 128) return launch_decode_shape<kCache, 128, 32>(launch, params);
+  if (one_strip) return launch_decode_shape<kCache, 64, 16>(launch, params);
+  launch_decode_shape<kCache, 64, 32>(launch, params);
+}
+
+}  // namespace kv::cuda

@@ -1,0 +1,208 @@
+// Tiles of keys and values in shared memory, and how a warp gathers its share of one through the block table.
+#pragma once
+
+#include <type_traits>
+
+#include "attention/cuda/params.cuh"
+#include "device/ptx_sm80.cuh"
+#include "device/number.cuh"
+
+namespace kv::cuda {
+
+constexpr int kPanelRowBytes = 128;
+
+// Rows in shared memory, cut into panels of 128 bytes a row. A swizzle puts one 16-byte chunk of any eight
+// rows in different banks.
+template <int kRowBytes, int kRows>
+struct Panels {
+  static constexpr int kPitch = kRowBytes < kPanelRowBytes ? kRowBytes : kPanelRowBytes;
+  static constexpr int kPanelBytes = kRows * kPitch;
+
+  // The swizzle is applied to the whole address. Given a sum with a term that is the same across the warp,
+  // ptxas before 13.4 can turn a copy with a cache hint into an illegal instruction.
+  static __device__ __forceinline__ uint32_t address(uint32_t base, int row, unsigned chunk) {
+    uint32_t plain = base + chunk / 8 * kPanelBytes + row * kPitch + chunk % 8 * 16;
+    return plain ^ (kPitch == kPanelRowBytes ? row & 7 : row >> 1 & 3) * 16;
+  }
+
+  // From the address of chunk c to that of c + chunks, where the two numbers have no bit in common.
+  static __device__ __forceinline__ uint32_t advance(uint32_t address, int chunks) {
+    return (address ^ chunks % 8 * 16) + chunks / 8 * kPanelBytes;
+  }
+};
+
+// A key that is absent (past the end, or in a masked block) has zeros, whatever its slot holds.
+template <int kRowBytes_, int kKeys_>
+struct alignas(128) KeyTile : Panels<kRowBytes_, kKeys_> {
+  static constexpr int kRowBytes = kRowBytes_, kKeys = kKeys_, kPartBytes = kRowBytes * kKeys;
+
+  char rows[2][kPartBytes];  // keys, then values
+  float scales[2][kKeys];    // token scales only
+  uint64_t present;          // a bit for each key; the higher bits are undefined
+};
+
+// Where each lane of a warp receives a table entry.
+//
+// Entries come through shared memory, in the same groups of copies as keys. An ordinary load would return
+// only after the copies before it, and the products would then wait for the newest tile, not the oldest.
+struct TableEntries {
+  int64_t lanes[32];
+};
+
+// Gathers kWarpKeys keys at a time. Lane i looks up key i % kWarpKeys, and hands its addresses to the lanes
+// that copy it: eight to a row, so that each request is a whole 128-byte line.
+template <int kWarpKeys>
+struct TileLoader {
+  const TensorParams& params;
+  const char* table_row;
+  int kv_head, end;
+
+  __device__ __forceinline__ TileLoader(const TensorParams& params, const RowTile& tile, int end)
+      : params(params),
+        table_row(params.problem.table.row(tile.kv_head, tile.sequence)),
+        kv_head(tile.kv_head),
+        end(end) {}
+
+  __device__ __forceinline__ void look_up(TableEntries& entries, int first_key) const {
+    const AttentionProblem& problem = params.problem;
+    int key = first_key + threadIdx.x % kWarpKeys;
+    const char* from = table_row + problem.block_size.quotient(key) * problem.table.column_bytes;
+    uint32_t to = shared_address(&entries.lanes[threadIdx.x % 32]);
+    if (key < end && problem.table.wide) copy_word_async<8>(to, from);
+    if (key < end && !problem.table.wide) copy_word_async<4>(to, from);
+  }
+
+  // Starts the copies into rows `first_row` on, once look_up()'s have arrived. Where the tile's elements are
+  // wider than the cache's kItemsize, each chunk lands in the first of the two that widen_rows() then fills.
+  template <int kDim, int kItemsize, class Tile>
+  __device__ __forceinline__ void load(Tile& tile, int first_row, int first_key, const TableEntries& entries,
+                                       bool evict_first = false) const {
+    constexpr int kChunks = kDim * kItemsize / 16, kSpread = Tile::kRowBytes / (kDim * kItemsize);
+    constexpr int kRowLanes = kChunks < 8 ? kChunks : 8, kRowsAtOnce = 32 / kRowLanes;
+    const AttentionProblem& problem = params.problem;
+    int lane = threadIdx.x % 32;
+    uint32_t key = first_key + lane % kWarpKeys;
+    int64_t id = problem.table.wide ? entries.lanes[lane] : int32_t(entries.lanes[lane]);
+    if (int(key) >= end) id = -1;
+    bool is_present = uint64_t(id) < uint32_t(problem.num_blocks);
+    uint32_t present = __ballot_sync(kWholeWarp, is_present), token = problem.block_size.take_digit(key);
+    if (lane < kWarpKeys / 8)
+      reinterpret_cast<uint8_t*>(&tile.present)[first_row / 8 + lane] = present >> 8 * lane;
+
+    int own_row = lane / kRowLanes, own_chunk = lane % kRowLanes;
+    uint32_t base = shared_address(tile.rows) + first_row * Tile::kPitch;
+    uint32_t places[] = {Tile::address(base, own_row, own_chunk * kSpread),
+                         Tile::address(base, own_row + 4, own_chunk * kSpread)};
+    auto place_of = [&](int part, int rows) {
+      return places[rows % 8 / 4] + (part * Tile::kPartBytes + rows / 8 * 8 * Tile::kPitch);
+    };
+    // Usually the keys are one run in one block, and each lane knows its own addresses.
+    if (kWarpKeys == 16 && kSpread == 1 && params.plain_runs && present == kWholeWarp &&
+        first_key % 16 == 0) {
+      auto copy_run = [&](auto evicts_first) {
+#pragma unroll
+        for (int part = 0; part < 2; ++part) {
+          const char* from = params.parts[part].at(id, token / 16 * 16 + own_row, kv_head) + own_chunk * 16;
+#pragma unroll
+          for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
+#pragma unroll
+            for (int chunk = 0; chunk < kChunks; chunk += kRowLanes)
+              copy_16_async<evicts_first.value>(Tile::advance(place_of(part, rows), chunk), from + chunk * 16,
+                                                true);
+            from += kRowsAtOnce * params.parts[part].token_bytes;
+          }
+        }
+      };
+      return evict_first ? copy_run(std::true_type{}) : copy_run(std::false_type{});
+    }
+    int block = max(params.faults.checked(kBadBlockId, id, problem.num_blocks), 0);
+#pragma unroll 1
+    for (int part = 0; part < 2; ++part) {
+      auto source = reinterpret_cast<uint64_t>(params.parts[part].at(block, token, kv_head));
+      int chunks = (part ? problem.value_dim : problem.head_dim) * kItemsize / 16;
+#pragma unroll
+      for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
+        auto from =
+            reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, source, rows + own_row)) + own_chunk * 16;
+        uint32_t to = place_of(part, rows);
+        bool has_row = present >> own_row & 1u << rows;
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; chunk += kRowLanes)
+          copy_16_async(Tile::advance(to, chunk * kSpread), from + chunk * 16,
+                        has_row && chunk + own_chunk < chunks);
+      }
+      if (kItemsize == 1 && params.scale_kind == kTokenScales && lane < kWarpKeys) {
+        copy_word_async<4>(shared_address(&tile.scales[part][first_row + lane]),
+                           params.scales[part].at(block, token, kv_head), is_present);
+      }
+    }
+  }
+};
+
+// Four 8-bit numbers as two pairs of float16, exactly: bytes (0, 1) and (2, 3), or if kCrossed (0, 2) and (1,
+// 3).
+template <DType kFormat, bool kCrossed>
+__device__ __forceinline__ uint2 widen_bytes(uint32_t bytes) {
+  constexpr uint32_t kOnes = 0x3c003c00;
+  if constexpr (kFormat == kInt8) {
+    // Under 0x64 a byte b reads as 1024 + b.
+    constexpr uint32_t kMinus1152 = 0xe480e480;
+    bytes ^= 0x80808080;
+    return {fma_halves(__byte_perm(bytes, 0x64, kCrossed ? 0x4240 : 0x4140), kOnes, kMinus1152),
+            fma_halves(__byte_perm(bytes, 0x64, kCrossed ? 0x4341 : 0x4342), kOnes, kMinus1152)};
+  } else if constexpr (kFormat == kE5M2) {
+    return {__byte_perm(bytes, 0, kCrossed ? 0x2404 : 0x1404),
+            __byte_perm(bytes, 0, kCrossed ? 0x3414 : 0x3424)};
+  } else {
+#if __CUDA_ARCH__ >= 890
+    return e4m3_to_halves(kCrossed ? __byte_perm(bytes, 0, 0x3120) : bytes);
+#else
+    // One place down, the bits read as 1/256 of the number. Only NaN carries into the exponent's top bit.
+    auto convert = [](uint32_t high_bytes) {
+      uint32_t magnitude = high_bytes >> 1 & 0x3f803f80, nan = (magnitude + 0x00800080) & 0x40004000;
+      return fma_halves(magnitude | nan | (high_bytes & 0x80008000), 0x5c005c00, 0x80008000);
+    };
+    uint2 spread = widen_bytes<kE5M2, kCrossed>(bytes);
+    return {convert(spread.x), convert(spread.y)};
+#endif
+  }
+}
+
+template <class Visit>
+__device__ __forceinline__ void with_byte_format(DType type, Visit visit) {
+  if (type == kE4M3)
+    visit(Format<kE4M3>{});
+  else if (type == kE5M2)
+    visit(Format<kE5M2>{});
+  else
+    visit(Format<kInt8>{});
+}
+
+// Turns a warp's rows of 8-bit numbers into kType in place, times their token scales.
+template <DType kType, int kWarpKeys, class Tile>
+__device__ __forceinline__ void widen_rows(const TensorParams& params, Tile& tile, int first_row) {
+  constexpr int kPairs = Tile::kRowBytes / 32;
+  with_byte_format(params.cache_dtype, [&](auto format) {
+#pragma unroll 1
+    for (int item = threadIdx.x % 32; item < 2 * kWarpKeys * kPairs; item += 32) {
+      int row = first_row + item % kWarpKeys, pair = item / kWarpKeys % kPairs,
+          part = item / (kWarpKeys * kPairs);
+      float scale = params.scale_kind == kTokenScales ? tile.scales[part][row] : 1;
+      auto convert = [scale](uint32_t halves) {
+        float2 x = decode_pair<kFloat16>(halves);
+        return encode_pair<kType>(x.x * scale, x.y * scale);
+      };
+      auto widen = [&](uint32_t first, uint32_t second) {
+        uint2 a = widen_bytes<format.value, false>(first), b = widen_bytes<format.value, false>(second);
+        return uint4{convert(a.x), convert(a.y), convert(b.x), convert(b.y)};
+      };
+      auto low = reinterpret_cast<uint4*>(tile.rows[part] + Tile::address(0, row, 2 * pair));
+      auto high = reinterpret_cast<uint4*>(tile.rows[part] + Tile::address(0, row, 2 * pair + 1));
+      uint4 bytes = *low;
+      *low = widen(bytes.x, bytes.y);
+      *high = widen(bytes.z, bytes.w);
+    }
+  });
+}
+
+}  // namespace kv::cuda

@@ -1,0 +1,342 @@
+// One warp's online softmax on tensor cores.
+//
+// Rows come in strips of 16. As mma lays them out, lane i holds rows i / 4 and i / 4 + 8 of each strip, and
+// of every 8 keys or dims the pair from 2 * (i % 4). Tiles of 8-bit numbers are widened to float16 in
+// registers; a lane then has four neighbouring dims of every 16, and queries and sums follow that order.
+#pragma once
+
+#include "device/ptx_sm90.cuh"
+#include "attention/cuda/epilogue.cuh"
+
+namespace kv::cuda {
+
+template <DType kType, int kDim, int kRows, int kKeys, bool kBytes>
+struct WarpAttention {
+  using Tile = KeyTile<kDim*(kBytes ? 1 : 2), kKeys>;
+  static constexpr int kStrips = kRows / 16, kSteps = kDim / 16;
+  using Queries = uint4[kStrips][kSteps];
+  using Scores = float[kStrips][kKeys / 8][4];
+
+  // The peak may lag this far behind the largest score, which spares most tiles a rescaling of the sums.
+  static constexpr float kPeakSlack = 4;
+  // Weights times token scales must fit float16, so scales count in units of 2^-10 of the largest so far.
+  static constexpr int kUnitShift = 10;
+
+  const TensorParams& params;
+  float sums[kStrips][kDim / 8][4] = {};
+  float peak[kStrips][2], total[kStrips][2] = {};  // totals are the lane's own until the end
+  float factor[kStrips][2];
+  int scale_exponent = kUnitShift + 2;  // biased, of the largest value scale
+  KeyRange common;                      // the keys that all rows see
+
+  __device__ __forceinline__ WarpAttention(const TensorParams& params, const RowTile& rows) : params(params) {
+    const AttentionProblem& problem = params.problem;
+    common = {problem.keys_of(rows, max(rows.num_rows - 1, 0)).begin, problem.keys_of(rows, 0).end};
+    float score_factor = problem.score_factor * params.head_scale(0, rows.kv_head);
+    each_row([&](int strip, int half) { peak[strip][half] = kNoPeak, factor[strip][half] = score_factor; });
+  }
+
+  // Reads the queries through the packed row mapping. Missing rows and dims are zeros.
+  __device__ __forceinline__ void load_queries(const RowTile& rows, Queries& queries) const {
+    const AttentionProblem& problem = params.problem;
+    int own_dim = threadIdx.x % 4 * (kBytes ? 4 : 2);
+    each_row([&](int strip, int half) {
+      auto each_pair = [&](auto pair_at) {
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          (half ? queries[strip][step].y : queries[strip][step].x) = pair_at(step * 16);
+          (half ? queries[strip][step].w : queries[strip][step].z) = pair_at(step * 16 + (kBytes ? 2 : 8));
+        }
+      };
+      each_pair([](int) { return 0; });
+      int row = own_row(strip, half);
+      if (row >= rows.num_rows) return;
+      auto from = reinterpret_cast<const uint32_t*>(problem.q.at(problem.index_of(rows, row)) + own_dim * 2);
+      if (problem.head_dim == kDim)
+        each_pair([&](int dim) { return from[dim / 2]; });
+      else
+        each_pair([&](int dim) { return own_dim + dim < problem.head_dim ? from[dim / 2] : 0; });
+    });
+  }
+
+  // Turns bfloat16 queries into float16, each row scaled by the power of two that keeps it in range.
+  __device__ __forceinline__ void narrow_queries(Queries& queries) {
+    each_row([&](int strip, int half) {
+      auto each_pair = [&](auto visit) {
+#pragma unroll
+        for (uint4& q : queries[strip]) visit(half ? q.y : q.x), visit(half ? q.w : q.z);
+      };
+      float largest = 0;
+      each_pair([&](uint32_t pair) {
+        float2 x = decode_pair<kBFloat16>(pair);
+        largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
+      });
+      uint32_t exponent = min(max(bits_of(row_max(largest)) >> 23, 15u), 254u);
+      float up = float_of((268 - exponent) << 23);
+      factor[strip][half] *= float_of((exponent - 14) << 23);
+      each_pair([&](uint32_t& pair) {
+        float2 x = decode_pair<kBFloat16>(pair);
+        pair = encode_pair<kFloat16>(x.x * up, x.y * up);
+      });
+    });
+  }
+
+  // Adds a tile whose first key is `first_key`. query(strip, step) gives a fragment.
+  template <class Query>
+  __device__ __forceinline__ void attend(const Tile& tile, int first_key, const RowTile& rows, Query query) {
+    Scores scores = {};
+    with_format([&](auto format) { multiply_keys<format.value>(tile, query, scores); });
+    adjust(tile, first_key, rows, scores);
+    weigh(tile, scores);
+    with_format([&](auto format) { multiply_values<format.value>(tile, scores); });
+  }
+
+  // The same for four warps together. `queries` are panels in which warp w has rows 16 * w on of every 64.
+  __device__ __forceinline__ void attend_as_group(const Tile& tile, int first_key, const RowTile& rows,
+                                                  uint32_t queries) {
+    using QueryPanels = Panels<Tile::kRowBytes, 4 * kRows>;
+    uint64_t q = describe_panel(queries), k = describe_panel(shared_address(tile.rows[0]));
+    Scores scores;
+    open_products();
+#pragma unroll
+    for (int i = 0; i < kStrips * kSteps; ++i) {
+      int strip = i % kStrips, step = i / kStrips;
+      uint64_t a = q + (QueryPanels::address(0, 64 * strip, 2 * step) >> 4);
+      uint64_t b = k + (Tile::address(0, 0, 2 * step) >> 4);
+      step ? start_scores<kType, true>(scores[strip], a, b) : start_scores<kType, false>(scores[strip], a, b);
+    }
+    commit_products();
+    await_products<0>();
+#pragma unroll
+    for (auto& strip : scores) hold(strip);
+    adjust(tile, first_key, rows, scores);
+    weigh(tile, scores);
+
+    uint4 weights[kKeys / 16][kStrips];
+#pragma unroll
+    for (int i = 0; i < kStrips * kKeys / 16; ++i) {
+      uint4& w = weights[i / kStrips][i % kStrips] = pack_weights(scores, i % kStrips, i / kStrips);
+      asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
+    }
+#pragma unroll
+    for (auto& strip : sums) hold(strip);
+    open_products();
+#pragma unroll
+    for (int keys = 0; keys < kKeys / 16; ++keys) {
+#pragma unroll
+      for (int i = 0; i < kStrips * kDim / 64; ++i) {
+        int strip = i % kStrips, panel = i / kStrips;
+        uint64_t b = k + (Tile::address(Tile::kPartBytes, 16 * keys, 8 * panel) >> 4);
+        start_sums<kType>(sums[strip] + 8 * panel, weights[keys][strip], b);
+      }
+    }
+    commit_products();
+    await_products<0>();
+#pragma unroll
+    for (auto& strip : sums) hold(strip);
+  }
+
+  __device__ __forceinline__ void stash(const RowTile& rows, RowSums<kRows, kDim>& to) const {
+    float unit = params.head_scale(1, rows.kv_head);
+    if (has_token_scales()) unit = float_of((scale_exponent - kUnitShift) << 23);
+    int quarter = threadIdx.x % 4;
+    each_row([&](int strip, int half) {
+      int row = own_row(strip, half);
+      float sum = total[strip][half];
+      sum += __shfl_xor_sync(kWholeWarp, sum, 1);
+      sum += __shfl_xor_sync(kWholeWarp, sum, 2);
+      if (row >= rows.num_rows) return;
+      if (quarter == 0) to.rows[row].peak = peak[strip][half], to.rows[row].total = sum;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const float *a = &sums[strip][2 * step][2 * half], *b = &sums[strip][2 * step + 1][2 * half];
+        float* at = &to.rows[row].sums[16 * step];
+        if constexpr (kBytes) {
+          reinterpret_cast<float4*>(at)[quarter] = {a[0] * unit, b[0] * unit, a[1] * unit, b[1] * unit};
+        } else {
+          reinterpret_cast<float2*>(at)[quarter] = {a[0] * unit, a[1] * unit};
+          reinterpret_cast<float2*>(at)[quarter + 4] = {b[0] * unit, b[1] * unit};
+        }
+      }
+    });
+  }
+
+ private:
+  template <class Visit>
+  static __device__ __forceinline__ void each_row(Visit visit) {
+#pragma unroll
+    for (int row = 0; row < 2 * kStrips; ++row) visit(row / 2, row % 2);
+  }
+
+  // visit(score, key) for the lane's scores of one row; `key` leaves out the lane's own 2 * (i % 4).
+  template <class Visit>
+  static __device__ __forceinline__ void each_score(Scores& scores, int strip, int half, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) visit(scores[strip][i / 2][2 * half + i % 2], i / 2 * 8 + i % 2);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void with_format(Visit visit) const {
+    if constexpr (kBytes)
+      with_byte_format(params.cache_dtype, visit);
+    else
+      visit(Format<kType>{});
+  }
+
+  static __device__ __forceinline__ int own_row(int strip, int half) {
+    return 16 * strip + 8 * half + threadIdx.x % 32 / 4;
+  }
+
+  static __device__ __forceinline__ float row_max(float x) {
+    x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));
+    return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));
+  }
+
+  static __device__ __forceinline__ uint64_t bits_below(int count) {
+    return count <= 0 ? 0 : count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
+  }
+
+  __device__ __forceinline__ bool has_token_scales() const {
+    return kBytes && params.scale_kind == kTokenScales;
+  }
+
+  template <DType kFormat, class Query>
+  __device__ __forceinline__ void multiply_keys(const Tile& tile, Query query, Scores& scores) const {
+    int lane = threadIdx.x % 32;
+    uint32_t base = Tile::address(shared_address(tile.rows[0]), lane % 8 + lane / 16 * 8, lane / 8 % 2);
+#pragma unroll
+    for (int pair = 0; pair < Tile::kRowBytes / 32; ++pair) {
+      uint4 q[kStrips];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) q[strip] = query(strip, kBytes ? 2 * pair : pair);
+#pragma unroll
+      for (int keys = 0; keys < kKeys / 16; ++keys) {
+        uint4 k = load_matrices<false>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
+        auto multiply = [&](int eighth, int odd_step, uint2 b) {
+#pragma unroll
+          for (int strip = 0; strip < kStrips; ++strip) {
+            uint4 a = odd_step ? query(strip, 2 * pair + 1) : q[strip];
+            multiply_add<kType>(scores[strip][2 * keys + eighth], a, b.x, b.y);
+          }
+        };
+        if constexpr (kBytes) {
+          multiply(0, 0, widen_bytes<kFormat, false>(k.x));
+          multiply(1, 0, widen_bytes<kFormat, false>(k.z));
+          multiply(0, 1, widen_bytes<kFormat, false>(k.y));
+          multiply(1, 1, widen_bytes<kFormat, false>(k.w));
+        } else {
+          multiply(0, 0, {k.x, k.y});
+          multiply(1, 0, {k.z, k.w});
+        }
+      }
+    }
+  }
+
+  // From products to scores: scales, the cap and the mask.
+  __device__ __forceinline__ void adjust(const Tile& tile, int first_key, const RowTile& rows,
+                                         Scores& scores) const {
+    const AttentionProblem& problem = params.problem;
+    int own_key = threadIdx.x % 4 * 2;
+    auto each = [&](auto visit) {
+      each_row([&](int strip, int half) { each_score(scores, strip, half, visit); });
+    };
+    each_row([&](int strip, int half) {
+      each_score(scores, strip, half, [&](float& score, int) { score *= factor[strip][half]; });
+    });
+    if (has_token_scales()) each([&](float& score, int key) { score *= tile.scales[0][own_key + key]; });
+    if (problem.cap_factor != 0)
+      each([&](float& score, int) { score = problem.cap_factor * fast_tanh(score); });
+
+    uint64_t present = tile.present & bits_below(kKeys);
+    if (present == bits_below(kKeys) && first_key >= common.begin && first_key + kKeys <= common.end) return;
+    each_row([&](int strip, int half) {
+      KeyRange seen = problem.keys_of(rows, own_row(strip, half));
+      uint64_t visible = present & bits_below(seen.end - first_key) & ~bits_below(seen.begin - first_key);
+      visible >>= own_key;
+      each_score(scores, strip, half,
+                 [&](float& score, int key) { score = visible >> key & 1 ? score : -INFINITY; });
+    });
+  }
+
+  // From scores to weights, moving the peaks if they have to.
+  __device__ __forceinline__ void weigh(const Tile& tile, Scores& scores) {
+    float largest[kStrips][2];
+    bool outgrown = false;
+    each_row([&](int strip, int half) {
+      float& top = largest[strip][half] = peak[strip][half];
+      each_score(scores, strip, half, [&](float score, int) { top = fmaxf(top, score); });
+      outgrown |= top - peak[strip][half] > kPeakSlack;
+    });
+    int exponent = scale_exponent;
+    if (has_token_scales()) {
+      int own = bits_of(tile.scales[1][threadIdx.x % kKeys]) >> 23 & 0xff;
+      exponent = __reduce_max_sync(kWholeWarp, max(own, exponent));
+    }
+    if (__any_sync(kWholeWarp, outgrown || exponent != scale_exponent)) {
+      each_row([&](int strip, int half) {
+        float top = row_max(largest[strip][half]), kept = fast_exp2(peak[strip][half] - top);
+        peak[strip][half] = top;
+        total[strip][half] *= kept;
+        if constexpr (kBytes) kept *= fast_exp2(float(scale_exponent - exponent));
+#pragma unroll
+        for (auto& sum : sums[strip]) sum[2 * half] *= kept, sum[2 * half + 1] *= kept;
+      });
+      scale_exponent = exponent;
+    }
+    each_row([&](int strip, int half) {
+      each_score(scores, strip, half, [&](float& score, int) {
+        score = fast_exp2(score - peak[strip][half]);
+        total[strip][half] += score;
+      });
+    });
+    if (has_token_scales()) {
+      float per_unit = float_of((254 + kUnitShift - exponent) << 23);
+      const float* scales = &tile.scales[1][threadIdx.x % 4 * 2];
+      each_row([&](int strip, int half) {
+        each_score(scores, strip, half, [&](float& weight, int key) { weight *= scales[key] * per_unit; });
+      });
+    }
+  }
+
+  // A strip's weights for keys 16 * keys on, as the first factor of a product.
+  static __device__ __forceinline__ uint4 pack_weights(const Scores& weights, int strip, int keys) {
+    const float *a = weights[strip][2 * keys], *b = weights[strip][2 * keys + 1];
+    return {encode_pair<kType>(a[0], a[1]), encode_pair<kType>(a[2], a[3]), encode_pair<kType>(b[0], b[1]),
+            encode_pair<kType>(b[2], b[3])};
+  }
+
+  template <DType kFormat>
+  __device__ __forceinline__ void multiply_values(const Tile& tile, const Scores& weights) {
+    int lane = threadIdx.x % 32;
+    uint32_t base = Tile::address(shared_address(tile.rows[1]), lane % 16, lane / 16);
+#pragma unroll
+    for (int keys = 0; keys < kKeys / 16; ++keys) {
+      uint4 p[kStrips];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) p[strip] = pack_weights(weights, strip, keys);
+      auto multiply = [&](int eighth, uint32_t b0, uint32_t b1) {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip)
+          multiply_add<kType>(sums[strip][eighth], p[strip], b0, b1);
+      };
+#pragma unroll
+      for (int pair = 0; pair < Tile::kRowBytes / 32; ++pair) {
+        uint4 v = load_matrices<true>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
+        if constexpr (kBytes) {
+          // A transposed word holds two dims of two keys: the even dims make one product, the odd another.
+          uint2 a = widen_bytes<kFormat, true>(v.x), b = widen_bytes<kFormat, true>(v.y);
+          multiply(4 * pair, a.x, b.x);
+          multiply(4 * pair + 1, a.y, b.y);
+          a = widen_bytes<kFormat, true>(v.z), b = widen_bytes<kFormat, true>(v.w);
+          multiply(4 * pair + 2, a.x, b.x);
+          multiply(4 * pair + 3, a.y, b.y);
+        } else {
+          multiply(2 * pair, v.x, v.y);
+          multiply(2 * pair + 1, v.z, v.w);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace kv::cuda

@@ -1,0 +1,116 @@
+#include "attention/merge/plan.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace kv {
+namespace {
+
+int64_t count_of(const MergeInput& input) {
+  return input.stacked ? input.views[0].shape[0] : int64_t(input.views.size());
+}
+
+View part_of(const MergeInput& input, int64_t index) {
+  if (!input.stacked) return input.views[index];
+  const View& stack = input.views[0];
+  View part = stack;
+  part.data += index * stack.strides[0];
+  part.ndim = stack.ndim - 1;
+  std::copy_n(stack.shape + 1, part.ndim, part.shape);
+  std::copy_n(stack.strides + 1, part.ndim, part.strides);
+  return part;
+}
+
+void check_count(const MergeInput& input, const char* name, const char* op) {
+  if (input.views.empty()) fail(ErrorKind::kValue, op, name, " must list at least one array, got none");
+  if (input.stacked && input.views[0].ndim == 0) {
+    fail(ErrorKind::kValue, op, name, " must have the parts along its first axis, got shape ()");
+  }
+  if (count_of(input) > kMaxMergeParts) {
+    fail(ErrorKind::kValue, op, name, " must have at most ", kMaxMergeParts, " parts, got ", count_of(input));
+  }
+}
+
+void check_parts(const MergeInput& input, const char* name, const View& like, const char* op) {
+  for (size_t index = 0; index < input.views.size(); ++index) {
+    View part = part_of(input, index);
+    if (part.dtype != like.dtype) {
+      fail(ErrorKind::kType, op, name, "[", index, "] must be ", name_of(like.dtype), ", got ",
+           name_of(part.dtype));
+    }
+    if (!std::equal(part.shape, part.shape + part.ndim, like.shape, like.shape + like.ndim)) {
+      fail(ErrorKind::kValue, op, name, "[", index, "] must have shape ", shape_text(like), ", got ",
+           shape_text(part));
+    }
+  }
+}
+
+}  // namespace
+
+View check_merge(const MergeCall& call, const char* op) {
+  check_count(call.outs, "outs", op);
+  check_count(call.lses, "lses", op);
+  if (count_of(call.lses) != count_of(call.outs)) {
+    fail(ErrorKind::kValue, op, "lses must have as many parts as outs, ", count_of(call.outs), ", got ",
+         count_of(call.lses));
+  }
+  View out = part_of(call.outs, 0), lse = out;
+  if (out.dtype != kFloat32 && out.dtype != kFloat16 && out.dtype != kBFloat16) {
+    fail(ErrorKind::kType, op, "outs must be float32, float16 or bfloat16, got ", name_of(out.dtype));
+  }
+  if (out.ndim == 0) fail(ErrorKind::kValue, op, "each of outs must be [..., dim], got shape ()");
+  lse.ndim -= 1;
+  lse.dtype = kFloat32;
+  if (lse.size() > kMaxIndex) {
+    fail(ErrorKind::kValue, op, "each of outs must have at most ", kMaxIndex, " rows, got ", shape_text(out));
+  }
+  check_parts(call.outs, "outs", out, op);
+  check_parts(call.lses, "lses", lse, op);
+  return out;
+}
+
+MergePlan plan_merge(const MergeCall& call) {
+  std::vector<View> views = {call.out, call.lse};
+  for (int64_t index = 0; index < count_of(call.outs); ++index) {
+    views.push_back(part_of(call.outs, index));
+    views.push_back(part_of(call.lses, index));
+  }
+  int dim_axis = call.lse.ndim, itemsize = call.out.itemsize;
+  MergePlan plan{
+      {int(count_of(call.outs)), int(call.lse.size()), 0, call.out.shape[dim_axis], call.out.dtype}};
+
+  // An axis joins the one inside it where it does so in every array.
+  std::vector<int> axes;
+  std::vector<int64_t> sizes;
+  for (int axis = dim_axis - 1; axis >= 0; --axis) {
+    if (call.out.shape[axis] == 1) continue;
+    auto continues = [&](const View& view) {
+      return view.strides[axis] == view.strides[axes.back()] * sizes.back();
+    };
+    if (axes.empty() || !std::all_of(views.begin(), views.end(), continues)) {
+      axes.push_back(axis);
+      sizes.push_back(1);
+    }
+    sizes.back() *= call.out.shape[axis];
+  }
+  for (int64_t size : sizes) plan.shape.sizes[plan.shape.num_axes++] = Divisor::of(uint32_t(size));
+
+  plan.packed = plan.shape.dim > 0 && plan.shape.dim % 4 == 0;
+  for (size_t entry = 0; entry < views.size(); entry += 2) {
+    const View &out = views[entry], &lse = views[entry + 1];
+    int64_t out_starts = reinterpret_cast<int64_t>(out.data),
+            lse_starts = reinterpret_cast<int64_t>(lse.data);
+    plan.table.insert(plan.table.end(), {out_starts, lse_starts, out.strides[dim_axis]});
+    for (int axis : axes) {
+      plan.table.insert(plan.table.end(), {out.strides[axis], lse.strides[axis]});
+      out_starts |= out.strides[axis];
+      lse_starts |= lse.strides[axis];
+    }
+    plan.packed &=
+        out.strides[dim_axis] == itemsize && out_starts % (4 * itemsize) == 0 && lse_starts % 4 == 0;
+  }
+  return plan;
+}
+
+}  // namespace kv

@@ -1,0 +1,65 @@
+// merge_attention as both back ends see it: a table of addresses and strides, with one entry for each part.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "core/fast_divmod.h"
+#include "core/number.h"
+#include "core/view.h"
+
+namespace kv {
+
+constexpr int kMaxMergeParts = 1 << 16;
+
+// The arrays of one side, as a list or as one array with the parts along its first axis.
+struct MergeInput {
+  std::vector<View> views;
+  bool stacked = false;
+};
+
+struct MergeCall {
+  MergeInput outs, lses;
+  View out, lse;
+};
+
+// Checks the inputs, and returns a view with the shape and dtype of one part's `out`.
+View check_merge(const MergeCall& call, const char* op);
+
+// One row of one part, or of the result.
+struct MergeRow {
+  char *out, *lse;
+  int64_t dim_bytes;
+};
+
+// The table's first entry is the result's. An entry holds the addresses of out and lse and the stride of dim,
+// then the strides of out and lse along each axis of rows, innermost first.
+struct MergeShape {
+  int num_parts, num_rows, num_axes;
+  int64_t dim;
+  DType dtype;
+  Divisor sizes[kMaxDims];
+
+  KV_HD int entry_words() const { return 3 + 2 * num_axes; }
+
+  KV_HD MergeRow row_of(const int64_t* table, int entry, uint32_t row) const {
+    const int64_t* words = table + entry * entry_words();
+    int64_t out = words[0], lse = words[1];
+    for (int axis = 0; axis < num_axes; ++axis) {
+      int64_t index = sizes[axis].take_digit(row);
+      out += index * words[3 + 2 * axis];
+      lse += index * words[4 + 2 * axis];
+    }
+    return {reinterpret_cast<char*>(out), reinterpret_cast<char*>(lse), words[2]};
+  }
+};
+
+struct MergePlan {
+  MergeShape shape;
+  std::vector<int64_t> table;
+  bool packed;  // every lse, and every run of four dims, is one aligned access
+};
+
+MergePlan plan_merge(const MergeCall& call);
+
+}  // namespace kv

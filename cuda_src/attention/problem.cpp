@@ -1,0 +1,201 @@
+#include "attention/problem.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace kv {
+namespace {
+
+bool is_float(DType type) { return type == kFloat32 || type == kFloat16 || type == kBFloat16; }
+
+int64_t batch_of(const AttentionCall& call) {
+  return call.has_offsets ? call.query_offsets.shape[0] - 1 : call.q.shape[0];
+}
+
+int64_t max_length_of(const AttentionCall& call) {
+  int64_t width = std::min<int64_t>(call.block_table.shape[call.block_table.ndim - 1], kMaxAttentionCount);
+  return std::min<int64_t>(width * call.cache->size(kToken), kMaxAttentionCount);
+}
+
+void check_cache(const Cache& cache, const char* op) {
+  if (cache.num_parts != 2) fail(ErrorKind::kValue, op, "cache must have keys and values, got keys alone");
+  if (!is_convertible(cache.dtype)) {
+    fail(ErrorKind::kType, op, "cache must be float32, float16, bfloat16, fp8 or int8, got ",
+         name_of(cache.dtype));
+  }
+  if (cache.dtype == kInt8 && cache.scale_kind == kNoScales) {
+    fail(ErrorKind::kValue, op, "an int8 cache must have scales, got none");
+  }
+  for (const Part& part : cache.parts) {
+    if (part.axes[kDim].size < 1 || part.axes[kDim].size > kMaxHeadSize) {
+      fail(ErrorKind::kValue, op, "cache must have head sizes from 1 to ", kMaxHeadSize, ", got ",
+           part.axes[kDim].size);
+    }
+  }
+  if (cache.size(kHead) < 1) fail(ErrorKind::kValue, op, "cache must have at least one head, got 0");
+  if (cache.size(kToken) < 1 || cache.size(kToken) > kMaxAttentionCount) {
+    fail(ErrorKind::kValue, op, "cache must have a block size from 1 to ", kMaxAttentionCount, ", got ",
+         cache.size(kToken));
+  }
+}
+
+void check_queries(const AttentionCall& call, const char* op) {
+  const View& q = call.q;
+  if (!is_float(q.dtype)) {
+    fail(ErrorKind::kType, op, "q must be float32, float16 or bfloat16, got ", name_of(q.dtype));
+  }
+  if (call.has_offsets) {
+    if (q.ndim != 3) {
+      fail(ErrorKind::kValue, op, "with query_offsets, q must be [total, head, dim], got ", shape_text(q));
+    }
+    if (call.query_offsets.ndim != 1 || call.query_offsets.shape[0] < 1) {
+      fail(ErrorKind::kValue, op, "query_offsets must be [batch + 1], got ", shape_text(call.query_offsets));
+    }
+  } else if (q.ndim != 3 && q.ndim != 4) {
+    fail(ErrorKind::kValue, op, "q must be [batch, head, dim] or [batch, q_len, head, dim], got ",
+         shape_text(q));
+  }
+  int64_t heads = q.shape[q.ndim - 2], kv_heads = call.cache->size(kHead), dim = call.cache->size(kDim);
+  if (q.shape[q.ndim - 1] != dim) {
+    fail(ErrorKind::kValue, op, "q must end in the cache's head_dim, ", dim, ", got ", shape_text(q));
+  }
+  if (heads < 1 || heads % kv_heads != 0) {
+    fail(ErrorKind::kValue, op, "q must have a positive multiple of the cache's ", kv_heads, " heads, got ",
+         heads, " in ", shape_text(q));
+  }
+  double rows = 1;
+  for (int axis = 0; axis < q.ndim - 1; ++axis) rows *= double(std::max<int64_t>(q.shape[axis], 1));
+  if (rows > kMaxAttentionCount || double(batch_of(call)) * double(kv_heads) > kMaxAttentionCount / 2) {
+    fail(ErrorKind::kValue, op, "q must have at most 2**30 rows, and 2**29 sequences times KV heads, got ",
+         shape_text(q), " in ", batch_of(call), " sequences");
+  }
+  if (!call.has_sinks) return;
+  if (!is_float(call.sinks.dtype)) {
+    fail(ErrorKind::kType, op, "sinks must be float32, float16 or bfloat16, got ", name_of(call.sinks.dtype));
+  }
+  if (call.sinks.ndim != 1 || call.sinks.shape[0] != heads) {
+    fail(ErrorKind::kValue, op, "sinks must have shape (", heads, ",), got ", shape_text(call.sinks));
+  }
+}
+
+void check_tables(const AttentionCall& call, const char* op) {
+  const View &lens = call.seq_lens, &table = call.block_table;
+  int64_t batch = batch_of(call), kv_heads = call.cache->size(kHead);
+  bool per_head = lens.ndim == 2;
+  if (per_head ? lens.shape[0] != kv_heads || lens.shape[1] != batch
+               : lens.ndim != 1 || lens.shape[0] != batch) {
+    fail(ErrorKind::kValue, op, "seq_lens must have shape (", batch, ",) or (", kv_heads, ", ", batch,
+         "), got ", shape_text(lens));
+  }
+  // An empty list has one axis, whatever it stands for.
+  bool is_empty_list = batch == 0 && table.ndim == lens.ndim;
+  if ((table.ndim != lens.ndim + 1 && !is_empty_list) ||
+      !std::equal(lens.shape, lens.shape + lens.ndim, table.shape)) {
+    fail(ErrorKind::kValue, op, "block_table must be ",
+         per_head ? "[kv_head, batch, width]" : "[batch, width]", " to match seq_lens of shape ",
+         shape_text(lens), ", got ", shape_text(table));
+  }
+  if (call.window && !call.causal) fail(ErrorKind::kValue, op, "window needs causal=True, got causal=False");
+  if (call.window && per_head) {
+    fail(ErrorKind::kValue, op, "window needs one table for all heads, got seq_lens of shape ",
+         shape_text(lens));
+  }
+}
+
+IndexArray index_array(const View& view, bool has_heads, bool has_columns) {
+  int axis = has_heads;
+  return {view.data, has_heads ? view.strides[0] : 0, view.strides[axis],
+          has_columns && axis + 1 < view.ndim ? view.strides[axis + 1] : 0, view.dtype == kInt64};
+}
+
+void check_host_offsets(const AttentionCall& call, const char* op) {
+  IndexArray offsets = index_array(call.query_offsets, false, false);
+  int64_t previous = 0, total = call.q.shape[0];
+  for (int index = 0; index <= batch_of(call); ++index) {
+    int64_t offset = offsets.at(0, index);
+    if (offset < previous || offset > total) {
+      fail(ErrorKind::kIndex, op, "query_offsets[", index, "] must be from ", previous, " to ", total,
+           ", got ", offset);
+    }
+    previous = offset;
+  }
+}
+
+// The lengths say which entries count, so a host table beside GPU lengths is left to the kernel.
+void check_host_tables(const AttentionCall& call, const char* op) {
+  bool per_head = call.seq_lens.ndim == 2;
+  IndexArray lens = index_array(call.seq_lens, per_head, false);
+  IndexArray table = index_array(call.block_table, per_head, true);
+  int64_t max_length = max_length_of(call), num_blocks = call.cache->size(kBlock);
+  for (int head = 0; head < (per_head ? call.seq_lens.shape[0] : 1); ++head) {
+    for (int sequence = 0; sequence < batch_of(call); ++sequence) {
+      auto place = [&] { return (per_head ? std::to_string(head) + ", " : "") + std::to_string(sequence); };
+      int64_t length = lens.at(head, sequence);
+      if (length < 0 || length > max_length) {
+        fail(ErrorKind::kIndex, op, "seq_lens[", place(), "] must be from 0 to ", max_length,
+             ", which block_table has room for, got ", length);
+      }
+      if (call.block_table.device != kHost) continue;
+      for (int column = 0, end = int(ceil_div(length, call.cache->size(kToken))); column < end; ++column) {
+        int64_t block = table.at(head, sequence, column);
+        if (block < -1 || block >= num_blocks) {
+          fail(ErrorKind::kIndex, op, "block_table[", place(), ", ", column,
+               "] must be -1 or a block id below ", num_blocks, ", got ", block);
+        }
+      }
+    }
+  }
+}
+
+RowArray row_array(const AttentionCall& call, const View& view) {
+  int head_axis = call.q.ndim - 2;
+  return {view.data, call.has_offsets ? 0 : view.strides[0], view.strides[head_axis - 1],
+          view.strides[head_axis], view.ndim == call.q.ndim ? view.strides[head_axis + 1] : 0};
+}
+
+}  // namespace
+
+void check_attention(const AttentionCall& call, const char* op) {
+  check_cache(*call.cache, op);
+  check_queries(call, op);
+  check_tables(call, op);
+  if (call.has_offsets && call.query_offsets.device == kHost) check_host_offsets(call, op);
+  if (call.seq_lens.device == kHost) check_host_tables(call, op);
+}
+
+AttentionProblem describe_attention(const AttentionCall& call) {
+  const Cache& cache = *call.cache;
+  bool per_head = call.seq_lens.ndim == 2;
+  AttentionProblem problem{};
+  problem.q = row_array(call, call.q);
+  problem.out = row_array(call, call.out);
+  if (call.has_lse) problem.lse = row_array(call, call.lse);
+  problem.table = index_array(call.block_table, per_head, true);
+  problem.lens = index_array(call.seq_lens, per_head, false);
+  if (call.has_offsets) problem.offsets = index_array(call.query_offsets, false, false);
+  if (call.has_sinks) {
+    problem.sinks = call.sinks.data;
+    problem.sink_bytes = call.sinks.strides[0];
+    problem.sink_dtype = call.sinks.dtype;
+  }
+  problem.dtype = call.q.dtype;
+  problem.ragged = call.has_offsets;
+  problem.causal = call.causal;
+  problem.batch = int(batch_of(call));
+  problem.num_queries = int(call.has_offsets ? call.q.shape[0] : call.q.ndim == 4 ? call.q.shape[1] : 1);
+  problem.num_kv_heads = int(cache.size(kHead));
+  problem.num_blocks = int(std::min(cache.size(kBlock), kMaxIndex));
+  problem.head_dim = int(cache.size(kDim));
+  problem.value_dim = int(cache.parts[1].axes[kDim].size);
+  problem.max_length = int(max_length_of(call));
+  problem.window = int(call.window ? std::min<int64_t>(call.window, INT32_MAX) : INT32_MAX);
+  problem.group = Divisor::of(uint32_t(call.q.shape[call.q.ndim - 2] / cache.size(kHead)));
+  problem.block_size = Divisor::of(uint32_t(cache.size(kToken)));
+  problem.score_factor =
+      float(call.softcap ? call.softmax_scale / call.softcap : call.softmax_scale * M_LOG2E);
+  problem.cap_factor = float(call.softcap * M_LOG2E);
+  return problem;
+}
+
+}  // namespace kv

@@ -1,0 +1,245 @@
+// Paged attention as both back ends see it: the arguments, their checks, and which keys each row sees.
+//
+// The query heads that share a KV head are packed: row r of a sequence and KV head is query r / group of
+// head kv_head * group + r % group. Scores are kept in base 2.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "core/cache.h"
+#include "core/fast_divmod.h"
+#include "core/fault.h"
+#include "core/number.h"
+
+namespace kv {
+
+// The most keys in a sequence, sequences in a call, and queries times heads in a call.
+constexpr int kMaxAttentionCount = 1 << 30;
+constexpr int kMaxHeadSize = 1024;
+constexpr int kMaxSplits = 256;  // a larger num_splits counts as this
+
+constexpr float kLog2E = 1.44269504088896341f;
+constexpr float kLn2 = 0.693147180559945309f;
+
+// The peak of a row that has seen no key. It is finite, so that a masked score minus it is not NaN.
+constexpr float kNoPeak = -FLT_MAX;
+
+struct AttentionCall {
+  View q, block_table, seq_lens, query_offsets, sinks, out, lse;
+  const Cache* cache = nullptr;
+  int64_t layer = 0;
+  bool has_offsets = false, has_sinks = false, has_lse = false, causal = true;
+  double softmax_scale = 1;
+  double softcap = 0;  // 0 for none, like the next two
+  int64_t window = 0, num_splits = 0;
+};
+
+// Checks the inputs' types and shapes, and the indices that lie on the host.
+void check_attention(const AttentionCall& call, const char* op);
+
+// Indexed [kv_head, sequence, column]; an axis that the array lacks has stride 0.
+struct IndexArray {
+  const char* data;
+  int64_t head_bytes, sequence_bytes, column_bytes;
+  bool wide;
+
+  KV_HD const char* row(int head, int sequence) const {
+    return data + head * head_bytes + sequence * sequence_bytes;
+  }
+  KV_HD int64_t at(int head, int sequence, int column = 0) const {
+    return load_index(row(head, sequence) + column * column_bytes, wide);
+  }
+};
+
+// Some consecutive packed rows of one sequence and KV head.
+struct RowTile {
+  int sequence, kv_head;
+  int first_query;  // the sequence's, along the query axis of q
+  int num_queries, length;
+  int first_row, num_rows;
+};
+
+struct KeyRange {
+  int begin, end;
+
+  KV_HD int size() const { return end - begin; }
+
+  // The part from `skip` to `skip + take` keys in, as far as it exists.
+  KV_HD KeyRange slice(int64_t skip, int64_t take) const {
+    return {skip < size() ? begin + int(skip) : end, skip + take < size() ? begin + int(skip + take) : end};
+  }
+
+  // One of `count` nearly equal parts, cut at multiples of `unit`.
+  KV_HD KeyRange split(int index, int count, int unit) const {
+    int64_t take = int64_t(ceil_div(ceil_div(size(), unit), count)) * unit;
+    return slice(index * take, take);
+  }
+};
+
+struct RowIndex {
+  int sequence, query, head;
+};
+
+// q, out or lse.
+struct RowArray {
+  char* data;
+  int64_t sequence_bytes, query_bytes, head_bytes, dim_bytes;
+
+  KV_HD char* at(RowIndex row) const {
+    return data + row.sequence * sequence_bytes + row.query * query_bytes + row.head * head_bytes;
+  }
+};
+
+// Stands in for a kernel's FaultSink where the host has checked the indices already.
+struct SilentFaults {
+  KV_HD int64_t clamped(FaultKind, int64_t value, int64_t low, int64_t high) const {
+    return value < low ? low : value > high ? high : value;
+  }
+};
+
+struct AttentionProblem {
+  RowArray q, out, lse;  // lse.data may be null
+  IndexArray table, lens, offsets;
+  const char* sinks;  // or null
+  int64_t sink_bytes;
+  DType dtype, sink_dtype;
+  bool ragged, causal;
+  int batch;
+  int num_queries;  // of each sequence; if ragged, of all together
+  int num_kv_heads, num_blocks, head_dim, value_dim;
+  int max_length;  // what a row of the table can hold
+  int window;
+  Divisor group, block_size;
+  // A score is product * score_factor; or, unless cap_factor is 0, cap_factor * tanh of that.
+  float score_factor, cap_factor;
+
+  // Ragged queries before the first offset and past the last form two more sequences, without keys. Their
+  // results then need no code of their own.
+  KV_HD int num_sequences() const { return ragged ? batch + 2 : batch; }
+
+  // Where a ragged sequence starts, before any clamping.
+  KV_HD int64_t boundary(int index) const {
+    return index == 0 ? 0 : index > batch + 1 ? num_queries : offsets.at(0, index - 1);
+  }
+
+  // All the rows of a sequence; `index` is below num_sequences().
+  template <class Faults>
+  KV_HD RowTile rows_of(int index, int kv_head, const Faults& faults) const {
+    RowTile tile{ragged ? index - 1 : index, kv_head, 0, num_queries, 0, 0, 0};
+    int64_t length = tile.sequence >= 0 && tile.sequence < batch ? lens.at(kv_head, tile.sequence) : 0;
+    if (ragged) {
+      int64_t begin = boundary(index), end = boundary(index + 1);
+      tile.first_query = int(faults.clamped(kBadOffset, begin, 0, num_queries));
+      tile.num_queries =
+          int(faults.clamped(kBadOffset, end, tile.first_query, num_queries)) - tile.first_query;
+    }
+    tile.length = int(faults.clamped(kBadLength, length, 0, max_length));
+    tile.num_rows = tile.num_queries * int(group.value);
+    return tile;
+  }
+
+  // Tiles of `tile_rows` are numbered without knowing the offsets: a ragged sequence's first has the number
+  // of whole tiles before it plus its index, which leaves room for all of its own and a few unused numbers.
+  KV_HD int64_t num_tiles(int tile_rows) const {
+    int rows = num_queries * int(group.value);
+    return ragged ? int64_t(rows / tile_rows) + num_sequences() : int64_t(ceil_div(rows, tile_rows)) * batch;
+  }
+
+  KV_HD int first_tile(int index, int tile_rows) const {
+    int64_t queries = SilentFaults{}.clamped(kBadOffset, boundary(index), 0, num_queries);
+    return int(queries) * int(group.value) / tile_rows + index;
+  }
+
+  // The sequence that a tile belongs to, and the tile's place in it, which may lie past its rows.
+  struct TilePlace {
+    int index, first_row;
+  };
+
+  KV_HD TilePlace place_of(int tile, int tile_rows) const {
+    if (!ragged) {
+      int each = ceil_div(num_queries * int(group.value), tile_rows);
+      return {tile / each, tile % each * tile_rows};
+    }
+    int low = 0, high = num_sequences(), first = 0;
+    while (high - low > 1) {
+      int middle = low + (high - low) / 2, start = first_tile(middle, tile_rows);
+      if (start <= tile)
+        low = middle, first = start;
+      else
+        high = middle;
+    }
+    int64_t first_row = int64_t(tile - first) * tile_rows;
+    return {low, first_row < kMaxAttentionCount ? int(first_row) : kMaxAttentionCount};
+  }
+
+  // Up to `count` of a tile's rows, from its row `skip` on.
+  static KV_HD RowTile narrow(RowTile tile, int skip, int count) {
+    int left = tile.num_rows - skip;
+    tile.first_row += skip;
+    tile.num_rows = left < 0 ? 0 : left < count ? left : count;
+    return tile;
+  }
+
+  KV_HD RowIndex index_of(const RowTile& tile, int row) const {
+    uint32_t query = tile.first_row + row, member = group.take_digit(query);
+    return {tile.sequence, tile.first_query + int(query), int(tile.kv_head * group.value + member)};
+  }
+
+  KV_HD KeyRange keys_of(const RowTile& tile, int row) const {
+    if (!causal) return {0, tile.length};
+    int end = tile.length - tile.num_queries + int(group.quotient(tile.first_row + row)) + 1;
+    return {end > window ? end - window : 0, end > 0 ? end : 0};
+  }
+
+  // The keys that any of a tile's rows sees.
+  KV_HD KeyRange keys_of(const RowTile& tile) const {
+    if (tile.num_rows == 0) return {0, 0};
+    return {keys_of(tile, 0).begin, keys_of(tile, tile.num_rows - 1).end};
+  }
+
+  // Ends a row whose weights, relative to 2^peak, add up to `total`: stores its lse if asked to, and
+  // returns the factor that turns its weighted sums into the result.
+  KV_HD float finish_row(RowIndex row, float peak, float total, bool stores_lse) const {
+    float kept = 1;
+    if (sinks) {
+      float sink = load_number(sinks + row.head * sink_bytes, sink_dtype) * kLog2E, top = fmaxf(peak, sink);
+      kept = exp2f(peak - top);
+      total = total * kept + exp2f(sink - top);
+      peak = top;
+    }
+    if (stores_lse && lse.data) store_number(lse.at(row), kFloat32, fmaf(peak, kLn2, logf(total)));
+    return total == 0 ? 0 : kept / total;
+  }
+};
+
+// For a checked call whose results are set.
+AttentionProblem describe_attention(const AttentionCall& call);
+
+// One layer of a cache, for code that takes any layout.
+struct CacheLayer {
+  PartView parts[2], scales[2];
+  DType dtype;
+  ScaleKind scale_kind;
+  float scale;
+
+  KV_HD float scale_of(int part, int block, int token, int head) const {
+    if (scale_kind < kStaticScales) return scale;
+    if (scale_kind == kStaticScales) block = token = 0;
+    return load_number(scales[part].address(block, token, head, 0), kFloat32);
+  }
+};
+
+// `view_of(part, layer)` gives a PartView.
+template <class ViewOf>
+CacheLayer layer_of(const AttentionCall& call, ViewOf view_of) {
+  const Cache& cache = *call.cache;
+  CacheLayer layer{{}, {}, cache.dtype, cache.scale_kind, cache.scale};
+  for (int part = 0; part < 2; ++part) {
+    layer.parts[part] = view_of(cache.parts[part], call.layer);
+    if (cache.has_scale_parts()) layer.scales[part] = view_of(cache.scales[part], call.layer);
+  }
+  return layer;
+}
+
+}  // namespace kv

@@ -1,0 +1,22 @@
+#include "attention/sparse_table/api.h"
+
+#include "attention/sparse_table/cpu.h"
+#include "runtime/memory.h"
+#include "runtime/device.h"
+#include "attention/sparse_table/cuda.h"
+
+namespace kv {
+
+void sparse_block_table(SparseJob& job, Launch& launch) {
+  check_host_inputs(job, launch.op);
+  if (job.lens.size() == 0) return;
+  if (launch.device == kHost) return cpu::sparse_block_table(job);
+  cuda::DeviceScope scope(launch);
+  job.block_table = cuda::on_device(launch, job.block_table, "block_table");
+  job.seq_lens = cuda::on_device(launch, job.seq_lens, "seq_lens");
+  job.indices = cuda::on_device(launch, job.indices, "indices");
+  if (job.has_offsets) job.offsets = cuda::on_device(launch, job.offsets, "offsets");
+  cuda::sparse_block_table(job, launch);
+}
+
+}  // namespace kv

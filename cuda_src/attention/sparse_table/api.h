@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/launch.h"
+#include "attention/sparse_table/plan.h"
+
+namespace kv {
+
+// Takes a job that plan_sparse has checked, checks its host indices, and runs it on the launch's device.
+void sparse_block_table(SparseJob& job, Launch& launch);
+
+}  // namespace kv

@@ -1,0 +1,226 @@
+#include "copy/api.h"
+
+#include <optional>
+#include <tuple>
+
+#include "core/error.h"
+#include "runtime/memory.h"
+#include "runtime/device.h"
+
+namespace kv {
+namespace {
+
+// Copies the moves' GPU lists to the host, where a bad entry gets the treatment that a kernel gives it.
+void fetch_gpu_lists(Launch& launch, std::vector<Move>& moves, int64_t num_pairs,
+                     std::vector<int32_t>& host_ids) {
+  std::vector<std::pair<Ids, int64_t>> fetched;
+  for (Move& move : moves) {
+    for (Ids& ids : move.lists) {
+      if (ids.place != Ids::kOnGpu) continue;
+      auto known = std::find_if(fetched.begin(), fetched.end(), [&](const auto& entry) {
+        const Ids& other = entry.first;
+        return std::tie(other.start, other.stride, other.wide, other.limit, other.kind) ==
+               std::tie(ids.start, ids.stride, ids.wide, ids.limit, ids.kind);
+      });
+      if (known == fetched.end()) {
+        int bytes = ids.wide ? 8 : 4;
+        std::vector<char> raw(num_pairs * bytes);
+        View there{
+            reinterpret_cast<char*>(ids.start), launch.device, kInt32, bytes, 1, {num_pairs}, {ids.stride}};
+        copy_array(launch, there, {raw.data(), kHost, kInt32, bytes, 1, {num_pairs}, {bytes}});
+        known = fetched.emplace(known, ids, host_ids.size() * sizeof(int32_t));
+        for (int64_t pair = 0; pair < num_pairs; ++pair) {
+          int64_t entry = load_index(&raw[pair * bytes], ids.wide);
+          if (!is_valid_entry(ids, entry)) {
+            cuda::record_fault(launch, ids.kind, entry);
+            entry = ids.kind == kBadTokenCount && entry > 0 ? ids.limit : -1;
+          }
+          host_ids.push_back(int32_t(entry));
+        }
+      }
+      ids = {Ids::kOnHost, false, known->second, sizeof(int32_t), ids.limit, ids.kind};
+    }
+  }
+}
+
+// With `dry`, only checks. Returns whether the host has work to do.
+bool run_moves(Launch& launch, const CopyOptions& options, std::vector<Move>& moves, int64_t num_pairs,
+               cuda::HostIds& ids, cuda::PackBuffer* shared_buffer = nullptr, bool dry = false) {
+  std::optional<cuda::DeviceScope> scope;
+  if (launch.device != kHost) scope.emplace(launch);
+  cuda::PackBuffer own_buffer, &pack_buffer = shared_buffer ? *shared_buffer : own_buffer;
+  Router router(launch, options, ids, pack_buffer);
+  bool involves_host = router.prepare(moves.data(), moves.size());
+  if (dry) return involves_host;
+  if (involves_host && launch.device != kHost) {
+    std::vector<int32_t> all(ids.data, ids.data + ids.count);
+    fetch_gpu_lists(launch, moves, num_pairs, all);
+    if (all.size() > ids.count) {
+      cuda::HostIds with_fetched{all.data(), all.size()};
+      Router(launch, options, with_fetched, pack_buffer).run(moves.data(), moves.size());
+      return true;
+    }
+  }
+  router.run(moves.data(), moves.size());
+  return involves_host;
+}
+
+cuda::HostIds host_ids_of(const PairLists& lists) {
+  return {lists.host_ids().data(), lists.host_ids().size()};
+}
+
+int64_t num_slots(const Cache& cache) { return cache.size(kBlock) * cache.size(kToken); }
+
+void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& key, const View& value,
+                 const View& slots, Role cache_side) {
+  Leg leg;
+  Cache &cache = leg.caches[cache_side] = whole, &tokens = leg.caches[1 - cache_side];
+  if (layer >= 0) cache.select(kLayer, layer, 1, 1);
+  describe_tokens(key, cache.num_parts == 2 ? &value : nullptr, tokens);
+  if (tokens.dtype != cache.dtype) {
+    const char* names[2];
+    names[cache_side] = "cache", names[1 - cache_side] = cache_side == kDst ? "key" : "the result";
+    leg.converts = needs_conversion(leg.caches[0], leg.caches[1], launch.op, names);
+  } else if (cache.scale_kind == kTokenScales) {
+    fail(ErrorKind::kValue, launch.op,
+         "a cache with token scales needs tokens of another dtype than its own, since "
+         "the bytes mean nothing without the scales; got ",
+         name_of(cache.dtype));
+  } else {
+    cache.scale_kind = kNoScales;
+  }
+  PairLists lists;
+  leg.lists[cache_side] = lists.add(slots, num_slots(cache), kBadSlot, launch.op, "slots");
+  leg.num_pairs = slots.shape[0];
+  leg.by_token = true;
+  leg.zero_missing = cache_side == kSrc;
+  // An engine makes this call for every layer of every step, so it allocates nothing.
+  thread_local std::vector<Move> spare;
+  std::vector<Move>& moves = spare;
+  moves.clear();
+  append_moves(leg, moves);
+  cuda::HostIds ids = host_ids_of(lists);
+  run_moves(launch, {}, moves, leg.num_pairs, ids);
+}
+
+}  // namespace
+
+void CopyJob::begin(const char* op, bool by_token, const CopyOptions& options) {
+  op_ = op;
+  by_token_ = by_token;
+  options_ = options;
+}
+
+int CopyJob::add_ids(const View& view, const Cache& cache, const char* name) {
+  int64_t limit = by_token_ ? num_slots(cache) : cache.size(kBlock);
+  for (size_t index = 0; view.ndim == 1 && index < id_lists_.size(); ++index) {
+    const IdList& known = id_lists_[index];
+    if (known.data == view.data && known.stride == view.strides[0] && known.count == view.shape[0] &&
+        known.dtype == view.dtype && known.ids.limit == limit) {
+      return int(index);
+    }
+  }
+  Ids ids = lists_.add(view, limit, by_token_ ? kBadSlot : kBadBlockId, op_, name);
+  if (!id_lists_.empty() && view.shape[0] != id_lists_[0].count) {
+    fail(ErrorKind::kValue, op_, name, " must have as many entries as ", id_lists_[0].name, ", ",
+         id_lists_[0].count, "; got ", view.shape[0]);
+  }
+  id_lists_.push_back({view.data, view.strides[0], view.shape[0], view.dtype, ids, name});
+  return int(id_lists_.size()) - 1;
+}
+
+void CopyJob::limit_tokens(const View& counts, const Cache& cache) {
+  counts_ = lists_.add(counts, cache.size(kToken), kBadTokenCount, op_, "num_tokens");
+  num_counts_ = counts.shape[0];
+}
+
+void CopyJob::add_leg(const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head,
+                      int64_t dst_head, int64_t num_heads) {
+  Leg& leg = legs_.emplace_back();
+  leg.caches[kSrc] = src, leg.caches[kDst] = dst;
+  if (num_heads != src.size(kHead)) leg.caches[kSrc].select(kHead, src_head, 1, num_heads);
+  if (num_heads != dst.size(kHead)) leg.caches[kDst].select(kHead, dst_head, 1, num_heads);
+  const char* names[] = {"src", "dst"};
+  leg.converts = needs_conversion(leg.caches[kSrc], leg.caches[kDst], op_, names);
+  leg.lists[kSrcIds] = id_lists_[src_ids].ids, leg.lists[kDstIds] = id_lists_[dst_ids].ids,
+  leg.lists[kTokenCounts] = counts_;
+  leg.num_pairs = id_lists_[src_ids].count;
+  leg.by_token = by_token_;
+  leg.num_tokens = num_tokens_ < 0 ? src.size(kToken) : num_tokens_;
+  if (counts_.place != Ids::kAbsent && num_counts_ != leg.num_pairs) {
+    fail(ErrorKind::kValue, op_, "num_tokens must be an int or have an entry for each of the ", leg.num_pairs,
+         " pairs; got ", num_counts_);
+  }
+  if (!by_token_ && leg.num_tokens)
+    lists_.check_conflicts(leg.lists, leg.num_pairs, leg.caches[kSrc].same_memory(leg.caches[kDst]), op_);
+}
+
+std::vector<Move> CopyJob::describe(int64_t first_layer, int64_t num_layers) const {
+  std::vector<Move> moves;
+  moves.reserve(legs_.size());
+  for (const Leg& whole : legs_) {
+    if (num_layers == whole.caches[kSrc].size(kLayer)) {
+      append_moves(whole, moves);
+      continue;
+    }
+    Leg leg = whole;
+    for (Cache& cache : leg.caches) cache.select(kLayer, first_layer, 1, num_layers);
+    append_moves(leg, moves);
+  }
+  return moves;
+}
+
+bool CopyJob::check(Launch& launch) {
+  if (legs_.empty()) return false;
+  std::vector<Move> moves = describe(0, legs_[0].caches[kSrc].size(kLayer));
+  return run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_, nullptr, true);
+}
+
+void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
+  if (legs_.empty()) return;
+  if (!host_ids_.data) host_ids_ = host_ids_of(lists_);
+  std::vector<Move> moves = describe(first_layer, num_layers);
+  run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_, &pack_buffer_);
+}
+
+void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
+                  const View& slots) {
+  TokenWrite write;
+  if (!plan_token_write(cache, layer, key, value, slots, write))
+    return move_tokens(launch, cache, layer, key, value, slots, kDst);
+  cuda::DeviceScope scope(launch);
+  cuda::run_token_write(launch, write);
+}
+
+void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
+                 const View& slots) {
+  move_tokens(launch, cache, layer, key, value, slots, kSrc);
+}
+
+void copy_array(Launch& launch, const View& src, const View& dst) {
+  if (src.size() == 0) return;
+  std::vector<Move> moves{move_between(src, dst)};
+  cuda::HostIds ids;
+  run_moves(launch, {}, moves, 0, ids);
+}
+
+void gather_rows(Launch& launch, const View& x, const View& row_map, const View& out, const char* map_name) {
+  if (x.shape[0] > kMaxIndex)
+    fail(ErrorKind::kValue, launch.op, "x may have at most ", kMaxIndex, " rows; got ", x.shape[0]);
+  PairLists lists;
+  Ids rows = lists.add(row_map, x.shape[0], kBadRow, launch.op, map_name);
+  if (out.size() == 0) return;
+  View one_row = x;
+  one_row.shape[0] = out.shape[0];
+  one_row.strides[0] = 0;
+  std::vector<Move> moves{move_between(one_row, out)};
+  Move& move = moves[0];
+  if (out.shape[0] > 1) move.axes[move.axes.size() - 1].pairs = 1;
+  if (x.shape[0] > 1) move.operands[kSrc].digits.push_back({x.shape[0], {x.strides[0], 0}});
+  move.lists[kSrcIds] = rows;
+  move.zero_missing = true;
+  cuda::HostIds ids = host_ids_of(lists);
+  run_moves(launch, {}, moves, out.shape[0], ids);
+}
+
+}  // namespace kv

@@ -1,0 +1,48 @@
+// The ways in which a GPU runs moves. The launch's device must be current.
+#pragma once
+
+#include <functional>
+
+#include "core/launch.h"
+#include "copy/plan/move.h"
+#include "copy/plan/token_write.h"
+
+namespace kv::cuda {
+
+// A call's checked host ids, and their copy on the GPU once a kernel has needed one.
+struct HostIds {
+  const int32_t* data = nullptr;
+  size_t count = 0;
+  const int32_t* uploaded = nullptr;
+};
+
+// By kernels, on at most `max_sms` SMs unless that is 0. Neighbouring moves of one shape share a launch.
+// No operand may be pageable.
+void run_kernels(Launch& launch, const Move* moves, size_t count, HostIds& ids, int max_sms);
+
+// By a kernel of its own.
+void run_token_write(Launch& launch, const TokenWrite& write);
+
+// A byte move with host ids, by the copy engines. No operand may be pageable.
+void run_dma(Launch& launch, const Move& move, const HostIds& ids);
+
+// How many bytes each of a byte move's DMA copies would carry.
+int64_t dma_run_bytes(const Move& move);
+
+// A move with host ids whose pageable operands pass through two pinned buffers of a fixed size: while
+// `on_gpu` works on one, the CPU fills or empties the other. It waits if it writes pageable memory.
+void run_staged(Launch& launch, const Move& move, const HostIds& ids,
+                const std::function<void(const Move&)>& on_gpu);
+
+// Scratch memory that all the moves of a call share, one after another.
+struct PackBuffer {
+  char* data = nullptr;
+  int64_t bytes = 0;
+};
+
+// A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size
+// that has the host's order: a kernel packs or unpacks it at memory speed, and the copy engines cross the
+// link. False, with nothing done, if there is no memory for the buffer.
+bool run_packed(Launch& launch, const Move& move, HostIds& ids, PackBuffer& buffer);
+
+}  // namespace kv::cuda

@@ -1,0 +1,97 @@
+// A plan as the copy kernels take it.
+//
+// A group of 2^lane_bits neighbouring threads takes one unit. The low bits of a lane count up to two short
+// axes. Its other bits, and then the thread's own turns, count along one long axis, of which a unit covers a
+// chunk. The unit's number spells the piece, the chunk and every other axis. So a thread divides and looks up
+// once, and from there its items lie a fixed step apart.
+//
+// Pieces are moves of one shape that share a launch, such as the ranks of a reshard. They alternate fastest,
+// so that the heads of one token are read at the same time.
+#pragma once
+
+#include "core/fast_divmod.h"
+#include "core/launch.h"
+#include "copy/cuda/tuning.h"
+
+namespace kv::cuda {
+
+constexpr int kMaxShortAxes = 2;
+constexpr int kMaxOuterAxes = 6;
+// Up to this many host ids travel in the kernel's parameters, which saves an upload.
+constexpr int kMaxInlineIds = 96;
+
+template <int kRoles>
+struct Walk {
+  static constexpr int kMaxPieces = kRoles == 2 ? 8 : 1;
+
+  struct Inner {
+    int32_t size, tokens;
+    int32_t bits;  // of the lane
+    int32_t bytes[kRoles];
+  };
+  struct Outer {
+    Divisor size;
+    int32_t pairs, tokens;
+    int32_t entries[kRoles];
+    int64_t bytes[kRoles];
+  };
+  struct Place {
+    Divisor base;
+    int32_t entries;
+    int64_t bytes;
+  };
+  struct IdList {
+    enum Form : int32_t { kAbsent, kInline, kInt32, kInt64 } form;
+    int32_t limit;
+    int64_t stride;
+  };
+  struct Piece {
+    int64_t origins[kRoles];
+    char* const* tables[kRoles];  // null where the origin is an address
+    int64_t lists[kNumLists];     // an address, or an index into inline_ids
+  };
+
+  uint32_t num_units;
+  int32_t lane_bits, num_short, num_outer;
+  int32_t chunk_items;  // along the long axis
+  int32_t first_pair, first_token;
+  bool zero_missing, skip_equal_ids, has_scales, ids_pick_arrays;
+  FaultKind id_kind;
+  int32_t num_digits[kRoles];
+  Divisor num_pieces, num_chunks;
+  Inner short_axes[kMaxShortAxes], long_axis;
+  int64_t turn_bytes[kRoles];
+  IdList lists[kNumLists];
+  FaultSink faults;
+  Outer outer[kMaxOuterAxes];
+  Place digits[kRoles][kMaxDigits];  // highest first
+  Piece pieces[kMaxPieces];
+  int32_t inline_ids[kMaxInlineIds];
+};
+
+struct Tiling {
+  int element_bytes;
+  int64_t strides[2];
+};
+
+struct Conversion {
+  Work work;
+  DType types[2];
+  float scales[2];
+  bool has_scales[2];
+  bool vectors;
+  uint32_t row_units;  // where scales are computed: the units of a row, which one group takes in turn
+};
+
+struct WalkGrid {
+  unsigned ctas, threads;
+  bool bounded;
+  bool streams = false;  // see streaming.cuh
+};
+
+void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes);
+void launch_tiles(const Launch& launch, WalkGrid grid, const Walk<2>& walk, const Tiling& tiling);
+void launch_convert(const Launch& launch, WalkGrid grid, const Walk<4>& walk, const Conversion& conversion);
+void launch_quantise(const Launch& launch, WalkGrid grid, const Walk<4>& walk, const Conversion& conversion);
+
+}  // namespace kv::cuda

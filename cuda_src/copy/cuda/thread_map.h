@@ -1,0 +1,33 @@
+// Cuts a move into the lanes, turns and units of walk.h.
+#pragma once
+
+#include <functional>
+
+#include "copy/plan/plan.h"
+
+namespace kv::cuda {
+
+// A plan whose axes count a kernel's items: first the short axes, then the long one, then the outer ones.
+struct Cut {
+  Plan plan;
+  int num_short;
+  int lane_bits;
+  int along_bits;       // the lane bits that count along the long axis
+  int64_t chunk_items;  // of the long axis, in one unit
+
+  const MoveAxis& long_axis() const { return plan.move.axes[num_short]; }
+  int64_t num_chunks() const { return ceil_div(long_axis().size, chunk_items); }
+  double num_units() const;
+};
+
+// The lane bits that an axis of this size takes.
+inline int bits_for(int64_t size) { return size <= 1 ? 0 : 64 - __builtin_clzll(size - 1); }
+
+// Emits the cuts of a move: one, unless it is too large for a kernel's 32-bit counters or has too many axes.
+// `bounded` says that few SMs will run it.
+void cut_move(const Move& move, bool bounded, const std::function<void(const Cut&)>& emit);
+
+// Whether two byte moves differ only in where they start, so that they can be pieces of one launch.
+bool same_shape(const Cut& a, const Cut& b);
+
+}  // namespace kv::cuda

@@ -1,0 +1,47 @@
+// The copy kernels' tuning, from sweeps on Hopper.
+#pragma once
+
+#include "copy/plan/plan.h"
+
+namespace kv::cuda {
+
+struct Tuning {
+  int items;      // that a thread keeps in flight
+  int rounds;     // of them for each lookup, where there are threads to spare
+  int lane_bits;  // the widest group
+  int cta_threads;
+};
+
+// A bounded launch puts one CTA on each of its SMs, and needs all the loads in flight that it can get.
+constexpr int kMaxCtaThreads = 1024;
+constexpr Tuning kBoundedRuns = {4, 2, 5, kMaxCtaThreads};
+
+constexpr Tuning kWideRuns = {2, 2, 7, 128};
+constexpr Tuning kNarrowRuns = {8, 2, 5, 128};
+constexpr Tuning kTiles = {1, 2, 5, 128};
+constexpr Tuning kConvert = {4, 2, 5, 128};
+// A row's lanes must lie in one warp, and its items stay in registers.
+constexpr Tuning kQuantise = {4, 1, 5, 128};
+
+constexpr unsigned kTokenWriteThreads = 64;
+
+// A copy that reads this much from its own GPU, in whole lines, loads them as streaming.cuh says.
+constexpr int64_t kStreamedBytes = 64 << 20;
+// From this many items on there are threads to spare.
+constexpr int64_t kManyItems = 1 << 21;
+// A group that is wider than a warp pays only along one long run.
+constexpr int kWarpBits = 5;
+// Eight 16-byte lanes fill a cache line.
+constexpr int kFewestLaneBits = 3;
+// A shape that keeps this share of its lanes and turns busy is taken without looking further.
+constexpr double kGoodUse = 0.8;
+// Where the sides' orders differ, two sectors of one side are visited at a time.
+constexpr int64_t kPatchBytes = 64, kPatchItems = 16;
+
+inline Tuning tuning_for(const Plan& plan, bool bounded) {
+  if (plan.shape == Shape::kElements) return plan.move.computes_scales() ? kQuantise : kConvert;
+  if (plan.shape == Shape::kTiles) return kTiles;
+  return plan.width_bytes < 16 ? kNarrowRuns : bounded ? kBoundedRuns : kWideRuns;
+}
+
+}  // namespace kv::cuda

@@ -1,0 +1,275 @@
+#include "copy/plan/cache_copy.h"
+
+#include <cstdlib>
+#include <numeric>
+
+#include "core/error.h"
+
+namespace kv {
+namespace {
+
+using Parts = const Part* [kNumRoles];
+
+// How many indices from `start` on lie evenly spaced.
+int64_t linear_span(const Axis& axis, int64_t start) {
+  if (axis.split == 0) return INT64_MAX;
+  int64_t digit = (axis.first + start * axis.pace) % axis.split;
+  return axis.pace > 0 ? ceil_div(axis.split - digit, axis.pace) : digit / -axis.pace + 1;
+}
+
+void append_digits(const Axis& axis, Few<Digit, kMaxDigits>& digits) {
+  auto append = [&](int64_t base, Step step) {
+    int count = digits.size();
+    if (base <= 1) return;
+    if (count && digits[count - 1].step * digits[count - 1].base == step)
+      digits[count - 1].base *= base;
+    else
+      digits.push_back({base, step});
+  };
+  append(axis.split ? axis.split : axis.size, axis.step);
+  if (axis.split) append(axis.size / axis.split, axis.outer_step);
+}
+
+// Covers layer, head, token and dim with boxes in which every operand is linear, and emits a move for each.
+class Coverer {
+ public:
+  // With `values`, which must have the keys' axes, a move covers both.
+  Coverer(const Leg& leg, const Parts& parts, const Parts* values, Work work, int itemsize,
+          std::vector<Move>& moves)
+      : leg_(leg), parts_(parts), moves_(moves) {
+    move_.work = work;
+    move_.itemsize = itemsize;
+    move_.zero_missing = leg.zero_missing;
+    move_.skip_equal_ids = leg.caches[0].same_memory(leg.caches[1]);
+    std::copy_n(leg.lists, kNumLists, move_.lists);
+    MoveAxis pair_axis{leg.num_pairs}, kv_axis{2};
+    pair_axis.pairs = 1;
+    kv_axis.joins_parts = true;
+    for (int role = 0; role < kNumRoles; ++role) {
+      const Cache& cache = leg.caches[role & 1];
+      move_.types[role & 1] = cache.dtype;
+      move_.scales[role & 1] = cache.scale;
+      if (!parts[role]) continue;
+      const Part& part = *parts[role];
+      Operand& operand = move_.operands[role];
+      operand.present = true;
+      operand.device = cache.device;
+      operand.storage = part.storage;
+      operand.origin = part.origin;
+      if (values) kv_axis.steps[role] = (*values)[role]->origin - part.origin;
+      if (leg.lists[role & 1].place == Ids::kAbsent) {
+        pair_axis.steps[role] = part.axes[kBlock].step;
+      } else if (!operand.is_constant()) {
+        if (leg.by_token) append_digits(part.axes[kToken], operand.digits);
+        append_digits(part.axes[kBlock], operand.digits);
+      }
+    }
+    if (leg.num_pairs > 1) move_.axes.push_back(pair_axis);
+    if (values) move_.axes.push_back(kv_axis);
+  }
+
+  void cover_from(int level) {
+    if (level == 4) return moves_.push_back(move_);
+    AxisName name = kOrder[level];
+    int64_t count = name != kToken ? parts_[kSrc]->axes[name].size : leg_.by_token ? 1 : leg_.num_tokens;
+    if (count == 0) return;
+    MoveAxis loop = loop_over(name, count, 1);
+    for (int role = 0; role < move_.num_roles(); ++role) {
+      const Axis* axis = axis_of(role, name);
+      if (axis && axis->split) return cover(level, 0, count);
+      if (axis) loop.steps[role] = axis->step;
+    }
+    if (count > 1) move_.axes.push_back(loop);
+    cover_from(level + 1);
+    if (count > 1) move_.axes.truncate(move_.axes.size() - 1);
+  }
+
+ private:
+  static constexpr AxisName kOrder[] = {kLayer, kHead, kToken, kDim};
+
+  // A scale has one value for all of `dim`.
+  const Axis* axis_of(int role, AxisName name) const {
+    return parts_[role] && !(role >= kSrcScale && name == kDim) ? &parts_[role]->axes[name] : nullptr;
+  }
+
+  void cover(int level, int64_t start, int64_t count) {
+    AxisName name = kOrder[level];
+    int depth = move_.axes.size();
+    while (count > 0) {
+      int64_t linear = count, period = 1;
+      for (int role = 0; role < kNumRoles; ++role) {
+        const Axis* axis = axis_of(role, name);
+        if (!axis || linear_span(*axis, start) >= count) continue;
+        linear = std::min(linear, linear_span(*axis, start));
+        period = std::min(count, std::lcm(period, axis->split / std::gcd(axis->split, std::abs(axis->pace))));
+      }
+      int64_t covered = linear;
+      if (linear < count && period < count) {
+        // The splits repeat with this period, so the repeats are one more loop.
+        covered = count / period * period;
+        push_axis(name, start, count / period, period);
+        cover(level, start, period);
+      } else {
+        push_axis(name, start, linear, 1);
+        shift(name, start, 1);
+        cover_from(level + 1);
+        shift(name, start, -1);
+      }
+      move_.axes.truncate(depth);
+      start += covered;
+      count -= covered;
+    }
+  }
+
+  MoveAxis loop_over(AxisName name, int64_t size, int64_t pace) const {
+    bool counted = name == kToken && leg_.lists[kTokenCounts].place != Ids::kAbsent;
+    return {size, {}, 0, counted ? pace : 0, name == kDim};
+  }
+
+  void push_axis(AxisName name, int64_t start, int64_t size, int64_t pace) {
+    if (size == 1) return;
+    MoveAxis loop = loop_over(name, size, pace);
+    for (int role = 0; role < kNumRoles; ++role) {
+      if (const Axis* axis = axis_of(role, name))
+        loop.steps[role] = axis->offset(start + pace) - axis->offset(start);
+    }
+    move_.axes.push_back(loop);
+  }
+
+  void shift(AxisName name, int64_t index, int sign) {
+    for (int role = 0; role < kNumRoles; ++role) {
+      Step& origin = move_.operands[role].origin;
+      if (const Axis* axis = axis_of(role, name)) origin = origin + axis->offset(index) * sign;
+    }
+    if (name == kToken) move_.first_token += index * sign;
+  }
+
+  const Leg& leg_;
+  const Parts& parts_;
+  std::vector<Move>& moves_;
+  Move move_;
+};
+
+// Where values follow keys along `dim`, as in "(kv dim)", the two are one wider part.
+bool join(const Part& keys, const Part& values, Part& joined) {
+  const Axis &key_dim = keys.axes[kDim], &value_dim = values.axes[kDim];
+  Step step = key_dim.size > 1 ? key_dim.step : value_dim.step;
+  if (!keys.storage || keys.storage != values.storage || key_dim.split || value_dim.split ||
+      (value_dim.size > 1 && value_dim.step != step) || values.origin != keys.origin + step * key_dim.size ||
+      !std::equal(keys.axes, keys.axes + kDim, values.axes)) {
+    return false;
+  }
+  joined = keys;
+  joined.axes[kDim] = {key_dim.size + value_dim.size, step};
+  return true;
+}
+
+void append_part(const Leg& leg, const Parts& parts, const Parts* values, Work work, int itemsize,
+                 std::vector<Move>& moves) {
+  int64_t src_split = parts[kSrc]->axes[kDim].split, dst_split = parts[kDst]->axes[kDim].split;
+  if (work == Work::kQuantise && src_split && dst_split && src_split % dst_split && dst_split % src_split) {
+    // No one move holds a whole row, so the scales are computed first, over the source's own rows.
+    Parts measured = {parts[kSrc], parts[kSrc], parts[kSrcScale], parts[kDstScale]}, measured_values = {};
+    if (values)
+      std::copy_n(*values, kNumRoles, measured_values), measured_values[kDst] = measured_values[kSrc];
+    size_t first = moves.size();
+    Coverer(leg, measured, values ? &measured_values : nullptr, Work::kScalesOnly, itemsize, moves)
+        .cover_from(0);
+    for (size_t index = first; index < moves.size(); ++index) {
+      moves[index].operands[kDst] = Operand();
+      for (MoveAxis& axis : moves[index].axes) axis.steps[kDst] = {0, 0};
+    }
+    work = Work::kConvert;
+  }
+  Coverer(leg, parts, values, work, itemsize, moves).cover_from(0);
+}
+
+void append_parts(const Leg& leg, const Parts& keys, const Parts& values, Work work, int itemsize,
+                  std::vector<Move>& moves) {
+  if (leg.caches[0].num_parts == 1) return append_part(leg, keys, nullptr, work, itemsize, moves);
+  bool alike = true;
+  for (int role = 0; role < kNumRoles; ++role) {
+    alike = alike && (!keys[role] ||
+                      (keys[role]->storage == values[role]->storage && keys[role]->same_axes(*values[role])));
+  }
+  if (alike) return append_part(leg, keys, &values, work, itemsize, moves);
+  Part src, dst;
+  if (work == Work::kBytes && join(*keys[kSrc], *values[kSrc], src) &&
+      join(*keys[kDst], *values[kDst], dst)) {
+    return append_part(leg, {&src, &dst}, nullptr, work, itemsize, moves);
+  }
+  append_part(leg, keys, nullptr, work, itemsize, moves);
+  append_part(leg, values, nullptr, work, itemsize, moves);
+}
+
+bool equal_static_scales(const Cache& src, const Cache& dst) {
+  if (!src.has_scale_parts() && !dst.has_scale_parts()) return src.scale == dst.scale;
+  for (int part = 0; part < src.num_parts; ++part) {
+    for (int64_t layer = 0; layer < src.size(kLayer); ++layer) {
+      for (int64_t head = 0; head < src.size(kHead); ++head) {
+        if (src.static_scale(part, layer, head) != dst.static_scale(part, layer, head)) return false;
+      }
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+bool needs_conversion(const Cache& src, const Cache& dst, const char* op, const char* const names[2]) {
+  const Cache* caches[] = {&src, &dst};
+  if (src.dtype == dst.dtype) {
+    int with_token_scales = (src.scale_kind == kTokenScales) + (dst.scale_kind == kTokenScales);
+    if (with_token_scales == 2 || (with_token_scales == 0 && equal_static_scales(src, dst))) return false;
+  }
+  for (int side = 0; side < 2; ++side) {
+    const Cache& cache = *caches[side];
+    if (!is_convertible(cache.dtype)) {
+      fail(ErrorKind::kType, op, names[0], " and ", names[1], " differ in dtype, so ", names[side],
+           " must be float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 or int8; got ",
+           name_of(cache.dtype));
+    }
+  }
+  for (int side = 0; side < 2; ++side) {
+    if (caches[side]->dtype == kInt8 && caches[side]->scale_kind == kNoScales) {
+      fail(ErrorKind::kValue, op, "converting ", side ? "to" : "from", " int8 needs scales, but ",
+           names[side], " has none");
+    }
+  }
+  return true;
+}
+
+void append_moves(const Leg& leg, std::vector<Move>& moves) {
+  if (leg.num_pairs == 0) return;
+  const Cache &src = leg.caches[0], &dst = leg.caches[1];
+  auto scales = [&](const Cache& cache, int part) {
+    return leg.converts && cache.has_scale_parts() ? &cache.scales[part] : nullptr;
+  };
+  Work work = !leg.converts                    ? Work::kBytes
+              : dst.scale_kind == kTokenScales ? Work::kQuantise
+                                               : Work::kConvert;
+  append_parts(leg, {&src.parts[0], &dst.parts[0], scales(src, 0), scales(dst, 0)},
+               {&src.parts[1], &dst.parts[1], scales(src, 1), scales(dst, 1)}, work, src.itemsize, moves);
+  if (!leg.converts && src.scale_kind == kTokenScales) {
+    append_parts(leg, {&src.scales[0], &dst.scales[0]}, {&src.scales[1], &dst.scales[1]}, Work::kBytes,
+                 sizeof(float), moves);
+  }
+}
+
+void describe_tokens(const View& key, const View* value, Cache& cache) {
+  cache.num_parts = value ? 2 : 1;
+  cache.dtype = key.dtype;
+  cache.itemsize = key.itemsize;
+  cache.device = key.device;
+  for (int index = 0; index < cache.num_parts; ++index) {
+    const View& view = index ? *value : key;
+    Part& part = cache.parts[index];
+    part.origin = {reinterpret_cast<int64_t>(view.data), 0};
+    const AxisName names[] = {kDim, kHead, kBlock, kLayer};
+    for (int back = 0; back < view.ndim; ++back) {
+      part.axes[names[back]] = {view.shape[view.ndim - 1 - back], {view.strides[view.ndim - 1 - back], 0}};
+    }
+  }
+}
+
+}  // namespace kv

@@ -1,0 +1,32 @@
+// From two caches and their ids to moves.
+#pragma once
+
+#include <vector>
+
+#include "copy/plan/move.h"
+
+namespace kv {
+
+// A copy from one cache to another with the same layers, heads and widths.
+struct Leg {
+  Cache caches[2];
+  Ids lists[kNumLists];  // a side without ids has pair i in block i
+  int64_t num_pairs = 0;
+  bool by_token = false;   // ids are slots, not blocks
+  int64_t num_tokens = 0;  // of each block
+  bool converts = false;   // from needs_conversion()
+  bool zero_missing = false;
+};
+
+// Whether the values must be converted, or bytes and scales can move as they are. Throws where neither
+// can be done. `names` are the arguments that the two caches came as.
+bool needs_conversion(const Cache& src, const Cache& dst, const char* op, const char* const names[2]);
+
+// Appends the moves of a leg, to be run in order. There is one, unless keys and values differ in layout,
+// token scales move, or the two sides split an axis in ways that don't nest.
+void append_moves(const Leg& leg, std::vector<Move>& moves);
+
+// Arrays [layer, n, head, dim] or [n, head, dim] as a cache of n blocks of one token. `value` may be null.
+void describe_tokens(const View& key, const View* value, Cache& cache);
+
+}  // namespace kv

@@ -1,0 +1,81 @@
+#include "copy/plan/pairs.h"
+
+#include <utility>
+
+#include "core/error.h"
+
+namespace kv {
+namespace {
+
+// Non-negative ids, in time and memory that grow with their number and not with the cache.
+class IdSet {
+ public:
+  explicit IdSet(int64_t capacity)
+      : bits_(65 - __builtin_clzll(capacity | 1)), slots_(size_t{1} << bits_, -1) {}
+
+  bool contains(int32_t id) { return find(id) == id; }
+  bool insert(int32_t id) { return std::exchange(find(id), id) != id; }
+
+ private:
+  int32_t& find(int32_t id) {
+    size_t slot = uint64_t(id) * 0x9e3779b97f4a7c15 >> (64 - bits_);
+    while (slots_[slot] != -1 && slots_[slot] != id) slot = (slot + 1) & (slots_.size() - 1);
+    return slots_[slot];
+  }
+
+  int bits_;
+  std::vector<int32_t> slots_;
+};
+
+}  // namespace
+
+Ids PairLists::add(const View& list, int64_t limit, FaultKind kind, const char* op, const char* name) {
+  if (list.ndim != 1) fail(ErrorKind::kValue, op, name, " must have one axis; got shape ", shape_text(list));
+  int64_t count = list.shape[0];
+  if (count > kMaxIndex)
+    fail(ErrorKind::kValue, op, name, " may hold at most ", kMaxIndex, " entries; got ", count);
+  bool wide = list.dtype == kInt64;
+  if (list.device != kHost)
+    return {Ids::kOnGpu, wide, reinterpret_cast<int64_t>(list.data), list.strides[0], limit, kind};
+
+  size_t first = host_ids_.size();
+  Ids ids{Ids::kOnHost, false, int64_t(first * sizeof(int32_t)), sizeof(int32_t), limit, kind};
+  host_ids_.resize(first + count);
+  for (int64_t index = 0; index < count; ++index) {
+    int64_t entry = load_index(list.data + index * list.strides[0], wide);
+    if (!is_valid_entry(ids, entry)) {
+      fail(ErrorKind::kIndex, op, name, "[", index, "] must be -1 or a ", name_of(kind),
+           kind == kBadTokenCount ? " from 0 up to " : " from 0 and below ", limit, "; got ", entry);
+    }
+    host_ids_[first + index] = int32_t(entry);
+  }
+  return ids;
+}
+
+void PairLists::check_conflicts(const Ids (&lists)[kNumLists], int64_t num_pairs, bool same_cache,
+                                const char* op) const {
+  if (num_pairs < 2 || lists[kSrcIds].place != Ids::kOnHost || lists[kDstIds].place != Ids::kOnHost) return;
+  auto entries = [&](List list) {
+    return lists[list].place == Ids::kOnHost ? &host_ids_[lists[list].start / 4] : nullptr;
+  };
+  const int32_t *src = entries(kSrcIds), *dst = entries(kDstIds), *counts = entries(kTokenCounts);
+  auto copies = [&](int64_t pair) {
+    return src[pair] >= 0 && dst[pair] >= 0 && !(counts && counts[pair] <= 0) &&
+           !(same_cache && src[pair] == dst[pair]);
+  };
+  IdSet written(num_pairs);
+  for (int64_t pair = 0; pair < num_pairs; ++pair) {
+    if (copies(pair) && !written.insert(dst[pair])) {
+      fail(ErrorKind::kValue, op, "dst_ids must name each block once; got block ", dst[pair], " twice");
+    }
+  }
+  for (int64_t pair = 0; same_cache && pair < num_pairs; ++pair) {
+    if (copies(pair) && written.contains(src[pair])) {
+      fail(ErrorKind::kValue, op,
+           "within one cache dst_ids must not name a block that src_ids reads; got block ", src[pair],
+           " in both");
+    }
+  }
+}
+
+}  // namespace kv

@@ -1,0 +1,53 @@
+// The planner: orders and collapses a move's axes, and picks the kernel shape and the vector width.
+#pragma once
+
+#include "copy/plan/move.h"
+
+namespace kv {
+
+enum class Shape {
+  kRuns,      // an item is `run_bytes` that are contiguous on both sides
+  kTiles,     // an item is a square of elements, to be transposed
+  kElements,  // an item is one element, to be converted
+};
+
+// What suits the engine that will run the plan.
+struct Engine {
+  // The side to visit in memory order.
+  Role lead = kDst;
+  // Where runs are short and the sides' orders differ, the bytes of the lead side to visit before stepping
+  // along the other's innermost axis, and at most how many items those are. 0 keeps the lead's order.
+  int64_t patch_bytes = 0;
+  int64_t patch_items = 0;
+  // Whether no run may cross from one array into another, however they lie in memory.
+  bool keeps_arrays_apart = false;
+};
+
+// A move whose axes count items, innermost first. With computed scales the axes of a row come first.
+struct Plan {
+  Move move;
+  Shape shape;
+  int64_t run_bytes;        // for kTiles, of one element
+  int width_bytes;          // kRuns: the widest aligned access that divides a run, up to 16
+  bool reads_lines;         // whether the source's runs are whole cache lines
+  int tile_side;            // kTiles: elements
+  int64_t tile_strides[2];  // kTiles: bytes between a tile's contiguous lines, on each side
+  int vector_elements;      // kElements: kVectorElements if axis 0 is made of such aligned groups, else 1
+  int num_row_axes;         // kElements with computed scales
+};
+
+constexpr int kVectorElements = 8;
+
+constexpr int tile_side_for(int64_t element_bytes) {
+  return element_bytes <= 2 ? 8 : int(16 / element_bytes);
+}
+
+void make_plan(const Move& move, const Engine& engine, Plan& plan);
+
+// How many bytes of one pair are contiguous on one side, whatever the other does.
+int64_t run_bytes_of(const Move& move, Role role);
+
+// Whether the axes that are contiguous on both sides of a byte move come in one order on both.
+bool has_one_order(const Move& move);
+
+}  // namespace kv

@@ -1,0 +1,102 @@
+#include "copy/plan/regions.h"
+
+#include <tuple>
+
+#include "core/error.h"
+#include "copy/plan/cache_copy.h"
+#include "copy/plan/lines.h"
+#include "copy/plan/pairs.h"
+#include "copy/plan/plan.h"
+
+namespace kv {
+namespace {
+
+struct Run {
+  const char* array;  // runs merge only within one
+  int64_t rank;       // of that array in the cache
+  Region region;
+};
+
+// The data storage whose arrays hold a part's token scales, entry for entry; or null.
+const Storage* host_of_scales(const Cache& cache, int part) {
+  if (cache.scale_kind != kTokenScales) return nullptr;
+  const Storage &data = *cache.parts[part].storage, &scales = *cache.scales[part].storage;
+  if (data.arrays.size() != scales.arrays.size()) return nullptr;
+  for (size_t entry = 0; entry < data.arrays.size(); ++entry) {
+    int64_t gap =
+        reinterpret_cast<int64_t>(scales.arrays[entry]) - reinterpret_cast<int64_t>(data.arrays[entry]);
+    if (gap + scales.end_offset <= data.lowest_offset || gap + scales.lowest_offset >= data.end_offset)
+      return nullptr;
+  }
+  return &data;
+}
+
+}  // namespace
+
+std::vector<Region> list_regions(const Cache& cache, const View& block_ids, const char* op) {
+  PairLists lists;
+  Ids ids = lists.add(block_ids, cache.size(kBlock), kBadBlockId, op, "block_ids");
+
+  // A block's runs are those of a copy from it to itself.
+  Leg leg{{cache, cache}, {ids, ids}, 1, false, cache.size(kToken)};
+  std::vector<Move> moves;
+  append_moves(leg, moves);
+  std::vector<Plan> plans(moves.size());
+  std::vector<const Storage*> storages;
+  bool inline_scales = false;
+  double runs_per_block = 0;
+  for (size_t index = 0; index < moves.size(); ++index) {
+    moves[index].skip_equal_ids = false;
+    make_plan(moves[index], {kDst, 0, 0, true}, plans[index]);
+    runs_per_block += double(count_items(plans[index].move, 0));
+    const Storage* storage = moves[index].operands[kDst].storage;
+    for (int part = 0; part < cache.num_parts; ++part) {
+      const Storage* data = storage == cache.scales[part].storage ? host_of_scales(cache, part) : nullptr;
+      if (data) storage = data, inline_scales = true;
+    }
+    storages.push_back(storage);
+  }
+  if (runs_per_block * double(block_ids.shape[0]) > double(kMaxRegions)) {
+    fail(ErrorKind::kValue, op, "one call lists at most ", kMaxRegions, " runs; got ", block_ids.shape[0],
+         " blocks of ", runs_per_block);
+  }
+
+  std::vector<Region> regions;
+  std::vector<Run> runs;
+  for (int64_t pair = 0; pair < block_ids.shape[0]; ++pair) {
+    runs.clear();
+    for (size_t index = 0; index < plans.size(); ++index) {
+      Move& move = plans[index].move;
+      move.first_pair = pair;
+      int64_t first_rank = (std::find(storages.begin(), storages.end(), storages[index]) - storages.begin())
+                           << 32;
+      for_each_line(move, lists.host_ids().data(), 0, 0, count_items(move, 0), [&](const Line& line) {
+        int64_t entry =
+            move.operands[kDst].storage ? line.entries[kDst] : moves[index].operands[kDst].origin.entries;
+        for (int64_t item = 0; item < line.count; ++item) {
+          uint64_t address = reinterpret_cast<uint64_t>(line.at[kDst] + item * line.strides[kDst]);
+          runs.push_back({storages[index]->arrays[entry],
+                          first_rank + entry,
+                          {address, uint64_t(plans[index].run_bytes)}});
+        }
+      });
+    }
+    if (inline_scales) {
+      std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) {
+        return std::tie(a.rank, a.region.address) < std::tie(b.rank, b.region.address);
+      });
+    }
+    for (size_t index = 0; index < runs.size(); ++index) {
+      const Region& region = runs[index].region;
+      bool adjoins = index && runs[index - 1].array == runs[index].array &&
+                     regions.back().address + regions.back().bytes == region.address;
+      if (adjoins)
+        regions.back().bytes += region.bytes;
+      else
+        regions.push_back(region);
+    }
+  }
+  return regions;
+}
+
+}  // namespace kv

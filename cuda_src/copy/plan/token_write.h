@@ -1,0 +1,42 @@
+// The write that an engine makes for every layer of every step, described without the general planner.
+//
+// At a few dozen tokens, planning a Move takes the host longer than the GPU takes to run it. At many, this
+// form's kernel gains from knowing that the source does not depend on the slots.
+#pragma once
+
+#include "core/cache.h"
+#include "core/fast_divmod.h"
+
+namespace kv {
+
+constexpr int kTokenItemBytes = 16;  // of the source
+constexpr int kTokenTurns = 4;       // the items of a thread, which lie a fixed step apart in one token
+
+// A thread's number spells its token, its first head and its first place in the head.
+struct TokenWrite {
+  struct Part {
+    const char* src;
+    char* dst;
+    int64_t src_token_bytes, src_head_bytes, src_turn_bytes;
+    int64_t dst_block_bytes, dst_token_bytes, dst_head_bytes, dst_turn_bytes;
+    Divisor places, heads;
+    uint32_t num_threads;
+    float scale;
+  };
+
+  Part parts[2];
+  const char* slots;
+  int64_t slot_bytes;
+  bool wide_slots;
+  int num_parts, num_slots;
+  Divisor block_size;
+  DType src_type, dst_type;  // equal, or of 16 and 8 bits
+};
+
+// For write_tokens' checked arguments. False unless they are one layer on one GPU, each head is aligned items
+// on both sides that divide into turns, and any conversion is from 16 to 8 bits with one scale for keys and
+// one for values.
+bool plan_token_write(const Cache& cache, int64_t layer, const View& key, const View& value,
+                      const View& slots, TokenWrite& write);
+
+}  // namespace kv

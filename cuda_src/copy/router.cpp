@@ -1,0 +1,123 @@
+#include "copy/router.h"
+
+#include "core/error.h"
+#include "copy/cpu/copy.h"
+#include "runtime/residence.h"
+#include "runtime/device.h"
+#include "copy/plan/plan.h"
+
+namespace kv {
+namespace {
+
+// The SMs that fill the link when the caller gives no bound. Reads cross it twice, and so need more.
+constexpr int kOffloadSms = 4, kOnloadSms = 8;
+// A kernel that holds even a few SMs for as long as the link takes makes a matrix product beside it several
+// times slower, so a large copy goes to the copy engines if they can fill the link. Each of their copies
+// costs about a microsecond: runs must be long on both sides, or on the host's, with the GPU's packed first.
+constexpr int64_t kLargeCopyBytes = 4 << 20;
+constexpr int64_t kDmaRunBytes = 256 << 10, kPackedRunBytes = 64 << 10;
+
+int host_sides(const Move& move) {
+  // A move that only computes scales has no destination but them.
+  int dst = move.operands[kDst].present ? kDst : kDstScale;
+  return (move.operands[kSrc].device == kHost) + (move.operands[dst].device == kHost);
+}
+
+bool is_staged(const Move& move) {
+  return std::any_of(move.operands, move.operands + kNumRoles,
+                     [](const Operand& operand) { return operand.staged; });
+}
+
+bool has_ids_at(const Move& move, Ids::Place place) {
+  return std::any_of(move.lists, move.lists + kNumLists, [&](const Ids& ids) { return ids.place == place; });
+}
+
+}  // namespace
+
+void Router::check_dma(const Move& move) const {
+  const char* op = launch_.op;
+  if (move.work != Work::kBytes)
+    fail(ErrorKind::kValue, op,
+         "method=\"dma\" needs one dtype and equal scales; got caches that need a conversion");
+  if (has_ids_at(move, Ids::kOnGpu))
+    fail(ErrorKind::kValue, op, "method=\"dma\" needs indices on the host; got some on the GPU");
+  if (!has_one_order(move)) {
+    fail(ErrorKind::kValue, op,
+         "method=\"dma\" needs one memory order within a block's runs; got layouts that order them "
+         "differently");
+  }
+  cuda::refuse_capture(launch_, "method=\"dma\"");
+}
+
+bool Router::prepare(Move* moves, size_t count) {
+  bool involves_host = false;
+  for (Move* move = moves; move != moves + count; ++move) {
+    if (host_sides(*move) == 2) {
+      if (launch_.device != kHost) cuda::refuse_capture(launch_, "a copy between two host caches");
+      involves_host = true;
+      continue;
+    }
+    for (int role = 0; role < move->num_roles(); ++role) {
+      Operand& operand = move->operands[role];
+      if (!operand.present || operand.is_constant() || operand.device == launch_.device) continue;
+      if (operand.device == kHost)
+        operand.staged = !cuda::is_pinned(*move, role);
+      else
+        cuda::enable_peer_access(launch_.device, operand.device, launch_.op);
+    }
+    if (options_.method == Method::kDma) check_dma(*move);
+    if (has_ids_at(*move, Ids::kOnHost)) cuda::refuse_capture(launch_, "indices on the host");
+    if (is_staged(*move)) cuda::refuse_capture(launch_, "pageable host memory"), involves_host = true;
+  }
+  return involves_host;
+}
+
+Router::Route Router::route_of(const Move& move) const {
+  if (host_sides(move) == 2) return Route::kCpu;
+  if (is_staged(move)) return Route::kStaged;
+  if (options_.method != Method::kAuto) return options_.method == Method::kDma ? Route::kDma : Route::kKernel;
+  if (host_sides(move) == 0 || move.zero_missing || has_ids_at(move, Ids::kOnGpu)) return Route::kKernel;
+  Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
+  // Plain keys and values are two allocations, which one DMA copy must not span.
+  auto joins_parts = [](const MoveAxis& axis) { return axis.joins_parts; };
+  if (!move.operands[host].storage && std::any_of(move.axes.begin(), move.axes.end(), joins_parts))
+    return Route::kKernel;
+  const Operand& host_scales = move.operands[kSrcScale + host];
+  if ((host_scales.present && !host_scales.is_constant()) ||
+      move.count() * move.element_bytes(host) < kLargeCopyBytes || cuda::is_capturing(launch_)) {
+    return Route::kKernel;
+  }
+  if (move.work == Work::kBytes && cuda::dma_run_bytes(move) >= kDmaRunBytes) return Route::kDma;
+  // Packing takes every SM for a moment, which a bound rules out.
+  bool packs =
+      !options_.max_sms && move.work != Work::kScalesOnly && run_bytes_of(move, host) >= kPackedRunBytes;
+  return packs ? Route::kPacked : Route::kKernel;
+}
+
+int Router::sm_bound(const Move& move) const {
+  if (options_.max_sms || host_sides(move) == 0) return options_.max_sms;
+  // Converting costs instructions, and halves the bytes that one of them sends.
+  return (move.operands[kSrc].device == kHost ? kOnloadSms : kOffloadSms) *
+         (move.work == Work::kBytes ? 1 : 4);
+}
+
+void Router::run(const Move* moves, size_t count) {
+  for (size_t index = 0, end; index < count; index = end) {
+    const Move& move = moves[index];
+    end = index + 1;
+    Route route = route_of(move);
+    if (route == Route::kCpu) {
+      cpu::run_move(move, ids_.data);
+    } else if (route == Route::kStaged) {
+      cuda::run_staged(launch_, move, ids_, [&](const Move& slice) { run(&slice, 1); });
+    } else if (route == Route::kDma) {
+      cuda::run_dma(launch_, move, ids_);
+    } else if (route == Route::kKernel || !cuda::run_packed(launch_, move, ids_, pack_buffer_)) {
+      while (end < count && sm_bound(moves[end]) == sm_bound(move) && route_of(moves[end]) == Route::kKernel)
+        ++end;
+      cuda::run_kernels(launch_, &move, end - index, ids_, sm_bound(move));
+    }
+  }
+}
+
+}  // namespace kv

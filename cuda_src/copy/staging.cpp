@@ -1,0 +1,181 @@
+#include <optional>
+
+#include "core/error.h"
+#include "copy/cpu/copy.h"
+#include "copy/cuda/copy.h"
+#include "runtime/memory.h"
+#include "runtime/device.h"
+
+namespace kv::cuda {
+namespace {
+
+constexpr int64_t kBufferBytes = 16 << 20;
+// Each packing kernel may have to wait for a matrix product to end, so there should be few.
+constexpr int64_t kPackBytes = 128 << 20;
+constexpr int64_t kAlignBytes = 256;
+
+bool is_written(const Move& move, int role) {
+  return role == kDst || (role == kDstScale && move.computes_scales());
+}
+
+// A scale holds for a whole row, so it is staged once for each.
+bool varies_along(int role, const MoveAxis& axis) { return role < kSrcScale || !axis.in_row; }
+
+int64_t staged_bytes(const Move& move, int role) {
+  if (!move.operands[role].staged) return 0;
+  int64_t bytes = move.element_bytes(role);
+  for (const MoveAxis& axis : move.axes) bytes *= varies_along(role, axis) ? axis.size : 1;
+  return ceil_div(bytes, kAlignBytes) * kAlignBytes;
+}
+
+int64_t staged_bytes(const Move& move) {
+  int64_t bytes = 0;
+  for (int role = 0; role < kNumRoles; ++role) bytes += staged_bytes(move, role);
+  return bytes;
+}
+
+// Points an operand of `on_gpu` at packed memory, and returns the CPU's move between that and the real one.
+// Both keep every list of ids, and so skip the same pairs and tokens.
+Move redirect(Move& on_gpu, int role, char* buffer, int device) {
+  bool written = is_written(on_gpu, role);
+  Role real = written ? kDst : kSrc, staged = Role(1 - real);
+  Move on_cpu;
+  on_cpu.itemsize = on_gpu.element_bytes(role);
+  std::copy_n(on_gpu.lists, kNumLists, on_cpu.lists);
+  on_cpu.first_pair = on_gpu.first_pair;
+  on_cpu.first_token = on_gpu.first_token;
+  on_cpu.zero_missing = written && on_gpu.zero_missing;
+  // An operand goes by the ids of its side, and a destination's scales are read in the role of a source.
+  if ((role & 1) != real) std::swap(on_cpu.lists[kSrcIds], on_cpu.lists[kDstIds]);
+  if (on_cpu.zero_missing) on_cpu.lists[kSrcIds] = Ids();
+
+  Operand packed;
+  packed.present = true;
+  packed.device = device;
+  packed.origin = {reinterpret_cast<int64_t>(buffer), 0};
+  on_cpu.operands[real] = on_gpu.operands[role];
+  on_cpu.operands[staged] = on_gpu.operands[role] = packed;
+  int64_t stride = on_cpu.itemsize;
+  for (MoveAxis& axis : on_gpu.axes) {
+    if (!varies_along(role, axis)) continue;
+    MoveAxis loop{axis.size, {}, axis.pairs, axis.tokens};
+    loop.steps[real] = axis.steps[role];
+    loop.steps[staged] = axis.steps[role] = {stride, 0};
+    on_cpu.axes.push_back(loop);
+    stride *= axis.size;
+  }
+  return on_cpu;
+}
+
+// Slices the outermost axes until each slice fits a buffer.
+template <class Visit>
+void for_each_slice(const Move& move, int64_t buffer_bytes, const Visit& visit) {
+  int64_t bytes = staged_bytes(move);
+  if (bytes <= buffer_bytes) return visit(move);
+  int axis = move.axes.size() - 1;
+  while (move.axes[axis].size == 1 || (move.computes_scales() && move.axes[axis].in_row)) --axis;
+  int64_t size = move.axes[axis].size;
+  int64_t steps = std::clamp<int64_t>(buffer_bytes / ceil_div(bytes, size), 1, size - 1);
+  // Whole groups of 16 keep the vectors and tiles that the uncut axis allowed.
+  if (steps > 16) steps -= steps % 16;
+  for (int64_t start = 0; start < size; start += steps) {
+    Move slice = move;
+    slice.slice(axis, start, std::min(steps, size - start));
+    for_each_slice(slice, buffer_bytes, visit);
+  }
+}
+
+class Stager {
+ public:
+  Stager(Launch& launch, const HostIds& ids, int64_t buffer_bytes,
+         const std::function<void(const Move&)>& on_gpu)
+      : launch_(launch), ids_(ids), buffer_bytes_(buffer_bytes), on_gpu_(on_gpu) {}
+
+  void run(Move move) {
+    Slot& slot = slots_[count_++ % 2];
+    if (slot.buffer) {
+      empty(slot);
+    } else {
+      launch_.held.push_back(slot.buffer = borrow_pinned(buffer_bytes_, launch_.op));
+      slot.done.emplace(launch_.device, launch_.op);
+    }
+    char* free_space = slot.buffer.get();
+    for (int role = 0; role < kNumRoles; ++role) {
+      int64_t bytes = staged_bytes(move, role);
+      if (!bytes) continue;
+      Move on_cpu = redirect(move, role, free_space, kHost);
+      if (is_written(move, role))
+        slot.afterwards.push_back(on_cpu);
+      else
+        cpu::run_move(on_cpu, ids_.data);
+      free_space += bytes;
+    }
+    on_gpu_(move);
+    slot.done->record(launch_.stream);
+  }
+
+  void finish() {
+    for (int turn = 0; turn < 2; ++turn) {
+      Slot& slot = slots_[(count_ + turn) % 2];
+      if (!slot.afterwards.empty()) empty(slot);
+    }
+  }
+
+ private:
+  struct Slot {
+    std::shared_ptr<char> buffer;
+    std::optional<Event> done;
+    std::vector<Move> afterwards;
+  };
+
+  void empty(Slot& slot) {
+    slot.done->wait();
+    for (const Move& move : slot.afterwards) cpu::run_move(move, ids_.data);
+    slot.afterwards.clear();
+  }
+
+  Launch& launch_;
+  const HostIds& ids_;
+  const int64_t buffer_bytes_;
+  const std::function<void(const Move&)>& on_gpu_;
+  Slot slots_[2];
+  int64_t count_ = 0;
+};
+
+}  // namespace
+
+void run_staged(Launch& launch, const Move& original, const HostIds& ids,
+                const std::function<void(const Move&)>& on_gpu) {
+  // The buffers take the pageable side's order, so that the CPU only copies long runs.
+  Move move = original;
+  move.sort_axes(move.operands[kSrc].device == kHost ? kSrc : kDst);
+  int64_t buffer_bytes = std::min(kBufferBytes, staged_bytes(move));
+  Stager stager(launch, ids, buffer_bytes, on_gpu);
+  for_each_slice(move, buffer_bytes, [&](const Move& slice) { stager.run(slice); });
+  stager.finish();
+}
+
+bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& buffer) {
+  Move move = original;
+  Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
+  move.sort_axes(host);
+  move.operands[host].staged = true;
+  if (!buffer.data) {
+    buffer.bytes = std::min(kPackBytes, staged_bytes(move));
+    try {
+      buffer.data = static_cast<char*>(scratch(launch, buffer.bytes));
+    } catch (const Error& error) {
+      if (error.kind == ErrorKind::kMemory) return false;
+      throw;
+    }
+  }
+  for_each_slice(move, buffer.bytes, [&](Move slice) {
+    Move across = redirect(slice, host, buffer.data, launch.device);
+    if (host == kSrc) run_dma(launch, across, ids);
+    run_kernels(launch, &slice, 1, ids, 0);
+    if (host == kDst) run_dma(launch, across, ids);
+  });
+  return true;
+}
+
+}  // namespace kv::cuda

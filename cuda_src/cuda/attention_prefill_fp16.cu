@@ -1,4 +1,0 @@
-// One type to a file, so that they compile side by side.
-#include "cuda/attention_prefill.cuh"
-
-template void kv::cuda::launch_prefill<kv::kFloat16>(const Launch&, const TensorParams&, int);

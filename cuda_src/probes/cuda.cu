@@ -1,0 +1,68 @@
+#include "probes/api.h"
+#include "device/launch.cuh"
+
+namespace kv::cuda {
+namespace {
+
+constexpr int kProbeThreads = 256;
+constexpr int kLoadsInFlight = 8;
+
+// A thread makes one 8-byte word; the last may be cut short.
+__global__ void fill_kernel(char* data, int64_t size_bytes, DType type, uint64_t seed) {
+  int64_t index = int64_t(blockIdx.x) * kProbeThreads + threadIdx.x;
+  uint64_t word = random_word(seed, index, type);
+  if (8 * index + 8 <= size_bytes) {
+    reinterpret_cast<uint64_t*>(data)[index] = word;
+  } else {
+    for (int64_t at = 8 * index; at < size_bytes; ++at, word >>= 8) data[at] = char(word);
+  }
+}
+
+__device__ uint32_t read_sink;
+
+// A CTA reads kLoadsInFlight adjacent rows of kProbeThreads vectors; a thread reads one column.
+__global__ void read_kernel(const uint4* __restrict__ data, int64_t count) {
+  int64_t first = int64_t(blockIdx.x) * kProbeThreads * kLoadsInFlight + threadIdx.x;
+  uint4 vectors[kLoadsInFlight];
+#pragma unroll
+  for (int row = 0; row < kLoadsInFlight; ++row) {
+    int64_t index = first + row * kProbeThreads;
+    vectors[row] = index < count ? data[index] : uint4{};
+  }
+  uint32_t folded = 0;
+#pragma unroll
+  for (const uint4& vector : vectors) folded ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
+  // All but never true, yet the compiler has to keep the loads.
+  if (folded == 0x9e3779b9) read_sink = folded;
+}
+
+__global__ void empty_kernel() {}
+
+Launch probe_launch(const char* op, void* stream) {
+  Launch launch;
+  launch.op = op;
+  launch.stream = stream;
+  return launch;
+}
+
+}  // namespace
+
+void fill_random(char* data, int64_t size_bytes, DType type, uint64_t seed, void* stream) {
+  if (size_bytes == 0) return;
+  Grid grid{unsigned(ceil_div<int64_t>(size_bytes, 8 * kProbeThreads)), kProbeThreads};
+  launch_kernel(probe_launch("fill_random", stream), fill_kernel, grid, data, size_bytes, type, seed);
+}
+
+void read_through(const char* data, int64_t size_bytes, void* stream) {
+  int64_t count = size_bytes / 16;
+  if (count == 0) return;
+  Grid grid{unsigned(ceil_div<int64_t>(count, kProbeThreads * kLoadsInFlight)), kProbeThreads};
+  launch_kernel(probe_launch("read", stream), read_kernel, grid, reinterpret_cast<const uint4*>(data), count);
+}
+
+void launch_empty(void* stream) {
+  empty_kernel<<<1, 32, 0, cudaStream_t(stream)>>>();
+  check(cudaGetLastError(), "launch_empty", "launching a kernel");
+}
+
+}  // namespace kv::cuda
