@@ -1,6 +1,6 @@
 """Golden vectors: small files of arguments, inputs and expected outputs, under `vectors/<family>/`.
 
-Every public module of this package is a family, and defines
+Every public module of this package, tests aside, is a family, and defines
 
 - `cases()`: yields a `Case` for each file, without outputs;
 - `expected(case)`: the outputs by name, from the oracles;
@@ -41,7 +41,8 @@ class Case:
 def families():
     """Each family's module, by name."""
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
-    return {name: importlib.import_module(f"{__name__}.{name}") for name in names if name[0] != "_"}
+    public = [name for name in names if not name.startswith(("_", "test_"))]
+    return {name: importlib.import_module(f"{__name__}.{name}") for name in public}
 
 
 def save(case, path):

@@ -20,8 +20,7 @@ import torch
 import torch.distributed as dist
 
 import pykvcore as kv
-from conformance import rigs
-from conformance.harness import Stream, place
+from conformance.harness import Stream, caches, place
 from conformance.oracle import copies
 from pykvcore import _courier, _shipment
 
@@ -32,7 +31,7 @@ FP8 = "float8_e4m3fn"
 
 
 class Side:
-    """A tensor-parallel group. `ids` is one list or one for each rank; options are for `rigs.ranks`."""
+    """A tensor-parallel group. `ids` is one list or one for each rank; options are for `caches.ranks`."""
 
     def __init__(self, ranks, counts, ids=(3, 0, 2), layouts=("flashinfer",), device=None, **options):
         self.ranks, self.counts, self.layouts, self.device, self.options = (
@@ -45,10 +44,10 @@ class Side:
         self.ids = list(ids) if len(ids) and np.ndim(ids[0]) else [list(ids)] * len(ranks)
 
     def shards(self, rng, heads, device):
-        shards = rigs.ranks(rng, "cpu", self.counts, heads, self.layouts, finite=True, **self.options)
+        shards = caches.ranks(rng, "cpu", self.counts, heads, self.layouts, finite=True, **self.options)
         if dist.get_rank() in self.ranks:
             at = self.ranks.index(dist.get_rank())
-            shards[at] = rigs.Rig(
+            shards[at] = caches.Rig(
                 shards[at].model, shards[at].layout, (self.device or device) if device == "cuda" else device
             )
         return shards
@@ -194,7 +193,7 @@ def refused(kind, pattern, *, culprit=2, sizes=None, **changes):
     if rank > 3:
         return
     changes, sizes = (changes, sizes or {}) if rank == culprit else ({}, {})
-    own = rigs.rig(np.random.default_rng(rank), "cpu", **sizes)
+    own = caches.rig(np.random.default_rng(rank), "cpu", **sizes)
     call = changes.pop("call", kv.distributed.send_blocks if rank < 2 else kv.distributed.recv_blocks)
     arguments = {"cache": own.cache, "block_ids": [0, 1], "senders": [0, 1], "receivers": [2, 3]} | changes
     with case(pattern), pytest.raises(kind, match=f"^{call.__name__}: .*{pattern}"):

@@ -10,8 +10,8 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import Stream, stalled
+from conformance.harness.caches import ranks, rig
 from conformance.oracle import copies as oracle
-from conformance.rigs import ranks, rig
 
 GPU_ROUTES = [("cuda", "pinned"), ("pinned", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
 ROUTES = [("cpu", "cpu"), *(pytest.param(route, marks=pytest.mark.gpu) for route in GPU_ROUTES)]

@@ -5,7 +5,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import place
-from conformance.rigs import SIZES, rig
+from conformance.harness.caches import SIZES, rig
 
 REFUSED = (TypeError, ValueError)
 FULL = "layer block kv token head dim"

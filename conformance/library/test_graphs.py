@@ -7,8 +7,8 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, capture, random_bits
+from conformance.harness.caches import random_tokens, ranks, rig, run_and_check
 from conformance.oracle import copies, packing
-from conformance.rigs import random_tokens, ranks, rig, run_and_check
 
 TARGETS = {
     "runs": {"layout": "trtllm"},

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
+from conformance.harness.caches import SIZES
 from conformance.oracle.layouts import AXES
-from conformance.rigs import SIZES
 
 POOL = np.zeros((3, 2, 20, 6, 8), np.float16)
 

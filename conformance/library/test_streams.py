@@ -11,8 +11,8 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import Stream, gpu, stalled
+from conformance.harness.caches import rig, run_and_check
 from conformance.oracle import copies
-from conformance.rigs import rig, run_and_check
 
 PATHS = [("cuda", "kernel"), ("pinned", "kernel"), ("pinned", "dma")]
 

@@ -9,8 +9,8 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import Stream, assert_same_bits, place, read
+from conformance.harness.caches import rig
 from conformance.oracle import copies
-from conformance.rigs import rig
 
 THREADS = 8
 

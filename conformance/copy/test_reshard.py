@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
+from conformance.harness.caches import ranks, rig, run_and_check
 from conformance.oracle import copies
-from conformance.rigs import ranks, rig, run_and_check
 
 SRC_IDS, DST_IDS = [1, 4, -1, 0], [2, 0, 3, 4]
 MIXED = ("trtllm", "split-keys", "sglang", "lmcache")

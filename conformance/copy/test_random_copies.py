@@ -10,9 +10,17 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, memory, place, random_bits, read
+from conformance.harness.caches import (
+    SIZES,
+    WITH_VALUES,
+    Layout,
+    on_device,
+    random_tokens,
+    rig,
+    write_and_check,
+)
 from conformance.harness.values import scrambled
 from conformance.oracle import copies, layouts, numbers
-from conformance.rigs import SIZES, WITH_VALUES, Layout, on_device, random_tokens, rig, write_and_check
 
 CASES = 12
 each_batch = pytest.mark.parametrize("batch", range(4))

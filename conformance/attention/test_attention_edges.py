@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.attention_cases import Problem, problem
+from conformance.attention.cases import Problem, problem
 from conformance.harness import Backend, assert_same_bits, capture, stalled
 from conformance.harness.backend import POISON_BYTE
+from conformance.harness.caches import rig
 from conformance.oracle import attention as oracle
 from conformance.oracle import copies, numbers
-from conformance.rigs import rig
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 LN2, LN3 = math.log(2), math.log(3)

@@ -7,9 +7,9 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, random_bits, read
+from conformance.harness.caches import random_tokens, rig, run_and_check
 from conformance.harness.memory import Allocation, Exported
 from conformance.oracle import copies
-from conformance.rigs import random_tokens, rig, run_and_check
 
 TWO_SIDED = {"copy_blocks": 5, "copy_tokens": 20, "reshard": 5, "reshard_tokens": 20}
 WILD = [-2, 2**31 - 1, -(2**31), 2**32, 2**32 + 1, 2**62, -(2**63)]

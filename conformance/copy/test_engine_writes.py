@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
+from conformance.copy.test_quantize import AWKWARD_SCALES, every_code
 from conformance.harness import assert_same_bits, random_bits
+from conformance.harness.caches import WITH_VALUES, Rig, random_tokens, rig, write_and_check
 from conformance.harness.memory import Allocation, Exported
 from conformance.harness.values import padded, stepped
 from conformance.oracle import copies, numbers
 from conformance.oracle.numbers import EIGHT_BIT
-from conformance.rigs import WITH_VALUES, Rig, random_tokens, rig, write_and_check
-from conformance.test_quantize import AWKWARD_SCALES, every_code
 
 SLOTS = [19, 0, -1, 7, 8, 9, 2]
 FP8 = "float8_e4m3fn"

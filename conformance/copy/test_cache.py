@@ -7,8 +7,8 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, place, read
+from conformance.harness.caches import LAYOUTS, SIZES, WITH_VALUES, rig
 from conformance.oracle import copies, layouts
-from conformance.rigs import LAYOUTS, SIZES, WITH_VALUES, rig
 
 TOKEN_MAJOR = "layer block kv token head dim"
 

@@ -5,8 +5,15 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, dtype_of, random_bits, read
+from conformance.harness.caches import (
+    WITH_VALUES,
+    on_device,
+    random_tokens,
+    rig,
+    run_and_check,
+    write_and_check,
+)
 from conformance.oracle import copies
-from conformance.rigs import WITH_VALUES, on_device, random_tokens, rig, run_and_check, write_and_check
 
 SLOTS = [19, 0, -1, 7, 8, 9, 2]
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
+from conformance.harness.caches import WITH_VALUES, Layout, rig, run_and_check
 from conformance.harness.values import padded, reversed_strides, stepped
 from conformance.oracle import copies, numbers
-from conformance.rigs import WITH_VALUES, Layout, rig, run_and_check
 
 SRC_IDS, DST_IDS = [3, 0, -1, 4, 0, 1], [1, 6, 2, 0, 3, -1]
 PLAIN_TYPES = ("bool", "uint8", "int16", "int32", "int64", "float64", "complex128")

@@ -5,8 +5,8 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, gpu, place, random_bits
+from conformance.harness.caches import GPU_PLACES, WITH_VALUES, ranks, rig, run_and_check
 from conformance.harness.values import padded, reversed_strides
-from conformance.rigs import GPU_PLACES, WITH_VALUES, ranks, rig, run_and_check
 
 SRC_IDS, DST_IDS = [3, 0, 1, -1, 4], [4, 1, 2, 3, 0]
 CROSSINGS = GPU_PLACES[1:]

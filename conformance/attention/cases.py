@@ -6,9 +6,9 @@ import numpy as np
 
 import pykvcore as kv
 from conformance.harness import assert_close, random_values
+from conformance.harness.caches import Rig
 from conformance.oracle import attention as oracle
 from conformance.oracle import copies, numbers
-from conformance.rigs import Rig
 
 WILD_ENTRY = 2**31 - 7  # fills a table past each sequence's end
 MEANING = ("query_offsets", "softmax_scale", "causal", "window", "softcap", "sinks")

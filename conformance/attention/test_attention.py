@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.attention_cases import problem
+from conformance.attention.cases import problem
 from conformance.harness import assert_same_bits
+from conformance.harness.caches import WITH_VALUES, Layout
 from conformance.oracle import numbers
-from conformance.rigs import WITH_VALUES, Layout
 
 HALVES = ["float16", "bfloat16"]
 FLOATS = ["float32", *HALVES]

@@ -5,10 +5,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, dtype_of, random_bits, read
-from conformance.harness.values import padded, stepped
-from conformance.oracle import copies, numbers
-from conformance.oracle.numbers import CONVERTIBLE, EIGHT_BIT
-from conformance.rigs import (
+from conformance.harness.caches import (
     WITH_VALUES,
     Rig,
     random_tokens,
@@ -17,6 +14,9 @@ from conformance.rigs import (
     usual_scales,
     write_and_check,
 )
+from conformance.harness.values import padded, stepped
+from conformance.oracle import copies, numbers
+from conformance.oracle.numbers import CONVERTIBLE, EIGHT_BIT
 
 SRC_IDS, DST_IDS = [3, 0, -1, 4], [1, 4, 2, 0]
 SLOTS = [19, 0, -1, 7, 8]

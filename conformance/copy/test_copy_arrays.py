@@ -5,9 +5,9 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, dtype_of, place, random_bits, read
+from conformance.harness.caches import GPU_PLACES
 from conformance.harness.values import padded, reversed_strides, scrambled, stepped
 from conformance.oracle import packing
-from conformance.rigs import GPU_PLACES
 
 STRIDES = [np.ascontiguousarray, np.asfortranarray, padded, stepped, reversed_strides]
 

@@ -1,0 +1,1 @@
+"""Paged attention, the merging of its parts, and sparse block tables."""

@@ -1,0 +1,1 @@
+"""The suite checks itself: its oracles, its harness, its tolerances and its reach."""
