@@ -6,7 +6,7 @@ import numpy as np
 
 import pykvcore as kv
 from conformance.harness import assert_close, random_values
-from conformance.harness.caches import Rig
+from conformance.harness.caches import CachePair
 from conformance.oracle import attention as oracle
 from conformance.oracle import copies, numbers
 
@@ -43,11 +43,11 @@ class Problem:
         for scales in self.model.token_scales or ():
             scales[:, unused] = np.nan
 
-    def arguments(self, backend, layout="flashinfer", index_dtype="int32", **rig_options):
+    def arguments(self, backend, layout="flashinfer", index_dtype="int32", **pair_options):
         """Those of `kv.paged_attention`, by name, with poisoned results."""
         arguments = self.options | {
             "q": backend.place(self.q, self.dtype, readonly=True),
-            "cache": Rig(self.model, layout, backend.device, **rig_options).cache,
+            "cache": CachePair(self.model, layout, backend.device, **pair_options).cache,
             "block_table": backend.indices(self.table, index_dtype),
             "seq_lens": backend.indices(self.lens, index_dtype),
             "layer": self.layer,

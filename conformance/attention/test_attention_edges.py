@@ -10,7 +10,7 @@ import pykvcore as kv
 from conformance.attention.cases import Problem, problem
 from conformance.harness import Backend, assert_same_bits, capture, stalled
 from conformance.harness.backend import POISON_BYTE
-from conformance.harness.caches import rig
+from conformance.harness.caches import cache_pair
 from conformance.oracle import attention as oracle
 from conformance.oracle import copies, numbers
 
@@ -210,7 +210,7 @@ def test_bad_arguments_write_nothing(backend, rng, changes, error, message):
     ],
 )
 def test_caches_that_are_refused(backend, rng, options, error, message):
-    cache = rig(rng, backend.device, **options).cache
+    cache = cache_pair(rng, backend.device, **options).cache
     with pytest.raises(error, match=message):
         kv.paged_attention(backend.place(zeros(1, 3, cache.head_dim)), cache, [[0]], [1], layer=0)
 

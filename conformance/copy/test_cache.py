@@ -7,7 +7,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, place, read
-from conformance.harness.caches import LAYOUTS, SIZES, WITH_VALUES, rig
+from conformance.harness.caches import LAYOUTS, SIZES, WITH_VALUES, cache_pair
 from conformance.oracle import copies, layouts
 
 TOKEN_MAJOR = "layer block kv token head dim"
@@ -30,7 +30,9 @@ def assert_holds(cache, model):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sizes_are_inferred(backend, rng, layout):
-    described = rig(rng, backend.device, layout, **({"value_dim": 8} if layout == "vllm-unequal" else {}))
+    described = cache_pair(
+        rng, backend.device, layout, **({"value_dim": 8} if layout == "vllm-unequal" else {})
+    )
     cache = described.cache
     assert sizes_of(cache) == described.sizes
     assert (cache.layout, cache.dtype, cache.scales) == (LAYOUTS[layout].pattern, "float16", None)
@@ -65,7 +67,7 @@ def test_dtype_reinterprets_elements(backend):
     "choice", [0, -1, np.int64(1), slice(1, None), slice(None, None, -2), slice(-99, 99)]
 )
 def test_select_has_pythons_meaning(backend, rng, choice):
-    whole = rig(rng, backend.device, "sglang", num_layers=4)
+    whole = cache_pair(rng, backend.device, "sglang", num_layers=4)
     assert_holds(whole.cache.select(layers=choice), whole.model.select(layers=choice))
     assert_holds(whole.cache.select(heads=choice), whole.model.select(heads=choice))
 
@@ -82,12 +84,12 @@ def test_select_has_pythons_meaning(backend, rng, choice):
 )
 def test_bad_selections(rng, options, error):
     with pytest.raises(error):
-        rig(rng, "cpu").cache.select(**options)
+        cache_pair(rng, "cpu").cache.select(**options)
 
 
 @pytest.mark.parametrize("layout", ["dynamo", "vllm", "sglang-host", "lmcache"])
 def test_empty_allocates_one_array_in_the_layout(backend, rng, layout):
-    src = rig(rng, backend.device, layout)
+    src = cache_pair(rng, backend.device, layout)
     cache = kv.KVCache.empty(src.layout.pattern, dtype="float16", device=backend.device, **SIZES)
     assert (sizes_of(cache), cache.device, type(cache.arrays)) == (src.sizes, device_of(backend), kv.Array)
     kv.copy_blocks(src.cache, cache, range(5), range(5))
@@ -96,7 +98,7 @@ def test_empty_allocates_one_array_in_the_layout(backend, rng, layout):
 
 @pytest.mark.parametrize("layout", [*WITH_VALUES, "vllm-unequal", "mla", "pages"])
 def test_empty_like_makes_a_block_one_run(backend, rng, layout):
-    src = rig(rng, backend.device, layout, **({"value_dim": 8} if layout == "vllm-unequal" else {}))
+    src = cache_pair(rng, backend.device, layout, **({"value_dim": 8} if layout == "vllm-unequal" else {}))
     twin = src.cache.empty_like()
     assert (sizes_of(twin), twin.dtype, twin.device) == (src.sizes, "float16", src.cache.device)
     kv.copy_blocks(src.cache, twin, range(5), range(5))
@@ -116,7 +118,7 @@ def test_empty_like_makes_a_block_one_run(backend, rng, layout):
     ],
 )
 def test_empty_like_keeps_the_memory_order(rng, layout, order):
-    src = rig(rng, "cpu", layout)
+    src = cache_pair(rng, "cpu", layout)
     twin, want = src.cache.empty_like(), kv.KVCache.empty(order, dtype="float16", **SIZES)
     for cache in (twin, want):
         kv.copy_blocks(src.cache, cache, range(5), range(5))
@@ -124,14 +126,14 @@ def test_empty_like_keeps_the_memory_order(rng, layout, order):
 
 
 def test_empty_like_overrides(backend, rng):
-    cache = rig(rng, backend.device).cache.select(heads=slice(2))
+    cache = cache_pair(rng, backend.device).cache.select(heads=slice(2))
     other = cache.empty_like(layout=TOKEN_MAJOR, dtype="float32", device="cpu", num_blocks=9, block_size=2)
     assert (other.arrays.shape, other.dtype, other.device) == ((2, 9, 2, 2, 2, 16), "float32", "cpu")
 
 
 @pytest.mark.parametrize("scales", ["static", "token"])
 def test_empty_like_keeps_scales_unless_the_dtype_changes(backend, rng, scales):
-    src = rig(rng, backend.device, "trtllm", "int8", scales=scales)
+    src = cache_pair(rng, backend.device, "trtllm", "int8", scales=scales)
     twin = src.cache.empty_like(num_blocks=6)
     kv.copy_blocks(src.cache, twin, range(5), range(5))
     for got, want in zip(
@@ -174,7 +176,7 @@ def test_regions_of_a_list_and_of_a_view(backend):
 @pytest.mark.parametrize("layout", WITH_VALUES)
 @pytest.mark.parametrize(("dtype", "scales"), [("float16", None), ("int8", "token")])
 def test_moving_paired_regions_is_a_block_copy(rng, layout, dtype, scales):
-    src, dst = (rig(rng, "cpu", layout, dtype, scales=scales, num_blocks=blocks) for blocks in (5, 7))
+    src, dst = (cache_pair(rng, "cpu", layout, dtype, scales=scales, num_blocks=blocks) for blocks in (5, 7))
     pairs = zip(src.cache.regions([4, 0]).tolist(), dst.cache.regions([1, 6]).tolist(), strict=True)
     for (source, size_bytes), (target, room_bytes) in pairs:
         assert size_bytes == room_bytes

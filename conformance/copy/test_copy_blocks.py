@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.harness.caches import WITH_VALUES, Layout, rig, run_and_check
+from conformance.harness.caches import WITH_VALUES, Layout, cache_pair, run_and_check
 from conformance.harness.values import padded, reversed_strides, stepped
 from conformance.oracle import copies, numbers
 
@@ -19,8 +19,8 @@ def copy(src, dst, **options):
 
 def pair(rng, backend, src_layout, dst_layout, dtype="float16", **options):
     return (
-        rig(rng, backend.device, src_layout, dtype, **options),
-        rig(rng, backend.device, dst_layout, dtype, num_blocks=7, **options),
+        cache_pair(rng, backend.device, src_layout, dtype, **options),
+        cache_pair(rng, backend.device, dst_layout, dtype, num_blocks=7, **options),
     )
 
 
@@ -71,7 +71,7 @@ def test_caches_without_values(backend, rng, layouts):
 
 
 def test_part_of_an_mla_block_leaves_the_rest_alone(backend, rng):
-    latents = rig(rng, backend.device, "mla", num_layers=1, num_blocks=3, block_size=64, head_dim=576)
+    latents = cache_pair(rng, backend.device, "mla", num_layers=1, num_blocks=3, block_size=64, head_dim=576)
     run_and_check("copy_blocks", latents, latents, [0], [1], num_tokens=33)
 
 
@@ -112,8 +112,8 @@ def test_odd_splits_and_lists(backend, rng, name):
 def test_block_axis_named_twice(backend, rng, lists):
     chunked = split("block layer kv block token head dim", lists, block=3)
     src, dst = (
-        rig(rng, backend.device, chunked, num_blocks=6),
-        rig(rng, backend.device, chunked, num_blocks=9),
+        cache_pair(rng, backend.device, chunked, num_blocks=6),
+        cache_pair(rng, backend.device, chunked, num_blocks=9),
     )
     copy(src, dst, ids_on=backend.device)
     run_and_check("copy_tokens", src, dst, [23, 11, 12], [0, 35, 13])
@@ -154,9 +154,9 @@ def test_partial_blocks_at_real_size(backend, rng, num_tokens):
 @pytest.mark.parametrize("head_dim", [46, 64])
 def test_either_side_misaligned(backend, rng, head_dim, src_shift, dst_shift):
     for layout in ("dynamo", "trtllm", "split-keys") if head_dim == 64 else ("dynamo", "trtllm"):
-        src = rig(rng, backend.device, "dynamo", "bfloat16", head_dim=head_dim, misalign=src_shift)
+        src = cache_pair(rng, backend.device, "dynamo", "bfloat16", head_dim=head_dim, misalign=src_shift)
         options = {"head_dim": head_dim, "misalign": dst_shift, "num_blocks": 7}
-        copy(src, rig(rng, backend.device, layout, "bfloat16", **options))
+        copy(src, cache_pair(rng, backend.device, layout, "bfloat16", **options))
 
 
 def test_one_layer_of_a_list_misaligned(backend, rng):
@@ -178,8 +178,8 @@ def test_row_tails(backend, rng, width):
 @pytest.mark.parametrize("layout", ["flashinfer", "split-keys"])
 def test_any_strides(backend, rng, layout, restride):
     for src_restride, dst_restride in ((restride, None), (None, restride), (restride, restride)):
-        src = rig(rng, backend.device, "trtllm", restride=src_restride)
-        copy(src, rig(rng, backend.device, layout, num_blocks=7, restride=dst_restride))
+        src = cache_pair(rng, backend.device, "trtllm", restride=src_restride)
+        copy(src, cache_pair(rng, backend.device, layout, num_blocks=7, restride=dst_restride))
 
 
 def test_a_source_with_zero_strides(backend):
@@ -196,7 +196,7 @@ def test_a_source_with_zero_strides(backend):
 
 @pytest.mark.parametrize("layout", ["dynamo", "lmcache", "split-keys"])
 def test_forking_within_one_cache(backend, rng, layout):
-    pool = rig(rng, backend.device, layout)
+    pool = cache_pair(rng, backend.device, layout)
     run_and_check("copy_blocks", pool, pool, [0, 0, 2], [1, 4, 2])
     run_and_check("copy_blocks", pool, pool, [2, 1], [3, 1], num_tokens=3, ids_on=backend.device)
 
@@ -211,7 +211,7 @@ def test_max_sms_does_not_change_the_result(backend, rng, max_sms):
 @pytest.mark.parametrize("count", [31, 32, 33, 255, 257, 513, 1025, 20_000])
 def test_long_id_lists(backend, rng, count):
     sizes = {"num_blocks": count + 1, "num_layers": 1, "block_size": 2, "num_heads": 1, "head_dim": 8}
-    src, dst = (rig(rng, backend.device, layout, **sizes) for layout in ("dynamo", "trtllm"))
+    src, dst = (cache_pair(rng, backend.device, layout, **sizes) for layout in ("dynamo", "trtllm"))
     for ids_on in (None, backend.device):
         ids = [rng.permutation(count + 1)[:count].tolist() for _ in range(2)]
         run_and_check(
@@ -223,7 +223,7 @@ def test_long_id_lists(backend, rng, count):
 def test_a_copy_larger_than_the_gpus_cache(cuda, rng, layout):
     """From 64 MiB on, the kernel loads with other instructions."""
     sizes = {"num_blocks": 530, "block_size": 16, "num_heads": 8, "head_dim": 128}
-    src, dst = (rig(rng, "cuda", name, **sizes) for name in ("dynamo", layout))
+    src, dst = (cache_pair(rng, "cuda", name, **sizes) for name in ("dynamo", layout))
     src_ids, dst_ids = ([-1, *rng.permutation(530)[:520].tolist()] for _ in range(2))
     counts = rng.integers(0, 17, 521).tolist()
     run_and_check("copy_blocks", src, dst, src_ids, dst_ids, num_tokens=counts, ids_on="cuda")
@@ -237,11 +237,11 @@ def test_many_layers(backend, rng):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_thread_count_does_not_change_the_result(rng, threads):
     sizes = {"num_layers": 4, "num_blocks": 13, "block_size": 16, "num_heads": 8, "head_dim": 128}
-    src, before = rig(rng, "cpu", "dynamo", **sizes), kv.get_num_threads()
+    src, before = cache_pair(rng, "cpu", "dynamo", **sizes), kv.get_num_threads()
     kv.set_num_threads(threads)
     try:
         for layout in ("dynamo", "trtllm", "split-keys"):
             ids = [rng.permutation(13)[:11].tolist() for _ in range(2)]
-            run_and_check("copy_blocks", src, rig(rng, "cpu", layout, **sizes), *ids)
+            run_and_check("copy_blocks", src, cache_pair(rng, "cpu", layout, **sizes), *ids)
     finally:
         kv.set_num_threads(before)

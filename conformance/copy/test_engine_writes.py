@@ -6,7 +6,7 @@ import pytest
 import pykvcore as kv
 from conformance.copy.test_quantize import AWKWARD_SCALES, every_code
 from conformance.harness import assert_same_bits, random_bits
-from conformance.harness.caches import WITH_VALUES, Rig, random_tokens, rig, write_and_check
+from conformance.harness.caches import WITH_VALUES, CachePair, cache_pair, random_tokens, write_and_check
 from conformance.harness.memory import Allocation, Exported
 from conformance.harness.values import padded, stepped
 from conformance.oracle import copies, numbers
@@ -41,7 +41,9 @@ def write(backend, rng, target, dtype, slots=SLOTS, layer=1):
 @pytest.mark.parametrize("scales", SCALES)
 @pytest.mark.parametrize("layout", WITH_VALUES)
 def test_quantising_into_every_layout(backend, rng, layout, scales, heads):
-    write(backend, rng, rig(rng, backend.device, layout, FP8, scales=SCALES[scales], **heads), "bfloat16")
+    write(
+        backend, rng, cache_pair(rng, backend.device, layout, FP8, scales=SCALES[scales], **heads), "bfloat16"
+    )
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT)
@@ -51,7 +53,7 @@ def test_every_16_bit_value(backend, wide_dtype, dtype):
     empty = np.zeros((len(AWKWARD_SCALES), 1, *key.shape), numbers.storage(dtype))
     model = copies.Cache([empty], dtype)
     model.scales = AWKWARD_SCALES.reshape(-1, 1, 1)
-    target, device = Rig(model, "vllm-mla", backend.device), backend.device
+    target, device = CachePair(model, "vllm-mla", backend.device), backend.device
     for layer in range(len(empty)):
         slots = list(range(len(key)))
         write_and_check(target, [key], wide_dtype, slots, device, layer=layer, ids_on=device, any_nan=True)
@@ -77,13 +79,13 @@ def test_every_16_bit_value(backend, wide_dtype, dtype):
 )
 def test_widths_strides_and_alignment(backend, rng, layout, options, dtype, heads):
     sizes = {} if layout == "mla" else heads
-    write(backend, rng, rig(rng, backend.device, layout, dtype, **(sizes | options)), "bfloat16")
+    write(backend, rng, cache_pair(rng, backend.device, layout, dtype, **(sizes | options)), "bfloat16")
 
 
 @each_shape
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bool", FP8])
 def test_any_dtype_moves_as_bytes(backend, rng, dtype, heads):
-    target = rig(rng, backend.device, dtype=dtype, scales=0.5 if dtype == FP8 else None, **heads)
+    target = cache_pair(rng, backend.device, dtype=dtype, scales=0.5 if dtype == FP8 else None, **heads)
     tokens = [random_bits(rng, (len(SLOTS), *heads.values()), dtype) for _ in range(2)]
     write_and_check(target, tokens, dtype, SLOTS, backend.device, layer=0, ids_on=backend.device)
 
@@ -91,14 +93,14 @@ def test_any_dtype_moves_as_bytes(backend, rng, dtype, heads):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("count", [1, 21, 22, 3001])
 def test_counts_that_end_anywhere_in_a_thread_block(backend, rng, count):
-    target = rig(rng, backend.device, "trtllm", num_blocks=800, head_dim=64)
+    target = cache_pair(rng, backend.device, "trtllm", num_blocks=800, head_dim=64)
     write(backend, rng, target, "float16", rng.permutation(3200)[:count].tolist())
 
 
 @each_shape
 @pytest.mark.parametrize("index_dtype", ["int32", "int64"])
 def test_a_view_of_layers_and_heads_with_strided_slots(backend, rng, index_dtype, heads):
-    target = rig(rng, backend.device, "dynamo", FP8, scales="static", num_layers=3, **heads)
+    target = cache_pair(rng, backend.device, "dynamo", FP8, scales="static", num_layers=3, **heads)
     view = {"layers": slice(2, None, -2), "heads": slice(1, 2)}
     tokens = [part[:, 1:2] for part in random_tokens(rng, target, len(SLOTS), "float16", 0)]
     slots = backend.place(np.repeat(SLOTS, 3).astype(index_dtype))[::3]
@@ -111,7 +113,7 @@ def test_a_view_of_layers_and_heads_with_strided_slots(backend, rng, index_dtype
 @each_shape
 @pytest.mark.parametrize("bad", [20, -2, 2**32 + 3, -(2**63)])
 def test_a_bad_gpu_slot_is_skipped_and_reported(cuda, rng, bad, heads):
-    target = rig(rng, "cuda", **heads)
+    target = cache_pair(rng, "cuda", **heads)
     tokens = random_tokens(rng, target, 3, "float16", 1)
     kv.write_tokens(target.cache, *map(cuda.place, tokens), cuda.indices([4, bad, 19], "int64"), layer=1)
     with pytest.raises(IndexError, match=rf"write_tokens.*slot {bad} "):

@@ -7,7 +7,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, random_bits, read
-from conformance.harness.caches import random_tokens, rig, run_and_check
+from conformance.harness.caches import cache_pair, random_tokens, run_and_check
 from conformance.harness.memory import Allocation, Exported
 from conformance.oracle import copies
 
@@ -32,7 +32,7 @@ def call(module, operation, src, dst, *ids, **options):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_of_host_indices(backend, rng, form):
-    src, dst = rig(rng, backend.device), rig(rng, backend.device)
+    src, dst = cache_pair(rng, backend.device), cache_pair(rng, backend.device)
     ids = FORMS[form]([4, 2, 0])
     kv.copy_blocks(src.cache, dst.cache, ids, [0, 1, 3], num_tokens=ids)
     copies.copy_blocks(src.model, dst.model, [4, 2, 0], [0, 1, 3], [4, 2, 0])
@@ -41,7 +41,7 @@ def test_forms_of_host_indices(backend, rng, form):
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_strided_index_arrays_beside_lists(backend, rng, dtype):
-    src, dst = rig(rng, backend.device), rig(rng, backend.device)
+    src, dst = cache_pair(rng, backend.device), cache_pair(rng, backend.device)
     table = backend.indices([[4, 1], [2, 3], [0, -1]], dtype)
     kv.copy_blocks(src.cache, dst.cache, table[::-1, 0], [0, 1, 2])
     kv.copy_blocks(src.cache, dst.cache, backend.place(np.broadcast_to(np.array(3, dtype), 3)), table[:, 1])
@@ -52,7 +52,7 @@ def test_strided_index_arrays_beside_lists(backend, rng, dtype):
 
 @pytest.mark.parametrize("operation", ["copy_blocks", "copy_tokens"])
 def test_nothing_to_copy(backend, rng, operation):
-    src, dst = rig(rng, backend.device), rig(rng, backend.device)
+    src, dst = cache_pair(rng, backend.device), cache_pair(rng, backend.device)
     for ids in (([], []), (range(0), range(0)), ([-1, 2, -1], [1, -1, -1])):
         run_and_check(operation, src, dst, *ids)
         run_and_check(operation, src, dst, *ids, ids_on=backend.device)
@@ -60,7 +60,7 @@ def test_nothing_to_copy(backend, rng, operation):
 
 @pytest.mark.parametrize("operation", TWO_SIDED)
 def test_bad_host_indices_are_refused_before_any_write(backend, rng, operation):
-    src, dst = rig(rng, backend.device), rig(rng, backend.device)
+    src, dst = cache_pair(rng, backend.device), cache_pair(rng, backend.device)
     for bad in (TWO_SIDED[operation], *WILD, 2**70):
         for ids in ([1, bad], np.int64([1, bad])) if bad < 2**63 else ([1, bad],):
             with pytest.raises(IndexError, match=rf"{operation}.*src_.*{bad}"):
@@ -71,7 +71,7 @@ def test_bad_host_indices_are_refused_before_any_write(backend, rng, operation):
 
 
 def test_bad_host_slots_are_refused_before_any_write(backend, rng):
-    target = rig(rng, backend.device)
+    target = cache_pair(rng, backend.device)
     tokens = tuple(backend.place(array) for array in random_tokens(rng, target, 2, "float16"))
     before = tokens[0].read()
     for bad in (20, *WILD):
@@ -85,8 +85,8 @@ def test_bad_host_slots_are_refused_before_any_write(backend, rng):
 
 def test_a_bad_id_of_the_last_rank_stops_the_first(backend, rng):
     src, dsts = (
-        rig(rng, backend.device, num_heads=2),
-        [rig(rng, backend.device, num_heads=1) for _ in range(2)],
+        cache_pair(rng, backend.device, num_heads=2),
+        [cache_pair(rng, backend.device, num_heads=1) for _ in range(2)],
     )
     with pytest.raises(IndexError, match="reshard"):
         kv.reshard([src.cache], [dst.cache for dst in dsts], [0], [[1], [5]])
@@ -95,7 +95,7 @@ def test_a_bad_id_of_the_last_rank_stops_the_first(backend, rng):
 
 @pytest.mark.parametrize("operation", ["copy_blocks", "reshard"])
 def test_conflicting_host_block_ids_are_refused(backend, rng, operation):
-    src, dst = rig(rng, backend.device), rig(rng, backend.device)
+    src, dst = cache_pair(rng, backend.device), cache_pair(rng, backend.device)
     for source, src_ids, dst_ids in ((src, [0, 1], [3, 3]), (dst, [0, 3], [3, 2]), (dst, [3, 1], [1, 3])):
         with pytest.raises(ValueError, match=rf"{operation}.*\b[13]\b"):
             call(kv, operation, source.cache, dst.cache, src_ids, dst_ids)
@@ -103,27 +103,27 @@ def test_conflicting_host_block_ids_are_refused(backend, rng, operation):
 
 
 def test_a_second_description_of_the_same_memory_is_the_same_cache(backend, rng):
-    pool = rig(rng, backend.device, "trtllm")
+    pool = cache_pair(rng, backend.device, "trtllm")
     with pytest.raises(ValueError, match="copy_blocks"):
         kv.copy_blocks(pool.cache, kv.KVCache(pool.arrays[0], pool.layout.pattern), [0, 1], [1, 2])
     pool.check()
 
 
 def test_pairs_that_do_nothing_are_no_conflict(backend, rng):
-    pool = rig(rng, backend.device)
+    pool = cache_pair(rng, backend.device)
     run_and_check("copy_blocks", pool, pool, [0, 0, -1, 1], [0, 1, 1, -1])
     run_and_check("copy_blocks", pool, pool, [2, 3, 4], [4, 4, 2], num_tokens=[4, 0, 0])
 
 
 def test_layers_of_one_pool_are_different_caches(backend, rng):
-    pool = rig(rng, backend.device, "trtllm")
+    pool = cache_pair(rng, backend.device, "trtllm")
     for module, whole in ((kv, pool.cache), (copies, pool.model)):
         module.copy_blocks(whole.select(layers=0), whole.select(layers=1), [0, 1, 2], [1, 0, 2])
     pool.check()
 
 
 def test_a_repeated_slot_spoils_only_itself(backend, rng):
-    src, dst = rig(rng, backend.device), rig(rng, backend.device)
+    src, dst = cache_pair(rng, backend.device), cache_pair(rng, backend.device)
     kv.copy_tokens(src.cache, dst.cache, [0, 1, 2], backend.indices([7, 7, 8]))
     kv.copy_tokens(src.cache, dst.cache, [3], [7])
     copies.copy_tokens(src.model, dst.model, [3, 2], [7, 8])
@@ -143,7 +143,7 @@ KERNEL_SHAPES = {
 @pytest.mark.parametrize("shape", KERNEL_SHAPES)
 @pytest.mark.parametrize("operation", ["copy_blocks", "copy_tokens"])
 def test_bad_gpu_indices_are_skipped_and_reported(cuda, rng, operation, shape):
-    src, dst = rig(rng, "cuda", finite=True), rig(rng, "cuda", **KERNEL_SHAPES[shape])
+    src, dst = cache_pair(rng, "cuda", finite=True), cache_pair(rng, "cuda", **KERNEL_SHAPES[shape])
     bad = [TWO_SIDED[operation], *WILD]
     for src_ids, dst_ids in (([3, *bad], [1] + [0] * len(bad)), ([2] + [0] * len(bad), [4, *bad])):
         call(kv, operation, src.cache, dst.cache, *(cuda.indices(ids, "int64") for ids in (src_ids, dst_ids)))
@@ -155,7 +155,7 @@ def test_bad_gpu_indices_are_skipped_and_reported(cuda, rng, operation, shape):
 
 @pytest.mark.parametrize("operation", TWO_SIDED)
 def test_the_first_bad_gpu_index_is_reported_once(cuda, rng, operation):
-    src, dst = rig(rng, "cuda"), rig(rng, "cuda")
+    src, dst = cache_pair(rng, "cuda"), cache_pair(rng, "cuda")
     for bad in (2**40 + 7, 999):
         call(kv, operation, src.cache, dst.cache, cuda.indices([bad], "int64"), cuda.indices([0]))
     dst.check()
@@ -165,7 +165,7 @@ def test_the_first_bad_gpu_index_is_reported_once(cuda, rng, operation):
 
 
 def test_bad_gpu_slots_write_nothing_and_read_as_zeros(cuda, rng):
-    target, slots = rig(rng, "cuda"), cuda.indices([3, 777])
+    target, slots = cache_pair(rng, "cuda"), cuda.indices([3, 777])
     tokens = random_tokens(rng, target, 2, "float16")
     kv.write_tokens(target.cache, *map(cuda.place, tokens), slots)
     with pytest.raises(IndexError, match=r"write_tokens.*777"):
@@ -181,7 +181,7 @@ def test_bad_gpu_slots_write_nothing_and_read_as_zeros(cuda, rng):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("shape", KERNEL_SHAPES)
 def test_bad_gpu_token_counts_are_clamped_and_reported(cuda, rng, shape):
-    src, dst = rig(rng, "cuda", finite=True), rig(rng, "cuda", **KERNEL_SHAPES[shape])
+    src, dst = cache_pair(rng, "cuda", finite=True), cache_pair(rng, "cuda", **KERNEL_SHAPES[shape])
     counts = cuda.indices([5, -7, 2**32, 2], "int64")
     kv.copy_blocks(src.cache, dst.cache, cuda.indices([0, 1, 2, 3]), [4, 3, 2, 0], num_tokens=counts)
     with pytest.raises(IndexError, match="copy_blocks"):

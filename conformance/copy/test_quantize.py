@@ -7,9 +7,9 @@ import pykvcore as kv
 from conformance.harness import assert_same_bits, dtype_of, random_bits, read
 from conformance.harness.caches import (
     WITH_VALUES,
-    Rig,
+    CachePair,
+    cache_pair,
     random_tokens,
-    rig,
     run_and_check,
     usual_scales,
     write_and_check,
@@ -33,7 +33,7 @@ def one_block(backend, stored, dtype, scales=None):
         model.token_scales = [np.ones((1, 1, *stored.shape[:2], 1), np.float32)]
     elif dtype in EIGHT_BIT:
         model.scales = np.broadcast_to(scales, (1, 1, stored.shape[1])).astype(np.float32)
-    return Rig(model, "vllm-mla", backend.device)
+    return CachePair(model, "vllm-mla", backend.device)
 
 
 def convert(backend, stored, src_dtype, dst_dtype, src_scales=None, dst_scales=None):
@@ -91,16 +91,20 @@ def test_float32_beside_every_rounding_boundary(backend, rng, dst_dtype):
 def test_every_dtype_pair_while_the_layout_changes(backend, rng, src_dtype, dst_dtype):
     for src_layout, dst_layout, head_dim in (("dynamo", "trtllm", 46), ("split-keys", "vllm", 32)):
         options = {"head_dim": head_dim, "finite": True}
-        src = rig(rng, backend.device, src_layout, src_dtype, scales=usual_scales(src_dtype), **options)
-        dst = rig(rng, backend.device, dst_layout, dst_dtype, scales=usual_scales(dst_dtype), **options)
+        src = cache_pair(
+            rng, backend.device, src_layout, src_dtype, scales=usual_scales(src_dtype), **options
+        )
+        dst = cache_pair(
+            rng, backend.device, dst_layout, dst_dtype, scales=usual_scales(dst_dtype), **options
+        )
         run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, num_tokens=[4, 1, 4, 3])
 
 
 @pytest.mark.parametrize("layout", WITH_VALUES)
 @pytest.mark.parametrize(("dtype", "scales"), [("float8_e4m3fn", "static"), ("int8", "token")])
 def test_every_layout_in_both_directions(backend, rng, layout, dtype, scales):
-    wide = rig(rng, backend.device, "dynamo", "bfloat16", finite=True)
-    small = rig(rng, backend.device, layout, dtype, scales=scales, finite=True)
+    wide = cache_pair(rng, backend.device, "dynamo", "bfloat16", finite=True)
+    small = cache_pair(rng, backend.device, layout, dtype, scales=scales, finite=True)
     run_and_check("copy_blocks", wide, small, SRC_IDS, DST_IDS, ids_on=backend.device)
     run_and_check("copy_tokens", small, wide, SLOTS, [3, 4, 5, 18, 11])
 
@@ -112,7 +116,7 @@ def test_every_layout_in_both_directions(backend, rng, layout, dtype, scales):
     [("bfloat16", "float8_e4m3fn", 128), ("float16", "int8", 46), ("float32", "float8_e5m2", 576)],
 )
 def test_write_and_read_quantised(backend, rng, wide_dtype, dtype, head_dim, scales):
-    target = rig(rng, backend.device, "vllm", dtype, scales=scales, head_dim=head_dim, finite=True)
+    target = cache_pair(rng, backend.device, "vllm", dtype, scales=scales, head_dim=head_dim, finite=True)
     for layer in (None, 1):
         tokens = random_tokens(rng, target, len(SLOTS), wide_dtype, layer)
         write_and_check(target, tokens, wide_dtype, SLOTS, backend.device, layer=layer, ids_on=backend.device)
@@ -125,7 +129,7 @@ def test_write_and_read_quantised(backend, rng, wide_dtype, dtype, head_dim, sca
 
 @pytest.mark.parametrize("head_dim", [1, 3, 33, 257, 1024, 5000])
 def test_token_scales_span_the_whole_row(backend, rng, head_dim):
-    target = rig(rng, backend.device, "mla", "int8", scales="token", head_dim=head_dim)
+    target = cache_pair(rng, backend.device, "mla", "int8", scales="token", head_dim=head_dim)
     (key,) = random_tokens(rng, target, len(SLOTS), "float32")
     key[0, ..., -1], key[1, ..., 0] = -1e4, 1e4
     write_and_check(target, [key], "float32", SLOTS, backend.device)
@@ -135,8 +139,8 @@ def test_token_scales_span_the_whole_row(backend, rng, head_dim):
 @pytest.mark.parametrize("options", [{"misalign": 1}, {"restride": padded}, {"restride": stepped}])
 def test_conversion_with_awkward_memory(backend, rng, options, scales):
     for wide_options, small_options in ((options, {}), ({}, options)):
-        wide = rig(rng, backend.device, "dynamo", finite=True, **wide_options)
-        small = rig(
+        wide = cache_pair(rng, backend.device, "dynamo", finite=True, **wide_options)
+        small = cache_pair(
             rng, backend.device, "trtllm", "float8_e4m3fn", scales=scales, finite=True, **small_options
         )
         run_and_check("copy_blocks", wide, small, SRC_IDS, DST_IDS)
@@ -145,15 +149,17 @@ def test_conversion_with_awkward_memory(backend, rng, options, scales):
 
 @pytest.mark.parametrize("scales", ["static", "token"])
 def test_unequal_widths_have_their_own_scales(backend, rng, scales):
-    src = rig(rng, backend.device, "pair", value_dim=40, finite=True)
-    dst = rig(rng, backend.device, "vllm-unequal", "int8", scales=scales, value_dim=40)
+    src = cache_pair(rng, backend.device, "pair", value_dim=40, finite=True)
+    dst = cache_pair(rng, backend.device, "vllm-unequal", "int8", scales=scales, value_dim=40)
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT)
 @pytest.mark.parametrize("scales", [None, 0.3, "token"])
 def test_equal_scales_move_bytes_unchanged(backend, rng, dtype, scales):
-    src, dst = (rig(rng, backend.device, layout, dtype, scales=scales) for layout in ("vllm", "split-keys"))
+    src, dst = (
+        cache_pair(rng, backend.device, layout, dtype, scales=scales) for layout in ("vllm", "split-keys")
+    )
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, num_tokens=3)
     run_and_check("copy_tokens", dst, src, SLOTS, SLOTS[::-1], ids_on=backend.device)
 
@@ -163,14 +169,14 @@ def test_equal_scales_move_bytes_unchanged(backend, rng, dtype, scales):
 )
 @pytest.mark.parametrize("dst_dtype", ["int8", "float8_e4m3fn"])
 def test_requantising(backend, rng, dst_dtype, src_scales, dst_scales):
-    src = rig(rng, backend.device, "dynamo", "int8", scales=src_scales)
-    dst = rig(rng, backend.device, "trtllm", dst_dtype, scales=dst_scales)
+    src = cache_pair(rng, backend.device, "dynamo", "int8", scales=src_scales)
+    dst = cache_pair(rng, backend.device, "trtllm", dst_dtype, scales=dst_scales)
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT)
 def test_tokens_in_the_caches_own_dtype_are_its_bytes(backend, rng, dtype):
-    target = rig(rng, backend.device, "trtllm", dtype, scales="static")
+    target = cache_pair(rng, backend.device, "trtllm", dtype, scales="static")
     tokens = [random_bits(rng, (2, 3, 3, 16), dtype) for _ in range(2)]
     write_and_check(target, tokens, dtype, [4, 9, 2], backend.device)
     for got, want in zip(kv.read_tokens(target.cache, [4, 9, 2], dtype=dtype), tokens, strict=True):
@@ -178,7 +184,7 @@ def test_tokens_in_the_caches_own_dtype_are_its_bytes(backend, rng, dtype):
 
 
 def test_out_sets_the_dtype_that_is_read(backend, rng):
-    source = rig(rng, backend.device, "vllm", "float8_e4m3fn", scales="static", finite=True)
+    source = cache_pair(rng, backend.device, "vllm", "float8_e4m3fn", scales="static", finite=True)
     out = tuple(backend.poisoned((2, len(SLOTS), 3, 16), "bfloat16") for _ in range(2))
     kv.read_tokens(source.cache, SLOTS, out=out)
     for got, want in zip(out, copies.read_tokens(source.model, SLOTS, dtype="bfloat16"), strict=True):
@@ -187,8 +193,8 @@ def test_out_sets_the_dtype_that_is_read(backend, rng):
 
 @pytest.mark.parametrize("scales", ["static", "token"])
 def test_views_keep_the_scales_of_their_layers_and_heads(backend, rng, scales):
-    src = rig(rng, backend.device, num_layers=2, num_heads=2, finite=True)
-    dst = rig(rng, backend.device, "trtllm", "int8", scales=scales, num_layers=4, num_heads=5)
+    src = cache_pair(rng, backend.device, num_layers=2, num_heads=2, finite=True)
+    dst = cache_pair(rng, backend.device, "trtllm", "int8", scales=scales, num_layers=4, num_heads=5)
     for module, source, target in ((kv, src.cache, dst.cache), (copies, src.model, dst.model)):
         view = target.select(layers=slice(3, 0, -2), heads=slice(1, None, 3))
         module.copy_blocks(source, view, SRC_IDS, DST_IDS)
@@ -198,7 +204,7 @@ def test_views_keep_the_scales_of_their_layers_and_heads(backend, rng, scales):
 @pytest.mark.parametrize("shape", [(), (3,), (2, 1), (2, 1, 1), (2, 2, 3)], ids=str)
 def test_static_scales_broadcast_and_are_read_once(backend, rng, shape):
     scales = np.asarray(rng.uniform(0.1, 3, shape), np.float32)
-    target = rig(rng, backend.device, "trtllm", "int8", scales=scales)
+    target = cache_pair(rng, backend.device, "trtllm", "int8", scales=scales)
     given = backend.place(scales) if shape else float(scales)
     target.cache = kv.KVCache(target.arrays[0], target.layout.pattern, scales=given)
     if shape:
@@ -209,8 +215,8 @@ def test_static_scales_broadcast_and_are_read_once(backend, rng, shape):
 
 
 def test_scales_stored_inline_beside_the_values(backend, rng):
-    src = rig(rng, backend.device, "dynamo", finite=True)
-    want = rig(rng, "cpu", "dynamo", "float8_e4m3fn", scales="token").model
+    src = cache_pair(rng, backend.device, "dynamo", finite=True)
+    want = cache_pair(rng, "cpu", "dynamo", "float8_e4m3fn", scales="token").model
     layout = "layer kv block token head"
 
     def rows():
@@ -236,7 +242,7 @@ def test_fp8_saturates_where_a_cast_would_give_nan(backend):
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT)
 def test_a_token_of_zeros_reads_back_as_zeros(backend, rng, dtype):
-    target = rig(rng, backend.device, "mla", dtype, scales="token")
+    target = cache_pair(rng, backend.device, "mla", dtype, scales="token")
     zeros = np.zeros((2, 1, 1, 16), np.float32)
     write_and_check(target, [zeros], "float32", [0], backend.device)
     assert_same_bits(read(kv.read_tokens(target.cache, [0])[0]), zeros)

@@ -14,9 +14,9 @@ from conformance.harness.caches import (
     SIZES,
     WITH_VALUES,
     Layout,
+    cache_pair,
     on_device,
     random_tokens,
-    rig,
     write_and_check,
 )
 from conformance.harness.values import scrambled
@@ -75,11 +75,11 @@ def random_place(rng, backend):
     return pick(rng, "cuda", "cuda", "pinned", "cpu") if backend.is_cuda else "cpu"
 
 
-def random_rig(rng, device, sizes, dtype, converts):
+def random_pair(rng, device, sizes, dtype, converts):
     sizes = sizes | {"num_blocks": pick(rng, 2, 4, 6)}
     scales = pick(rng, "static", "token") if converts and dtype in numbers.EIGHT_BIT else None
     options = {"misalign": pick(rng, 0, 0, 1, 4), "restride": pick(rng, None, scrambled(rng))}
-    return rig(
+    return cache_pair(
         rng, device, random_layout(rng, sizes), dtype, scales=scales, finite=converts, **options, **sizes
     )
 
@@ -99,9 +99,9 @@ def check_one_copy(rng, backend, wild=False):
         dtypes = [pick(rng, "uint8", "bfloat16", "float32", "int64")] * 2
     by_token = rng.random() < 0.4
     places = rng.permutation([backend.device, random_place(rng, backend)]).tolist()
-    src = random_rig(rng, places[0], sizes, dtypes[0], converts)
+    src = random_pair(rng, places[0], sizes, dtypes[0], converts)
     sizes |= {"block_size": pick(rng, 1, 4, 6)} if by_token else {}
-    dst = random_rig(rng, places[1], sizes, dtypes[1], converts)
+    dst = random_pair(rng, places[1], sizes, dtypes[1], converts)
     limits = [one.sizes["num_blocks"] * (one.sizes["block_size"] if by_token else 1) for one in (src, dst)]
     count = rng.integers(1, min(limits) + 1)
     given, meant = zip(*(random_ids(rng, limit, count, wild) for limit in limits), strict=True)
@@ -141,7 +141,7 @@ def test_random_cache_copies_with_wild_gpu_indices(cuda, rng, rounds, batch):
 def test_random_writes_and_reads(backend, rng, rounds, batch):
     for _ in range(CASES * rounds):
         sizes, dtype = random_sizes(rng), pick(rng, "float32", "float16", "bfloat16")
-        target = random_rig(rng, backend.device, sizes, pick(rng, dtype, *numbers.CONVERTIBLE), True)
+        target = random_pair(rng, backend.device, sizes, pick(rng, dtype, *numbers.CONVERTIBLE), True)
         limit = target.sizes["num_blocks"] * sizes["block_size"]
         slots, _ = random_ids(rng, limit, rng.integers(1, limit + 1), False)
         layer, ids_on = pick(rng, None, sizes["num_layers"] - 1), pick(rng, None, backend.device)
@@ -165,7 +165,7 @@ def test_random_engine_writes(backend, rng, rounds, batch):
             "block_size": pick(rng, 1, 5, 16),
             "scales": cache_dtype and rng.uniform(0.01, 3, (2, 2, 1)),
         }
-        target = rig(rng, backend.device, pick(rng, *WITH_VALUES), cache_dtype or dtype, **sizes)
+        target = cache_pair(rng, backend.device, pick(rng, *WITH_VALUES), cache_dtype or dtype, **sizes)
         limit, layer = target.sizes["num_blocks"] * sizes["block_size"], pick(rng, 0, 1)
         given, meant = random_ids(rng, limit, rng.integers(1, limit + 1), backend.is_cuda)
         print(target.layout, target.cache, dtype, given, layer)

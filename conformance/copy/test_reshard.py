@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.harness.caches import ranks, rig, run_and_check
+from conformance.harness.caches import cache_pair, ranks, run_and_check
 from conformance.oracle import copies
 
 SRC_IDS, DST_IDS = [1, 4, -1, 0], [2, 0, 3, 4]
@@ -81,7 +81,7 @@ def test_unequal_widths(backend, rng):
 
 
 def test_ranks_may_be_views_of_one_cache(backend, rng):
-    src, dst = (rig(rng, backend.device, layout, num_heads=4) for layout in ("dynamo", "trtllm"))
+    src, dst = (cache_pair(rng, backend.device, layout, num_heads=4) for layout in ("dynamo", "trtllm"))
     for module, source, target in ((kv, src.cache, dst.cache), (copies, src.model, dst.model)):
         halves = [target.select(heads=slice(2, 4)), target.select(heads=slice(0, 2))]
         module.reshard([source], halves, SRC_IDS, DST_IDS)

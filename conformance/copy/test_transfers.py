@@ -5,7 +5,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, gpu, place, random_bits
-from conformance.harness.caches import GPU_PLACES, WITH_VALUES, ranks, rig, run_and_check
+from conformance.harness.caches import GPU_PLACES, WITH_VALUES, cache_pair, ranks, run_and_check
 from conformance.harness.values import padded, reversed_strides
 
 SRC_IDS, DST_IDS = [3, 0, 1, -1, 4], [4, 1, 2, 3, 0]
@@ -23,7 +23,7 @@ def each(places):
 @pytest.mark.parametrize("method", ["auto", "kernel", "dma"])
 def test_one_layout_by_each_method(rng, places, method):
     for layout in ("dynamo", "trtllm", "lmcache", "split-keys"):
-        src, dst = (rig(rng, device, layout) for device in places)
+        src, dst = (cache_pair(rng, device, layout) for device in places)
         run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method=method)
         run_and_check("copy_blocks", src, dst, DST_IDS, SRC_IDS, method=method, num_tokens=[1, 4, 3, 2, 0])
         run_and_check("copy_tokens", src, dst, [19, 4, 5, 6, -1], [0, 7, 8, 9, 1], method=method)
@@ -31,13 +31,13 @@ def test_one_layout_by_each_method(rng, places, method):
 
 @pytest.mark.parametrize("method", ["auto", "kernel", "dma"])
 def test_method_and_max_sms_change_nothing_between_host_caches(rng, method):
-    src, dst = rig(rng, "cpu", "dynamo", finite=True), rig(rng, "cpu", "split-keys", "float32")
+    src, dst = cache_pair(rng, "cpu", "dynamo", finite=True), cache_pair(rng, "cpu", "split-keys", "float32")
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method=method, max_sms=2)
 
 
 @each(GPU_PLACES)
 def test_dma_gathers_layers_into_one_run_a_block(rng, places):
-    src, dst = rig(rng, places[0], "vllm", misalign=1), rig(rng, places[1], "vllm-cross-layer")
+    src, dst = cache_pair(rng, places[0], "vllm", misalign=1), cache_pair(rng, places[1], "vllm-cross-layer")
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method="dma")
     run_and_check("copy_blocks", src, dst, range(5), range(5), method="dma")
 
@@ -46,7 +46,7 @@ def test_dma_gathers_layers_into_one_run_a_block(rng, places):
 def test_the_layout_changes_on_the_way(rng, places):
     for turn, layout in enumerate(WITH_VALUES):
         layouts = ("flashinfer", layout) if places[0] == "cuda" else (layout, "flashinfer")
-        src, dst = (rig(rng, device, name) for device, name in zip(places, layouts, strict=True))
+        src, dst = (cache_pair(rng, device, name) for device, name in zip(places, layouts, strict=True))
         options = {"max_sms": 2, "num_tokens": [4, 1, 2, 3, 0]} if turn % 2 else {}
         run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, **options)
 
@@ -55,7 +55,10 @@ def test_the_layout_changes_on_the_way(rng, places):
 @each(CROSSINGS)
 @pytest.mark.parametrize("ids_on", [None, "cuda"])
 def test_host_and_gpu_indices(rng, places, ids_on):
-    src, dst = rig(rng, places[0], "dynamo", head_dim=128), rig(rng, places[1], "trtllm", head_dim=128)
+    src, dst = (
+        cache_pair(rng, places[0], "dynamo", head_dim=128),
+        cache_pair(rng, places[1], "trtllm", head_dim=128),
+    )
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, num_tokens=[4, 1, 2, 3, 0], ids_on=ids_on)
     run_and_check("copy_tokens", src, dst, [19, 4, -1], [0, 7, 8], ids_on=ids_on)
 
@@ -63,7 +66,7 @@ def test_host_and_gpu_indices(rng, places, ids_on):
 @each(CROSSINGS)
 @pytest.mark.parametrize("restride", [padded, reversed_strides])
 def test_awkward_memory_on_both_sides(rng, places, restride):
-    src, dst = (rig(rng, device, head_dim=46, misalign=1, restride=restride) for device in places)
+    src, dst = (cache_pair(rng, device, head_dim=46, misalign=1, restride=restride) for device in places)
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
 
 
@@ -73,10 +76,10 @@ def test_awkward_memory_on_both_sides(rng, places, restride):
 )
 def test_conversion_on_the_way(rng, places, dtype, scales):
     def wide(device):
-        return rig(rng, device, "dynamo", "bfloat16", finite=True, head_dim=64)
+        return cache_pair(rng, device, "dynamo", "bfloat16", finite=True, head_dim=64)
 
     def other(device):
-        return rig(rng, device, "trtllm", dtype, scales=scales, finite=True, head_dim=64)
+        return cache_pair(rng, device, "trtllm", dtype, scales=scales, finite=True, head_dim=64)
 
     for src, dst in ((wide, other), (other, wide), (other, other)):
         run_and_check("copy_blocks", src(places[0]), dst(places[1]), SRC_IDS, DST_IDS, num_tokens=3)
@@ -84,7 +87,7 @@ def test_conversion_on_the_way(rng, places, dtype, scales):
 
 @each(GPU_PLACES)
 def test_dma_carries_token_scales(rng, places):
-    src, dst = (rig(rng, device, "dynamo", "int8", scales="token") for device in places)
+    src, dst = (cache_pair(rng, device, "dynamo", "int8", scales="token") for device in places)
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method="dma")
 
 
@@ -99,13 +102,13 @@ def test_resharding_on_the_way(rng, places, method):
 
 @pytest.mark.gpu
 def test_ranks_in_different_places(rng):
-    dsts = [rig(rng, device, num_heads=1) for device in ("cuda", "pinned", "cpu")]
-    run_and_check("reshard", [rig(rng, "cuda", num_heads=3)], dsts, SRC_IDS, DST_IDS)
+    dsts = [cache_pair(rng, device, num_heads=1) for device in ("cuda", "pinned", "cpu")]
+    run_and_check("reshard", [cache_pair(rng, "cuda", num_heads=3)], dsts, SRC_IDS, DST_IDS)
 
 
 @each(CROSSINGS)
 def test_tokens_are_written_and_read_across_the_link(rng, places):
-    target, tokens = rig(rng, places[1], "vllm"), random_bits(rng, (2, 2, 3, 3, 16), "float16")
+    target, tokens = cache_pair(rng, places[1], "vllm"), random_bits(rng, (2, 2, 3, 3, 16), "float16")
     kv.write_tokens(target.cache, *(place(array, places[0]) for array in tokens), [7, 0, 19])
     out = tuple(place(np.ones_like(array), places[0]) for array in tokens)
     kv.read_tokens(target.cache, [7, -1, 19], out=out)
@@ -117,7 +120,7 @@ def test_tokens_are_written_and_read_across_the_link(rng, places):
 @pytest.mark.parametrize("direction", ["down", "up"])
 def test_many_small_dma_copies_on_the_legacy_stream(rng, direction):
     places = ("cuda", "pinned") if direction == "down" else ("pinned", "cuda")
-    src, dst = (rig(rng, device, "pages", num_layers=1, num_blocks=3000) for device in places)
+    src, dst = (cache_pair(rng, device, "pages", num_layers=1, num_blocks=3000) for device in places)
     for count in (8, 1500):
         ids = list(range(0, 2 * count, 2))
         run_and_check("copy_blocks", src, dst, ids, ids[::-1], method="dma", stream=0)
@@ -140,7 +143,7 @@ def test_pageable_copies_larger_than_the_staging_buffers(rng, blocks):
 def test_between_two_gpus(rng, method):
     if gpu.device_count() < 2 or not gpu.have_peer_access(0, 1):
         pytest.skip("needs two GPUs with peer access")
-    first, second = rig(rng, "cuda:0"), rig(rng, "cuda:1")
+    first, second = cache_pair(rng, "cuda:0"), cache_pair(rng, "cuda:1")
     assert (first.cache.device, second.cache.device) == ("cuda:0", "cuda:1")
     run_and_check("copy_blocks", first, second, SRC_IDS, DST_IDS, method=method)
     run_and_check("copy_blocks", second, first, SRC_IDS, DST_IDS, method=method)
@@ -154,9 +157,9 @@ def test_large_copies_to_long_host_runs(rng, places, host_layout, host_dtype):
     sizes = {"num_layers": 4, "num_blocks": 36, "block_size": 16, "num_heads": 8, "head_dim": 128}
     scales = "static" if host_dtype != "float16" else None
     src, dst = (
-        rig(rng, device, "dynamo", finite=True, **sizes)
+        cache_pair(rng, device, "dynamo", finite=True, **sizes)
         if device == "cuda"
-        else rig(rng, device, host_layout, host_dtype, scales=scales, finite=True, **sizes)
+        else cache_pair(rng, device, host_layout, host_dtype, scales=scales, finite=True, **sizes)
         for device in places
     )
     src_ids, dst_ids = (rng.permutation(36)[:34].tolist() for _ in range(2))

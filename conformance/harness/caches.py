@@ -64,7 +64,7 @@ def _unnest(nested):
     return np.stack([_unnest(item) for item in nested]) if isinstance(nested, list) else nested.read()
 
 
-class Rig:
+class CachePair:
     """`cache` is the library's, `model` the oracle's; they start out equal. `check` compares them.
 
     `restride` gives each array other strides and the same content.
@@ -83,7 +83,7 @@ class Rig:
         self.scales = None
         if model.token_scales:
             scale_layout = "token-scales" if len(model.parts) == 2 else "key-scales"
-            self.scales = Rig(copies.Cache(model.token_scales, "float32"), scale_layout, device)
+            self.scales = CachePair(copies.Cache(model.token_scales, "float32"), scale_layout, device)
         self.sizes = dict(zip(SIZES, model.parts[0].shape, strict=True))
         self.sizes["value_dim"] = model.parts[1].shape[-1] if len(model.parts) == 2 else None
         self.cache = kv.KVCache(
@@ -123,13 +123,13 @@ def random_model(rng, dtype="float16", *, scales=None, has_values=True, finite=F
     return model
 
 
-def rig(rng, device, layout="flashinfer", dtype="float16", *, misalign=0, restride=None, **options):
-    """A `Rig` of random content. Options are those of `random_model`; axes left out get size 1."""
+def cache_pair(rng, device, layout="flashinfer", dtype="float16", *, misalign=0, restride=None, **options):
+    """A `CachePair` of random content. Options are those of `random_model`; axes left out get size 1."""
     layout = LAYOUTS[layout] if isinstance(layout, str) else layout
     absent = {size: 1 for size, axis in zip(SIZES, layouts.AXES[1:], strict=True)
               if axis not in str(layout.pattern)}  # fmt: skip
     model = random_model(rng, dtype, has_values=layout.has_values, **(absent | options))
-    return Rig(model, layout, device, misalign=misalign, restride=restride)
+    return CachePair(model, layout, device, misalign=misalign, restride=restride)
 
 
 def usual_scales(dtype):
@@ -148,7 +148,7 @@ def on_device(indices, device, dtype="int32"):
 def run_and_check(operation, src, dst, src_ids, dst_ids, *, ids_on=None, any_nan=False, **options):
     """Runs a two-sided operation in the library and in the oracle, and compares every byte of both sides.
 
-    `src` and `dst` are rigs, or lists of rigs for the reshard calls.
+    `src` and `dst` are cache pairs, or lists of cache pairs for the reshard calls.
     """
     __tracebackhide__ = True
 
@@ -168,7 +168,7 @@ def run_and_check(operation, src, dst, src_ids, dst_ids, *, ids_on=None, any_nan
 
 
 def ranks(rng, device, counts, num_heads, layout_names=("flashinfer",), dtype="float16", **options):
-    """One rig for each tensor-parallel rank, cut from one model so that replicas are equal."""
+    """One cache pair for each tensor-parallel rank, cut from one model so that replicas are equal."""
     has_values = LAYOUTS[layout_names[0]].has_values
     whole = random_model(rng, dtype, has_values=has_values, num_heads=num_heads, **options)
     shards = []
@@ -176,7 +176,7 @@ def ranks(rng, device, counts, num_heads, layout_names=("flashinfer",), dtype="f
         shard = whole.select(heads=slice(heads[0], heads[-1] + 1))
         shard.parts = [part.copy() for part in shard.parts]
         shard.token_scales = shard.token_scales and [part.copy() for part in shard.token_scales]
-        shards.append(Rig(shard, layout_names[rank % len(layout_names)], device))
+        shards.append(CachePair(shard, layout_names[rank % len(layout_names)], device))
     return shards
 
 

@@ -47,7 +47,7 @@ class Side:
         shards = caches.ranks(rng, "cpu", self.counts, heads, self.layouts, finite=True, **self.options)
         if dist.get_rank() in self.ranks:
             at = self.ranks.index(dist.get_rank())
-            shards[at] = caches.Rig(
+            shards[at] = caches.CachePair(
                 shards[at].model, shards[at].layout, (self.device or device) if device == "cuda" else device
             )
         return shards
@@ -193,7 +193,7 @@ def refused(kind, pattern, *, culprit=2, sizes=None, **changes):
     if rank > 3:
         return
     changes, sizes = (changes, sizes or {}) if rank == culprit else ({}, {})
-    own = caches.rig(np.random.default_rng(rank), "cpu", **sizes)
+    own = caches.cache_pair(np.random.default_rng(rank), "cpu", **sizes)
     call = changes.pop("call", kv.distributed.send_blocks if rank < 2 else kv.distributed.recv_blocks)
     arguments = {"cache": own.cache, "block_ids": [0, 1], "senders": [0, 1], "receivers": [2, 3]} | changes
     with case(pattern), pytest.raises(kind, match=f"^{call.__name__}: .*{pattern}"):

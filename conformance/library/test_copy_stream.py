@@ -10,7 +10,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import Stream, stalled
-from conformance.harness.caches import ranks, rig
+from conformance.harness.caches import cache_pair, ranks
 from conformance.oracle import copies as oracle
 
 GPU_ROUTES = [("cuda", "pinned"), ("pinned", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
@@ -30,7 +30,7 @@ def submit(copies, src, dst, src_ids, dst_ids, **options):
 
 
 def holds(target, layer=None):
-    """Whether a "trtllm" rig has its model's keys now, without waiting for anything."""
+    """Whether a "trtllm" cache pair has its model's keys now, without waiting for anything."""
     layers = slice(None) if layer is None else slice(layer, layer + 1)
     keys = target.arrays[0].peek()[:, layers, 0].transpose(1, 0, 3, 2, 4)
     return keys.tobytes() == target.model.parts[0][layers].tobytes()
@@ -60,7 +60,7 @@ def test_each_operation_in_the_background(rng, copies, route, layerwise):
 
 @each_route
 def test_transfers_run_in_order(rng, copies, route):
-    first, second = (rig(rng, device, "trtllm", num_blocks=21) for device in route)
+    first, second = (cache_pair(rng, device, "trtllm", num_blocks=21) for device in route)
     transfers = []
     for block in range(20):
         transfers += [
@@ -75,7 +75,7 @@ def test_transfers_run_in_order(rng, copies, route):
 
 @pytest.mark.gpu
 def test_host_only_and_gpu_transfers_share_one_order(rng, copies):
-    chain = [rig(rng, device, "trtllm") for device in ("cuda", "pinned", "cpu", "pinned", "cuda")]
+    chain = [cache_pair(rng, device, "trtllm") for device in ("cuda", "pinned", "cpu", "pinned", "cuda")]
     for block in range(5):
         for src, dst in itertools.pairwise(chain):
             last = submit(copies, src, dst, [block], [block])
@@ -85,7 +85,7 @@ def test_host_only_and_gpu_transfers_share_one_order(rng, copies):
 
 @each_route
 def test_ids_may_be_overwritten_and_the_source_dropped_after_submit(rng, copies, route):
-    src, dst = (rig(rng, device, "trtllm") for device in route)
+    src, dst = (cache_pair(rng, device, "trtllm") for device in route)
     alive, ids = weakref.ref(src.arrays[0].allocation), np.zeros(1, np.int64)
     for ids[0] in range(5):
         transfer = submit(copies, src, dst, ids, ids)
@@ -100,7 +100,7 @@ def test_ids_may_be_overwritten_and_the_source_dropped_after_submit(rng, copies,
 
 @each_route
 def test_await(rng, copies, route):
-    src, dst = (rig(rng, device, "trtllm") for device in route)
+    src, dst = (cache_pair(rng, device, "trtllm") for device in route)
 
     async def main():
         await asyncio.gather(*(submit(copies, src, dst, [block], [4 - block]) for block in range(4)))
@@ -114,7 +114,7 @@ def test_await(rng, copies, route):
 
 @each_route
 def test_close_waits_and_ends_the_stream(rng, route):
-    src, dst = (rig(rng, device, "trtllm") for device in route)
+    src, dst = (cache_pair(rng, device, "trtllm") for device in route)
     with kv.CopyStream() as copies:
         transfer = submit(copies, src, dst, [0, 1], [2, 3])
     assert transfer.done() and holds(dst)
@@ -126,7 +126,7 @@ def test_close_waits_and_ends_the_stream(rng, route):
 
 @each_route
 def test_a_transfer_outlives_its_stream_object(rng, route):
-    src, dst = (rig(rng, device, "trtllm") for device in route)
+    src, dst = (cache_pair(rng, device, "trtllm") for device in route)
     transfer = submit(kv.CopyStream(), src, dst, [0, 1], [2, 3])
     gc.collect(1)
     transfer.wait()
@@ -135,7 +135,7 @@ def test_a_transfer_outlives_its_stream_object(rng, route):
 
 @each_route
 def test_submit_checks_its_arguments_at_once(rng, copies, route):
-    src, dst = (rig(rng, device) for device in route)
+    src, dst = (cache_pair(rng, device) for device in route)
     for error, arguments, options in (
         (IndexError, (kv.copy_blocks, src.cache, dst.cache, [0, 5], [0, 1]), {"layerwise": True}),
         (ValueError, (kv.copy_blocks, src.cache, dst.cache, [0, 1], [1, 1]), {}),
@@ -150,7 +150,7 @@ def test_submit_checks_its_arguments_at_once(rng, copies, route):
 
 
 def test_wait_on_makes_the_host_wait_for_host_only_copies(rng, copies):
-    src, dst = (rig(rng, "cpu", "trtllm", num_layers=4, head_dim=1024) for _ in range(2))
+    src, dst = (cache_pair(rng, "cpu", "trtllm", num_layers=4, head_dim=1024) for _ in range(2))
     transfer = submit(copies, src, dst, range(5), range(5), layerwise=True)
     for layer in range(4):
         transfer.wait_on(layer=layer)
@@ -162,7 +162,7 @@ def test_wait_on_makes_the_host_wait_for_host_only_copies(rng, copies):
 @pytest.mark.parametrize("method", ["kernel", "dma"])
 @pytest.mark.parametrize("on_default", [False, True])
 def test_a_transfer_starts_after_the_callers_stream(rng, copies, stream, method, on_default):
-    src, dst = rig(rng, "cuda", "trtllm"), rig(rng, "pinned", "trtllm")
+    src, dst = cache_pair(rng, "cuda", "trtllm"), cache_pair(rng, "pinned", "trtllm")
     submit(copies, src, dst, [0], [0], method=method).wait()
     for part in src.model.parts:
         part.view(np.uint8)[:] = 9
@@ -177,7 +177,9 @@ def test_a_transfer_starts_after_the_callers_stream(rng, copies, stream, method,
 
 @pytest.mark.parametrize("layer", [None, 0, 2])
 def test_wait_on_holds_a_stream_but_not_the_host(rng, copies, stream, layer):
-    src, dst, seen = (rig(rng, device, "trtllm", num_layers=3) for device in ("pinned", "cuda", "cuda"))
+    src, dst, seen = (
+        cache_pair(rng, device, "trtllm", num_layers=3) for device in ("pinned", "cuda", "cuda")
+    )
     views = [one.cache.select(layers=layer) for one in (dst, seen)]
     submit(copies, src, dst, [0], [0], layerwise=True).wait()
     kv.copy_blocks(*views, [0], [0], stream=stream)
@@ -192,7 +194,7 @@ def test_wait_on_holds_a_stream_but_not_the_host(rng, copies, stream, layer):
 
 
 def test_other_tasks_run_while_one_awaits(rng, copies, stream):
-    src, dst = rig(rng, "cuda", "trtllm"), rig(rng, "pinned", "trtllm")
+    src, dst = cache_pair(rng, "cuda", "trtllm"), cache_pair(rng, "pinned", "trtllm")
     submit(copies, src, dst, [0], [0]).wait()
 
     async def main(stall):
@@ -205,7 +207,7 @@ def test_other_tasks_run_while_one_awaits(rng, copies, stream):
 
 
 def test_wait_reports_a_bad_gpu_index(cuda, rng, copies):
-    src, dst = rig(rng, "cuda"), rig(rng, "pinned")
+    src, dst = cache_pair(rng, "cuda"), cache_pair(rng, "pinned")
     transfer = copies.submit(kv.copy_blocks, src.cache, dst.cache, cuda.indices([123]), [0])
     with pytest.raises(IndexError, match=r"copy_blocks.*123"):
         transfer.wait()

@@ -5,7 +5,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import place
-from conformance.harness.caches import SIZES, rig
+from conformance.harness.caches import SIZES, cache_pair
 
 REFUSED = (TypeError, ValueError)
 FULL = "layer block kv token head dim"
@@ -148,7 +148,7 @@ def test_bad_array_calls(name):
     ids=lambda value: "".join(value) if isinstance(value, dict) else "",
 )
 def test_bad_block_copies(backend, rng, capfd, error, changes, words):
-    src, dst = rig(rng, backend.device), rig(rng, backend.device)
+    src, dst = cache_pair(rng, backend.device), cache_pair(rng, backend.device)
     arguments = {"src": src.cache, "dst": dst.cache, "src_ids": [0, 1], "dst_ids": [2, 3]} | changes
     with pytest.raises(error) as caught:
         kv.copy_blocks(**arguments)
@@ -172,7 +172,7 @@ def test_bad_block_copies(backend, rng, capfd, error, changes, words):
     ids=str,
 )
 def test_caches_that_do_not_fit_each_other(backend, rng, options, words):
-    first, second = rig(rng, backend.device), rig(rng, backend.device, **options)
+    first, second = cache_pair(rng, backend.device), cache_pair(rng, backend.device, **options)
     for src, dst in ((first, second), (second, first)):
         with pytest.raises(REFUSED if "dtype" in options else ValueError) as caught:
             kv.copy_blocks(src.cache, dst.cache, [0], [1])
@@ -216,7 +216,9 @@ def test_one_read_only_array_makes_a_cache_read_only():
     ids=str,
 )
 def test_bad_reshards(rng, src_heads, dst_heads, options):
-    srcs, dsts = ([rig(rng, "cpu", num_heads=count) for count in side] for side in (src_heads, dst_heads))
+    srcs, dsts = (
+        [cache_pair(rng, "cpu", num_heads=count) for count in side] for side in (src_heads, dst_heads)
+    )
     with pytest.raises(ValueError, match="reshard"):
         kv.reshard(
             [s.cache for s in srcs], [d.cache for d in dsts], **{"src_ids": [0], "dst_ids": [0]} | options
@@ -237,7 +239,7 @@ def test_bad_reshards(rng, src_heads, dst_heads, options):
     ],
 )
 def test_bad_token_shapes(backend, rng, error, key, value, layer, word):
-    target = rig(rng, backend.device)
+    target = cache_pair(rng, backend.device)
     tokens = tuple(shape and backend.place(zeros(*shape)) for shape in (key, value))
     with pytest.raises(error, match=rf"write_tokens.*{word}"):
         kv.write_tokens(target.cache, *tokens, [0, 1], layer=layer)
@@ -248,7 +250,7 @@ def test_bad_token_shapes(backend, rng, error, key, value, layer, word):
 
 
 def test_token_calls_refuse_what_has_no_meaning(rng):
-    latents, scaled = rig(rng, "cpu", "mla"), rig(rng, "cpu", "mla", "int8", scales="token")
+    latents, scaled = cache_pair(rng, "cpu", "mla"), cache_pair(rng, "cpu", "mla", "int8", scales="token")
     key, raw = zeros(1, 1, 16), zeros(1, 1, 16, dtype="int8")
     for call in (
         lambda: kv.write_tokens(latents.cache, key, key, [0], layer=0),
@@ -265,20 +267,20 @@ def test_token_calls_refuse_what_has_no_meaning(rng):
 
 
 def test_what_dma_cannot_do(cuda, rng):
-    src = rig(rng, "cuda")
+    src = cache_pair(rng, "cuda")
     for options, ids in (
         ({}, cuda.indices([0])),
         ({"dtype": "float32"}, [0]),
         ({"layout": "split-keys"}, [0]),
     ):
-        dst = rig(rng, "pinned", **options)
+        dst = cache_pair(rng, "pinned", **options)
         with pytest.raises(ValueError, match=r"copy_blocks.*dma"):
             kv.copy_blocks(src.cache, dst.cache, ids, ids, method="dma")
         dst.check()
 
 
 def test_places_that_do_not_go_together(cuda, rng):
-    host = rig(rng, "cpu")
+    host = cache_pair(rng, "cpu")
     with pytest.raises(ValueError, match=r"copy_blocks.*src_ids"):
         kv.copy_blocks(host.cache, host.cache, cuda.indices([0]), [1])
     with pytest.raises(ValueError, match="KVCache"):

@@ -7,7 +7,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, capture, random_bits
-from conformance.harness.caches import random_tokens, ranks, rig, run_and_check
+from conformance.harness.caches import cache_pair, random_tokens, ranks, run_and_check
 from conformance.oracle import copies, packing
 
 TARGETS = {
@@ -21,7 +21,7 @@ TARGETS = {
 @pytest.mark.parametrize("device", ["cuda", "pinned"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_replay_reads_ids_and_counts_afresh(cuda, rng, stream, target, device):
-    src, dst = rig(rng, "cuda", finite=True), rig(rng, device, **TARGETS[target])
+    src, dst = cache_pair(rng, "cuda", finite=True), cache_pair(rng, device, **TARGETS[target])
     table = cuda.indices(np.zeros((3, 3)))
     with capture(stream) as graph:
         kv.copy_blocks(src.cache, dst.cache, table[0], table[1], num_tokens=table[2], stream=stream)
@@ -34,7 +34,7 @@ def test_a_replay_reads_ids_and_counts_afresh(cuda, rng, stream, target, device)
 
 
 def test_a_decode_step_replays(cuda, rng, stream):
-    target = rig(rng, "cuda", "vllm", "int8", scales="token")
+    target = cache_pair(rng, "cuda", "vllm", "int8", scales="token")
     tokens = tuple(cuda.poisoned((2, 3, 16), "float32") for _ in range(2))
     out = tuple(cuda.poisoned((2, 3, 16), "float32") for _ in range(2))
     slots, packed = cuda.indices([-1, -1]), cuda.poisoned((1, 6, 16), "float32")
@@ -72,7 +72,11 @@ def test_resharding_replays_after_other_calls(cuda, rng, stream, operation):
 
 
 def test_views_can_be_taken_during_a_capture(cuda, rng, stream):
-    src, dst, ids = rig(rng, "cuda", finite=True), rig(rng, "cuda", **TARGETS["convert"]), cuda.indices([2])
+    src, dst, ids = (
+        cache_pair(rng, "cuda", finite=True),
+        cache_pair(rng, "cuda", **TARGETS["convert"]),
+        cuda.indices([2]),
+    )
     with capture(stream) as graph:
         views = [one.cache.select(layers=1) for one in (src, dst)]
         kv.copy_blocks(*views, ids, ids, stream=stream)
@@ -87,8 +91,8 @@ def test_launches_do_not_grow_with_layers_or_blocks(cuda, rng, stream, target):
     for layers, blocks in ((2, 2), (12, 300)):
         sizes = {"num_layers": layers, "num_blocks": blocks, "num_heads": 1}
         src, dst, ids = (
-            rig(rng, "cuda", **sizes),
-            rig(rng, "cuda", **TARGETS[target], **sizes),
+            cache_pair(rng, "cuda", **sizes),
+            cache_pair(rng, "cuda", **TARGETS[target], **sizes),
             cuda.indices(range(blocks)),
         )
         with capture(stream) as graph:
@@ -98,7 +102,7 @@ def test_launches_do_not_grow_with_layers_or_blocks(cuda, rng, stream, target):
 
 
 def test_a_replay_reports_a_bad_index(cuda, rng, stream):
-    pool, ids = rig(rng, "cuda"), cuda.indices([0, 0])
+    pool, ids = cache_pair(rng, "cuda"), cuda.indices([0, 0])
     with capture(stream) as graph:
         kv.copy_blocks(pool.cache, pool.cache, ids[:1], ids[1:], stream=stream)
     for bad in (77, 88):
@@ -110,7 +114,7 @@ def test_a_replay_reports_a_bad_index(cuda, rng, stream):
 
 
 def test_what_cannot_be_captured_is_refused_and_the_capture_survives(cuda, rng, stream):
-    src, pinned, pageable = (rig(rng, device) for device in ("cuda", "pinned", "cpu"))
+    src, pinned, pageable = (cache_pair(rng, device) for device in ("cuda", "pinned", "cpu"))
     ids = cuda.indices([1])
     with capture(stream) as graph:
         for dst, given, method in ((pinned, [1], "auto"), (pageable, ids, "auto"), (pinned, [1], "dma")):
@@ -127,7 +131,7 @@ def test_dropping_objects_does_not_break_a_capture(cuda, rng, stream):
     data = random_bits(rng, (64,), "int32")
     src, dst = cuda.place(data), cuda.poisoned((64,), "int32")
     doomed = [kv.empty((64,), "int32", device=device) for device in ("cuda", "pinned")]
-    doomed += [rig(rng, "cuda", dtype="int8", scales="static").cache]
+    doomed += [cache_pair(rng, "cuda", dtype="int8", scales="static").cache]
     kv.copy(src, doomed[0], stream=stream)
     with capture(stream) as graph:
         doomed.clear()

@@ -11,7 +11,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import Stream, gpu, stalled
-from conformance.harness.caches import rig, run_and_check
+from conformance.harness.caches import cache_pair, run_and_check
 from conformance.oracle import copies
 
 PATHS = [("cuda", "kernel"), ("pinned", "kernel"), ("pinned", "dma")]
@@ -42,7 +42,9 @@ def test_work_queues_behind_its_stream(cuda, stream, spelling):
 @pytest.mark.parametrize("count", [1, 3000])
 @pytest.mark.parametrize(("device", "method"), PATHS)
 def test_host_indices_are_copied_before_the_call_returns(rng, stream, device, method, count):
-    src, dst = (rig(rng, place, "pages", num_layers=1, num_blocks=4 * count) for place in ("cuda", device))
+    src, dst = (
+        cache_pair(rng, place, "pages", num_layers=1, num_blocks=4 * count) for place in ("cuda", device)
+    )
     src_ids, dst_ids = np.arange(count), np.arange(count) + count
     run_and_check("copy_blocks", src, dst, dst_ids, src_ids, method=method, stream=stream)
     with stalled(stream):
@@ -92,7 +94,7 @@ def test_pageable_copies_follow_the_stream_and_finish_before_returning(cuda, str
 
 
 def test_host_only_copies_wait_for_no_stream(rng, stream):
-    src, dst = rig(rng, "pinned"), rig(rng, "cpu")
+    src, dst = cache_pair(rng, "pinned"), cache_pair(rng, "cpu")
     with stalled(stream):
         kv.copy_blocks(src.cache, dst.cache, [0], [1], stream=stream)
     copies.copy_blocks(src.model, dst.model, [0], [1])

@@ -9,7 +9,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import Stream, assert_same_bits, place, read
-from conformance.harness.caches import rig
+from conformance.harness.caches import cache_pair
 from conformance.oracle import copies
 
 THREADS = 8
@@ -29,7 +29,10 @@ def in_threads(work):
 @pytest.mark.parametrize("background", [False, True])
 def test_threads_share_two_caches(backend, rng, background):
     sizes = {"num_blocks": 2 * THREADS, "block_size": 16, "num_heads": 8, "head_dim": 256}
-    src, dst = rig(rng, backend.device, **sizes), rig(rng, backend.device, "split-keys", **sizes)
+    src, dst = (
+        cache_pair(rng, backend.device, **sizes),
+        cache_pair(rng, backend.device, "split-keys", **sizes),
+    )
 
     def work(thread):
         for turn in range(10):
