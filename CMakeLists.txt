@@ -26,31 +26,39 @@ if(SKBUILD_SABI_VERSION)
   set(module_suffix ".abi3.so")
 endif()
 
-file(GLOB modules CONFIGURE_DEPENDS pykvcore/*.pyx)
-foreach(source IN LISTS modules)
+# A module's target has its dotted name.
+set(library_module pykvcore._core.kvcore)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} pykvcore/*.pyx)
+foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
+  cmake_path(GET source PARENT_PATH folder)
+  string(REPLACE "/" "." module ${folder}/${name})
+  file(RELATIVE_PATH to_library /${folder} /pykvcore/_core)
   add_custom_command(
-    OUTPUT ${name}.cpp DEPENDS ${source} DEPFILE ${name}.cpp.dep VERBATIM
+    OUTPUT ${module}.cpp DEPENDS ${source} DEPFILE ${module}.cpp.dep VERBATIM
     COMMAND Python::Interpreter -m cython -3 --cplus --depfile --no-c-in-traceback -I ${PROJECT_SOURCE_DIR}
             -X c_string_type=str,c_string_encoding=ascii,annotation_typing=False,auto_pickle=False
-            ${source} -o ${name}.cpp)
-  # SHARED, not MODULE, so that the other modules can link to _kvcore.
-  add_library(${name} SHARED ${name}.cpp)
-  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ${module_suffix} INSTALL_RPATH "$ORIGIN"
-                                           CXX_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX)
-  target_include_directories(${name} PRIVATE cuda_src)
-  target_include_directories(${name} SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
-  target_compile_options(${name} PRIVATE -O2 -fno-strict-aliasing -fwrapv)
+            ${PROJECT_SOURCE_DIR}/${source} -o ${module}.cpp)
+  # SHARED, not MODULE, so that the other modules can link to the library's.
+  add_library(${module} SHARED ${module}.cpp)
+  set_target_properties(${module} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${name} SUFFIX ${module_suffix} LIBRARY_OUTPUT_DIRECTORY ${folder}
+    INSTALL_RPATH "$ORIGIN/${to_library}" CXX_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX)
+  target_include_directories(${module} PRIVATE cuda_src)
+  target_include_directories(${module} SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+  target_compile_options(${module} PRIVATE -O2 -fno-strict-aliasing -fwrapv)
   if(SKBUILD_SABI_VERSION)
-    target_compile_definitions(${name} PRIVATE Py_LIMITED_API=0x030C0000)
+    target_compile_definitions(${module} PRIVATE Py_LIMITED_API=0x030C0000)
   endif()
-  if(NOT name STREQUAL "_kvcore")
-    target_link_libraries(${name} PRIVATE _kvcore)
+  if(NOT module STREQUAL library_module)
+    target_link_libraries(${module} PRIVATE ${library_module})
   endif()
-  install(TARGETS ${name} LIBRARY DESTINATION pykvcore)
+  install(TARGETS ${module} LIBRARY DESTINATION ${folder})
 endforeach()
 
-# _kvcore alone holds the library and the CUDA runtime, so there is one copy of their state. The runtime's
+# One module holds the library and the CUDA runtime, so there is one copy of their state. The runtime's
 # symbols stay hidden, or they would clash with torch's or CuPy's.
-target_link_libraries(_kvcore PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,kvcore>" Threads::Threads ${CMAKE_DL_LIBS} rt)
-target_link_options(_kvcore PRIVATE "LINKER:--exclude-libs,libcudart_static.a:libcudadevrt.a,-Bsymbolic-functions")
+target_link_libraries(${library_module} PRIVATE
+  "$<LINK_LIBRARY:WHOLE_ARCHIVE,kvcore>" Threads::Threads ${CMAKE_DL_LIBS} rt)
+target_link_options(${library_module} PRIVATE
+  "LINKER:--exclude-libs,libcudart_static.a:libcudadevrt.a,-Bsymbolic-functions")

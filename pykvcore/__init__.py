@@ -14,13 +14,10 @@ from pykvcore._locate import use_installed_copy as _use_installed_copy
 _use_installed_copy(__path__)
 
 from pykvcore import moe
-from pykvcore._arrays import Array, asarray, empty
-from pykvcore._attention import merge_attention, paged_attention
-from pykvcore._background import CopyStream, Transfer
-from pykvcore._cache import KVCache
-from pykvcore._copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
-from pykvcore._kvcore import CudaError
-from pykvcore._runtime import (
+from pykvcore._cache.cache import KVCache
+from pykvcore._core.arrays import Array, asarray, empty
+from pykvcore._core.kvcore import CudaError
+from pykvcore._core.runtime import (
     Pin,
     check_indices,
     cuda_available,
@@ -29,8 +26,11 @@ from pykvcore._runtime import (
     set_num_threads,
     synchronize,
 )
-from pykvcore._sparse import sparse_block_table
-from pykvcore._tokens import read_tokens, slots, write_tokens
+from pykvcore._ops.attention import merge_attention, paged_attention
+from pykvcore._ops.background import CopyStream, Transfer
+from pykvcore._ops.copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
+from pykvcore._ops.sparse import sparse_block_table
+from pykvcore._ops.tokens import read_tokens, slots, write_tokens
 
 __version__ = "0.1.0"
 

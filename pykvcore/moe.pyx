@@ -3,9 +3,9 @@
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._arrays cimport dtype_name, integer
-from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport (
+from pykvcore._core.arrays cimport dtype_name, integer
+from pykvcore._core.call cimport Call, begin
+from pykvcore._core.kvcore cimport (
     DType, Launch, View, is_8bit, is_convertible, kFloat32, kFloat64, kHost, kInt8, kInt32, kMaxIndex,
     raise_error,
 )

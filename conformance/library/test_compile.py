@@ -171,7 +171,7 @@ def test_a_compiled_moe_layer_with_changing_batches(torch, backend):
 
 
 def test_opcheck(torch, backend):
-    from pykvcore._torch_cache import operands
+    from pykvcore.torch._cache import operands
 
     device, ops = backend.device, kv.torch and torch.ops.pykvcore
     q, table, lens, slots = step_inputs(torch, device, 5)

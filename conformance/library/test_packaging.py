@@ -15,10 +15,14 @@ from unittest import mock
 import pytest
 
 import pykvcore as kv
+from pykvcore._cache import layout
+from pykvcore._core import kvcore
 
 ROOT = Path(__file__).parents[2]
-INSTALLED = Path(kv._kvcore.__file__).parent
-MODULES = sorted({path.name.partition(".")[0] for path in INSTALLED.glob("*.so")})
+LIBRARY = Path(kvcore.__file__)
+INSTALLED = LIBRARY.parents[1]
+SOURCE = Path(layout.__file__).parents[1]  # the same folder, unless the install is editable
+MODULES = sorted({str(path.relative_to(INSTALLED)).partition(".")[0] for path in INSTALLED.rglob("*.so")})
 # The C and C++ runtimes, and those of a build with sanitizers.
 SYSTEM_LIBRARY = r"(lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|asan|ubsan)|ld-linux[-\w]*)\.so[.\d]*"
 
@@ -26,7 +30,8 @@ SYSTEM_LIBRARY = r"(lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|asan|ubsan)|ld-linux[-\
 def readelf(option, name):
     if not shutil.which("readelf"):
         pytest.skip("needs readelf")
-    command = ["readelf", "--wide", option, importlib.import_module(f"pykvcore.{name}").__file__]
+    module = importlib.import_module("pykvcore." + name.replace("/", "."))
+    command = ["readelf", "--wide", option, module.__file__]
     environment = {"PATH": os.environ["PATH"], "LC_ALL": "C"}
     return subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
 
@@ -36,10 +41,9 @@ def test_the_version_is_the_project_s():
 
 
 def test_every_compiled_module_has_a_stub():
-    folder = Path(kv._layout.__file__).parent
-    assert "_kvcore" in MODULES
-    assert [name for name in MODULES if not (folder / f"{name}.pyi").is_file()] == []
-    assert (folder / "py.typed").is_file()
+    assert "_core/kvcore" in MODULES
+    assert [name for name in MODULES if not (SOURCE / f"{name}.pyi").is_file()] == []
+    assert (SOURCE / "py.typed").is_file()
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -47,27 +51,30 @@ def test_a_module_links_to_no_cuda_or_torch_library(name):
     dynamic = readelf("--dynamic", name)
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
     others = {library for library in needed if not re.fullmatch(SYSTEM_LIBRARY, library)}
-    assert needed and others <= {Path(kv._kvcore.__file__).name}
-    assert re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", dynamic) == ["$ORIGIN"]
+    assert needed and others <= {LIBRARY.name}
+    (search_path,) = re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", dynamic)
+    origin, _, onward = search_path.partition("/")
+    assert origin == "$ORIGIN" and ((INSTALLED / name).parent / onward).samefile(LIBRARY.parent)
 
 
 def test_the_cuda_runtime_s_symbols_are_hidden():
-    symbols = readelf("--dyn-syms", "_kvcore")
-    assert "PyInit__kvcore" in symbols
+    symbols = readelf("--dyn-syms", "_core/kvcore")
+    assert "PyInit_kvcore" in symbols
     assert re.findall(r" (_*cuda[A-Z]\w*)", symbols) == []
 
 
 def test_an_unbuilt_checkout_hands_over_to_the_installed_package(tmp_path):
-    source = Path(kv._layout.__file__).parent
-    if source != INSTALLED:
+    if SOURCE != INSTALLED:
         pytest.skip("an editable install has no second copy")
-    shutil.copytree(source, tmp_path / "pykvcore", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    script = "import pykvcore as kv; print(kv.__file__, kv._layout.__file__, kv.slots([1], 1)[0], sep='\\n')"
+    shutil.copytree(SOURCE, tmp_path / "pykvcore", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    script = (
+        "import pykvcore as kv; print(kv.__file__, kv._cache.layout.__file__, kv.slots([1], 1)[0], sep='\\n')"
+    )
     environment = os.environ | {"PYTHONPATH": str(INSTALLED.parent)}
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    expected = [str(tmp_path / "pykvcore/__init__.py"), str(INSTALLED / "_layout.py"), "1"]
+    expected = [str(tmp_path / "pykvcore/__init__.py"), str(INSTALLED / "_cache/layout.py"), "1"]
     assert done.stdout.splitlines() == expected, done.stderr
 
 

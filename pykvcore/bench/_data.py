@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore import _probes
-from pykvcore.bench import _gpu
+from pykvcore.bench import _gpu, _probes
 
 # NumPy lacks these types, so they travel as their bits.
 BIT_PATTERNS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import pykvcore as kv
-from pykvcore import _probes
+from pykvcore.bench import _probes
 from pykvcore.bench._data import address
 
 if TYPE_CHECKING:

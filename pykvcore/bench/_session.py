@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pykvcore as kv
-from pykvcore import _probes
-from pykvcore.bench import _data, _limits, _memory, _registry
+from pykvcore.bench import _data, _limits, _memory, _probes, _registry
 from pykvcore.bench._gpu import Gpu
 from pykvcore.bench._peers import Peers, Unavailable
 from pykvcore.bench._records import Family, Result, Row

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore import _probes
-from pykvcore.bench import _paged
+from pykvcore.bench import _paged, _probes
 from pykvcore.bench._data import download, from_float32, to_float32
 from pykvcore.bench._paged import BLOCK_SIZE, DIM, DTYPE, FP8, HEADS
 from pykvcore.bench._peers import Unavailable

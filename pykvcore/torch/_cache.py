@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pykvcore import _cache, _layout
+from pykvcore._cache import cache as _cache
+from pykvcore._cache import layout as _layout
 
 
 class Operand:

@@ -2,8 +2,8 @@
 
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
-from pykvcore._arrays cimport Origin, import_array, parse_dtype
-from pykvcore._kvcore cimport DType, View, raise_error
+from pykvcore._core.arrays cimport Origin, import_array, parse_dtype
+from pykvcore._core.kvcore cimport DType, View, raise_error
 
 
 cdef extern from "probes/api.h" nogil:

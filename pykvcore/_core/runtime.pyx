@@ -4,11 +4,11 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libcpp cimport bool as cbool
 
-from pykvcore._arrays cimport TORCH, Origin, device_name, import_array, integer
-from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport View, kHost, raise_error, release_finished
+from pykvcore._core.arrays cimport TORCH, Origin, device_name, import_array, integer
+from pykvcore._core.call cimport Call, begin
+from pykvcore._core.kvcore cimport View, kHost, raise_error, release_finished
 
-from pykvcore._arrays import parse_device
+from pykvcore._core.arrays import parse_device
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:

@@ -6,9 +6,11 @@ They take tensors alone, and neither ``out`` nor ``stream``: the compiler owns m
 import torch
 from torch import Tensor
 
-from pykvcore import _attention, _sparse, _tokens
-from pykvcore import _torch_moe as moe
-from pykvcore._torch_cache import KVCache, cache_of, operands, result_device, value_dim_of
+from pykvcore._ops import attention as _attention
+from pykvcore._ops import sparse as _sparse
+from pykvcore._ops import tokens as _tokens
+from pykvcore.torch import moe
+from pykvcore.torch._cache import KVCache, cache_of, operands, result_device, value_dim_of
 
 __all__ = ["KVCache", "moe", "paged_attention", "sparse_block_table", "write_tokens"]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pykvcore._arrays import empty
-from pykvcore._cache import KVCache
-from pykvcore._copy import copy_tokens
-from pykvcore._heads import head_moves
+from pykvcore._cache.cache import KVCache
+from pykvcore._cache.heads import head_moves
+from pykvcore._core.arrays import empty
+from pykvcore._ops.copy import copy_tokens
 
 # The most in one message, unless one token of one layer is larger.
 CHUNK_BYTES = 16 << 20

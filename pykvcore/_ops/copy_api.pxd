@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._kvcore cimport Cache, Launch, View, raise_error
+from pykvcore._core.kvcore cimport Cache, Launch, View, raise_error
 
 
 cdef extern from "copy/api.h" namespace "kv" nogil:

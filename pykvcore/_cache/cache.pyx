@@ -9,19 +9,19 @@ from libc.string cimport memcpy
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
-from pykvcore._arrays cimport (
+from pykvcore._core.arrays cimport (
     CUPY, OTHER, TORCH, Array, Origin, check_writable, device_name, dtype_bytes, dtype_name, import_array,
     integer, numpy_dtype, parse_dtype, shape_of,
 )
-from pykvcore._kvcore cimport (
+from pykvcore._core.kvcore cimport (
     DType, Part, Step, Storage, View, is_8bit, kBlock, kDim, kFloat32, kHead, kHost, kLayer,
     kMaxIndex, kStaticScales, kToken, kTokenScales, kUniformScale, make_axis, raise_error, release_finished,
 )
 
-from pykvcore import _layout
-from pykvcore._arrays import asarray, empty
+from pykvcore._cache import layout as _layout
+from pykvcore._core.arrays import asarray, empty
 
-include "_describe.pxi"
+include "describe.pxi"
 
 
 cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
@@ -222,7 +222,7 @@ cdef class KVCache:
         cdef Origin origin
         cdef vector[Region] found
         as_cache(self, "regions", "self")
-        from pykvcore._copy import host_indices
+        from pykvcore._ops.copy import host_indices
 
         _owner = import_array(host_indices(block_ids, "regions"), "regions", "block_ids", &ids, &origin, None)
         with nogil:

@@ -6,17 +6,19 @@ import numpy as np
 cimport cython
 from libc.stdint cimport int64_t
 
-from pykvcore cimport _ops as ops
-from pykvcore._arrays cimport Array, allocate, device_name, dtype_name, integer, shape_of
-from pykvcore._cache cimport KVCache, as_cache
-from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport Cache, Launch, View, kDim, kHead, kHost, kLayer, kMaxDims, kMaxIndex, kToken
-from pykvcore._kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
-from pykvcore._ops cimport Method
+from pykvcore._ops cimport copy_api as ops
+from pykvcore._core.arrays cimport Array, allocate, device_name, dtype_name, integer, shape_of
+from pykvcore._cache.cache cimport KVCache, as_cache
+from pykvcore._core.call cimport Call, begin
+from pykvcore._core.kvcore cimport (
+    Cache, Launch, View, kDim, kHead, kHost, kLayer, kMaxDims, kMaxIndex, kToken,
+)
+from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
+from pykvcore._ops.copy_api cimport Method
 
-from pykvcore._heads import head_moves
+from pykvcore._cache.heads import head_moves
 
-include "_task.pxi"
+include "task.pxi"
 
 
 def copy_blocks(src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", max_sms=None, stream=None):

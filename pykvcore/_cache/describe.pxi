@@ -161,7 +161,7 @@ cdef object _read_scales(object scales, const char* op):
             f"{op}: scales must be a float, an array or a KVCache, or 'token' when allocating; got {scales!r}"
         )
     if not isinstance(scales, (numbers.Real, list, tuple, np.ndarray)):
-        from pykvcore._copy import copy
+        from pykvcore._ops.copy import copy
 
         try:
             given = asarray(scales)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from pykvcore._cache import KVCache
-from pykvcore._copy import TASKS, copy_tokens
-from pykvcore._courier import CARRIERS, Courier
-from pykvcore._peers import Peers
-from pykvcore._runtime import Mark
-from pykvcore._shipment import Shard, plan_lanes
-from pykvcore._tokens import slots
+from pykvcore._cache.cache import KVCache
+from pykvcore._core.runtime import Mark
+from pykvcore._ops.copy import TASKS, copy_tokens
+from pykvcore._ops.tokens import slots
+from pykvcore.distributed._peers import Peers
+from pykvcore.distributed._pipeline import CARRIERS, Courier
+from pykvcore.distributed._wire import Shard, plan_lanes
 
 __all__ = ["recv_blocks", "send_blocks"]
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from pykvcore._kvcore import CudaError
+from pykvcore._core.kvcore import CudaError
 
 # Keeps these messages apart from the caller's own on Gloo. NCCL has no tags.
 TAG = 0x6B76

@@ -3,9 +3,9 @@
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._arrays cimport integer
-from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport Launch, View, kHost, kInt32, kMaxIndex, raise_error
+from pykvcore._core.arrays cimport integer
+from pykvcore._core.call cimport Call, begin
+from pykvcore._core.kvcore cimport Launch, View, kHost, kInt32, kMaxIndex, raise_error
 
 
 cdef extern from "attention/sparse_table/api.h" namespace "kv" nogil:

@@ -1,6 +1,6 @@
 from typing import Any
 
-from pykvcore._cache import KVCache
+from pykvcore._cache.cache import KVCache
 
 def paged_attention(
     q: Any,

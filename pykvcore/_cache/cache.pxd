@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
-from pykvcore._arrays cimport Library
-from pykvcore._kvcore cimport Cache
+from pykvcore._core.arrays cimport Library
+from pykvcore._core.kvcore cimport Cache
 
 
 cdef class KVCache:

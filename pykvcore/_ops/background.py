@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
-from pykvcore._arrays import parse_device
-from pykvcore._copy import TASKS, CopyTask
-from pykvcore._kvcore import CudaError, release_finished
-from pykvcore._runtime import Mark, OnDevice, check_indices, resolve_stream
+from pykvcore._core.arrays import parse_device
+from pykvcore._core.kvcore import CudaError, release_finished
+from pykvcore._core.runtime import Mark, OnDevice, check_indices, resolve_stream
+from pykvcore._ops.copy import TASKS, CopyTask
 
 # How long an awaiting coroutine sleeps between looks, at first and at most.
 _FIRST_POLL_S, _LONGEST_POLL_S = 20e-6, 1e-3

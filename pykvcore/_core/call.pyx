@@ -9,11 +9,11 @@ from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
 from cpython.ref cimport Py_INCREF
 from libcpp cimport bool as cbool
 
-from pykvcore._arrays cimport (
+from pykvcore._core.arrays cimport (
     CUPY, JAX, NUMPY, OTHER, TORCH, Array, Origin, allocate, check_writable, count_bytes, device_name,
     dtype_bytes, dtype_name, import_array, numpy_dtype, shape_of, torch_stream,
 )
-from pykvcore._kvcore cimport kHost, kInt32, kInt64, raise_error, release_finished
+from pykvcore._core.kvcore cimport kHost, kInt32, kInt64, raise_error, release_finished
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pykvcore._cache import KVCache
-from pykvcore._copy import copy_tokens
-from pykvcore._peers import Peers
-from pykvcore._runtime import Mark
-from pykvcore._shipment import SCALE_BYTES, Lane, Record, chunks
+from pykvcore._cache.cache import KVCache
+from pykvcore._core.runtime import Mark
+from pykvcore._ops.copy import copy_tokens
+from pykvcore.distributed._peers import Peers
+from pykvcore.distributed._wire import SCALE_BYTES, Lane, Record, chunks
 
 # One is being packed or unpacked while the others travel.
 NUM_BUFFERS = 4

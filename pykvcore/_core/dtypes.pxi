@@ -3,7 +3,7 @@
 import numpy as np
 from cpython.number cimport PyNumber_Index
 
-from pykvcore._kvcore cimport kFirstOpaque, kHost, raise_error
+from pykvcore._core.kvcore cimport kFirstOpaque, kHost, raise_error
 
 
 cdef extern from "core/dtype.h" namespace "kv":

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
-from pykvcore._arrays cimport Library
-from pykvcore._cache cimport KVCache
-from pykvcore._kvcore cimport DType, Launch, View
+from pykvcore._core.arrays cimport Library
+from pykvcore._cache.cache cimport KVCache
+from pykvcore._core.kvcore cimport DType, Launch, View
 
 
 # The life of one operation: its arrays, its stream, its results, and what must outlast it.

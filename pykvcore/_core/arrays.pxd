@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from pykvcore._kvcore cimport DType, View
+from pykvcore._core.kvcore cimport DType, View
 
 
 cdef enum Library:

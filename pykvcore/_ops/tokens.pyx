@@ -3,14 +3,16 @@
 import numpy as np
 from libc.stdint cimport int64_t
 
-from pykvcore cimport _ops as ops
-from pykvcore._arrays cimport device_name, dtype_name, integer, parse_dtype, shape_of
-from pykvcore._cache cimport KVCache, as_cache
-from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport Cache, DType, View, is_8bit, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex
-from pykvcore._kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
+from pykvcore._ops cimport copy_api as ops
+from pykvcore._core.arrays cimport device_name, dtype_name, integer, parse_dtype, shape_of
+from pykvcore._cache.cache cimport KVCache, as_cache
+from pykvcore._core.call cimport Call, begin
+from pykvcore._core.kvcore cimport (
+    Cache, DType, View, is_8bit, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex,
+)
+from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
 
-from pykvcore._copy import host_indices
+from pykvcore._ops.copy import host_indices
 
 
 cdef int _token_shape(const Cache* cache, int part, bint layered, int64_t count, int64_t* shape) noexcept:

@@ -13,13 +13,13 @@ from libcpp cimport bool as cbool
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 
-from pykvcore cimport _dlpack as dl
-from pykvcore._kvcore cimport kHost, kMaxDims, raise_error, release_finished
+from pykvcore._core cimport dlpack as dl
+from pykvcore._core.kvcore cimport kHost, kMaxDims, raise_error, release_finished
 
-from pykvcore._kvcore import CudaError
+from pykvcore._core.kvcore import CudaError
 
-include "_dtypes.pxi"
-include "_import.pxi"
+include "dtypes.pxi"
+include "array_import.pxi"
 
 
 cdef extern from "Python.h":
@@ -200,7 +200,7 @@ cdef class Array:
         return PyCapsule_New(&export.versioned, "dltensor_versioned", _delete_unused)
 
     def _duplicate(self):
-        from pykvcore._copy import copy
+        from pykvcore._ops.copy import copy
 
         duplicate = allocate(
             self.view.ndim, self.view.shape, self.view.dtype, self.view.device, False, "Array"

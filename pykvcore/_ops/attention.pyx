@@ -5,10 +5,10 @@ from libc.stdint cimport INT64_MAX, int64_t
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
-from pykvcore._arrays cimport integer
-from pykvcore._cache cimport KVCache, as_cache
-from pykvcore._call cimport Call, begin
-from pykvcore._kvcore cimport Cache, Launch, View, kDim, kFloat32, kMaxDims, raise_error
+from pykvcore._core.arrays cimport integer
+from pykvcore._cache.cache cimport KVCache, as_cache
+from pykvcore._core.call cimport Call, begin
+from pykvcore._core.kvcore cimport Cache, Launch, View, kDim, kFloat32, kMaxDims, raise_error
 
 
 cdef extern from "attention/api.h" namespace "kv" nogil:

@@ -4,7 +4,7 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
-from pykvcore._cache import KVCache
+from pykvcore._cache.cache import KVCache
 
 TASKS: dict[Callable[..., None], Callable[..., CopyTask]]
 

@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pykvcore._cache import KVCache
+from pykvcore._cache.cache import KVCache
 
 def write_tokens(
     cache: KVCache, key: Any, value: Any, slots: Any, *, layer: int | None = None, stream: Any = None

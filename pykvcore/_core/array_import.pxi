@@ -7,8 +7,8 @@ cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 
-from pykvcore cimport _dlpack as dl
-from pykvcore._kvcore cimport kFloat32, kFloat64, kHost, kMaxDims
+from pykvcore._core cimport dlpack as dl
+from pykvcore._core.kvcore cimport kFloat32, kFloat64, kHost, kMaxDims
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:

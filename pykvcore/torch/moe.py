@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pykvcore import moe as _moe
 from pykvcore._moe_routing import Routing
-from pykvcore._torch_cache import result_device
+from pykvcore.torch._cache import result_device
 
 __all__ = ["Routing", "combine", "dispatch", "prepare", "shuffle_rows"]
 

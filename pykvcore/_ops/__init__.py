@@ -1,0 +1,1 @@
+"""The operations on caches: copies, token reads and writes, and attention."""
