@@ -74,8 +74,8 @@ cdef class OnDevice:
 
 
 @cython.final
-cdef class Mark:
-    """The point that a stream has reached: an event whose queries can't break a graph capture."""
+cdef class Event:
+    """A CUDA event, recorded where a stream has got to. Its queries can't break a graph capture."""
 
     cdef NativeEvent* event
 
@@ -149,7 +149,7 @@ def synchronize(stream=None):
         with nogil:
             wait_for_devices("synchronize")
     elif (resolved := resolve_stream(stream)) is not None:
-        Mark(*resolved).wait()
+        Event(*resolved).wait()
     # The first pass can drop a cache, whose tables the second frees.
     release_finished()
     if stream is None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pykvcore._core.arrays import parse_device
 from pykvcore._core.kvcore import CudaError, release_finished
-from pykvcore._core.runtime import Mark, OnDevice, check_indices, resolve_stream
+from pykvcore._core.runtime import Event, OnDevice, check_indices, resolve_stream
 from pykvcore._ops.copy import TASKS, CopyTask
 
 # How long an awaiting coroutine sleeps between looks, at first and at most.
@@ -36,14 +36,14 @@ class Transfer:
         self._pid = os.getpid()
         self._changed = threading.Condition()
         # One for each step that the host has finished with: where it ends on the GPU, or None if it is over.
-        self._marks: list[Mark | None] = []
+        self._events: list[Event | None] = []
         self._error: BaseException | None = None
         self._error_seen = False
 
-    def _publish(self, mark: Mark | None, error: BaseException | None = None) -> None:
+    def _publish(self, event: Event | None, error: BaseException | None = None) -> None:
         with self._changed:
             self._error = error
-            self._marks += [mark] * (1 if error is None else self._num_steps - len(self._marks))
+            self._events += [event] * (1 if error is None else self._num_steps - len(self._events))
             self._changed.notify_all()
 
     def _reach(self, step: int) -> None:
@@ -51,30 +51,30 @@ class Transfer:
         if self._pid != os.getpid():
             raise ValueError("Transfer: it belongs to the process that this one was forked from")
         with self._changed:
-            self._changed.wait_for(lambda: len(self._marks) > step)
+            self._changed.wait_for(lambda: len(self._events) > step)
 
-    def _mark(self, step: int) -> Mark | None:
+    def _event(self, step: int) -> Event | None:
         self._reach(step)
         if self._error is not None:
             self._error_seen = True
             raise self._error
-        return self._marks[step]
+        return self._events[step]
 
     def done(self) -> bool:
         """Whether the copy has finished or failed. It does not wait."""
-        if len(self._marks) < self._num_steps:
+        if len(self._events) < self._num_steps:
             return False
-        mark = self._marks[-1]
-        if mark is not None and not mark.done():
+        event = self._events[-1]
+        if event is not None and not event.done():
             return False
         release_finished()
         return True
 
     def wait(self) -> None:
         """Block until the copy has finished. Raises its error, or IndexError for a bad GPU index."""
-        mark = self._mark(self._num_steps - 1)
-        if mark is not None:
-            mark.wait()
+        event = self._event(self._num_steps - 1)
+        if event is not None:
+            event.wait()
         check_indices()
 
     def wait_on(self, stream: Any = None, layer: int | None = None) -> None:
@@ -93,9 +93,9 @@ class Transfer:
                 )
             step = min(step, layer % self._num_layers)
         waiter = resolve_stream(stream, self._gpu)
-        mark = self._mark(step)
-        if mark is not None and waiter is not None:
-            mark.hold_back(*waiter)
+        event = self._event(step)
+        if event is not None and waiter is not None:
+            event.hold_back(*waiter)
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio
@@ -155,9 +155,9 @@ class CopyStream:
         self._lock = threading.RLock()
         self._closed = False
         # What the worker has yet to finish, the one in hand first. It runs only while there is something.
-        self._queue: collections.deque[tuple[CopyTask, Transfer, Mark | None, bool]] = collections.deque()
+        self._queue: collections.deque[tuple[CopyTask, Transfer, Event | None, bool]] = collections.deque()
         self._worker: threading.Thread | None = None
-        self._last_mark: Mark | None = None
+        self._last_event: Event | None = None
         self._failed: list[Transfer] = []
 
     def _check_open(self) -> None:
@@ -219,7 +219,7 @@ class CopyStream:
                 gpu, handle = self._stream(callers[0])
                 task.move_to(gpu, handle)
             needs_host = task.check() or gpu is None
-            ready = None if callers is None else Mark(*callers)
+            ready = None if callers is None else Event(*callers)
             transfer = Transfer(task.num_layers, bool(layerwise), gpu)
             if needs_host or self._queue:
                 if not self._queue:
@@ -232,11 +232,11 @@ class CopyStream:
                 transfer._publish(self._run(task, transfer, ready, needs_host))
         return transfer
 
-    def _run(self, task: CopyTask, transfer: Transfer, ready: Mark | None, needs_host: bool) -> Mark | None:
-        """Publishes each step but the last, whose mark it returns."""
+    def _run(self, task: CopyTask, transfer: Transfer, ready: Event | None, needs_host: bool) -> Event | None:
+        """Publishes each step but the last, whose event it returns."""
         stream = task.stream
         if needs_host:
-            for earlier in (ready, self._last_mark):
+            for earlier in (ready, self._last_event):
                 if earlier is not None:
                     earlier.wait()
         elif ready is not None and stream is not None:
@@ -245,12 +245,12 @@ class CopyStream:
         try:
             for step in range(transfer._num_steps):
                 if step:
-                    transfer._publish(stream and Mark(*stream))
+                    transfer._publish(stream and Event(*stream))
                 task.run_layers(step * layers, layers)
         finally:
             task.finish()
-        self._last_mark = stream and Mark(*stream)
-        return self._last_mark
+        self._last_event = stream and Event(*stream)
+        return self._last_event
 
     def _work(self) -> None:
         while True:
@@ -258,9 +258,9 @@ class CopyStream:
                 if self._worker is not threading.current_thread() or not self._queue:
                     return
                 task, transfer, ready, needs_host = self._queue[0]
-            mark, error = None, None
+            event, error = None, None
             try:
-                mark = self._run(task, transfer, ready, needs_host)
+                event = self._run(task, transfer, ready, needs_host)
             except Exception as failure:
                 error = failure.with_traceback(None)
             with self._lock:
@@ -270,7 +270,7 @@ class CopyStream:
                 # Its arrays must be free by the time that a wait returns. The last reference may run any
                 # finalizer, which is why the lock is re-entrant.
                 del task
-                transfer._publish(mark, error)
+                transfer._publish(event, error)
 
     def close(self) -> None:
         """Wait for every transfer, and raise any error not yet seen. Closing again does nothing."""
@@ -283,7 +283,7 @@ class CopyStream:
             transfer._reach(transfer._num_steps - 1)
         with self._lock:
             if self._gpu is not None and self._handle is not None and self._destroy is not None:
-                Mark(self._gpu, self._handle).wait()
+                Event(self._gpu, self._handle).wait()
                 self._destroy()
                 self._handle = None
                 release_finished()

@@ -8,7 +8,7 @@ import numpy as np
 import torch.distributed as dist
 
 from pykvcore._cache.cache import KVCache
-from pykvcore._core.runtime import Mark
+from pykvcore._core.runtime import Event
 from pykvcore._ops.copy import TASKS, copy_tokens
 from pykvcore._ops.tokens import slots
 from pykvcore.distributed._peers import Peers
@@ -152,7 +152,7 @@ class _Party:
             self._stream = self._own_stream(stream)
             if self._stream is not None and not isinstance(block_ids, (list, tuple, range, np.ndarray)):
                 # Ids on the GPU may still be in the making.
-                Mark(*self._stream).wait()
+                Event(*self._stream).wait()
             self._ids = slots(block_ids, 1)
         except (TypeError, ValueError, IndexError) as error:
             raise type(error)(f"{op}: {str(error).partition(': ')[2].replace('dst', 'cache', 1)}") from None

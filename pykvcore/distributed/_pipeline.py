@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pykvcore._cache.cache import KVCache
-from pykvcore._core.runtime import Mark
+from pykvcore._core.runtime import Event
 from pykvcore._ops.copy import copy_tokens
 from pykvcore.distributed._peers import Peers
 from pykvcore.distributed._wire import SCALE_BYTES, Lane, Record, chunks
@@ -89,7 +89,7 @@ class Courier:
 
     def _wait_for_stream(self) -> None:
         if self._stream is not None:
-            Mark(*self._stream).wait()
+            Event(*self._stream).wait()
 
     def _copy(self, step: int, *, packing: bool) -> None:
         lane, positions = self._chunks[step]
