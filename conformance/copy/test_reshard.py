@@ -68,6 +68,21 @@ def test_replicated_heads_are_neighbours(backend):
     assert [array.read().item() for array in arrays] == [10, 10, 11, 11]
 
 
+def test_a_replicated_head_is_read_from_its_first_rank(backend):
+    srcs = [kv.KVCache(backend.place(np.int32([[number]])), "block head") for number in (10, 11, 20, 21)]
+    array = backend.place(np.int32([[0, 0]]))
+    kv.reshard(srcs, [kv.KVCache(array, "block head")], [0], [0])
+    assert array.read().tolist() == [[10, 20]]
+
+
+@pytest.mark.parametrize("name", ["from-replicas", "replicas-to-replicas", "uneven-replicas"])
+@pytest.mark.parametrize("operation", ["reshard", "reshard_tokens"])
+def test_replicas_that_differ(backend, rng, operation, name):
+    heads, *counts = SHARDINGS[name]
+    srcs, dsts = ([cache_pair(rng, backend.device, num_heads=count) for count in side] for side in counts)
+    run_and_check(operation, srcs, dsts, SRC_IDS, DST_IDS, num_heads=heads)
+
+
 @pytest.mark.parametrize(("senders", "receivers"), [(1, 4), (4, 1), (2, 3)])
 def test_mla_latents_reach_every_rank(backend, rng, senders, receivers):
     srcs, dsts = (ranks(rng, backend.device, [1] * n, 1, ("mla", "vllm-mla")) for n in (senders, receivers))

@@ -78,7 +78,7 @@ def test_read_only_memory_stays_read_only():
     wrapped = kv.asarray(b"abcd")
     assert memoryview(wrapped).readonly
     assert not np.from_dlpack(wrapped).flags.writeable
-    with pytest.raises((TypeError, ValueError), match="read-only"):
+    with pytest.raises(ValueError, match="read-only"):
         kv.copy(bytearray(4), wrapped)
 
 
@@ -126,7 +126,7 @@ def test_a_buffer_is_locked_only_while_it_is_held():
 
 @pytest.mark.parametrize("dtype", [">f4", "O", "U2", [("a", "i4"), ("b", "f4")]], ids=str)
 def test_numpy_types_without_plain_native_elements_are_refused(dtype):
-    with pytest.raises((TypeError, ValueError), match="copy"):
+    with pytest.raises(TypeError, match="copy"):
         kv.copy(np.zeros(3, dtype), np.zeros(3, np.float32))
 
 

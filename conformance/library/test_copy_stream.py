@@ -141,7 +141,7 @@ def test_submit_checks_its_arguments_at_once(rng, copies, route):
         (ValueError, (kv.copy_blocks, src.cache, dst.cache, [0, 1], [1, 1]), {}),
         (ValueError, (kv.copy_tokens, src.cache, dst.cache.select(layers=0), [0], [1]), {"layerwise": True}),
         (TypeError, (kv.copy_tokens, src.cache, dst.cache, [0], [1]), {"num_tokens": 1}),
-        ((TypeError, ValueError), (print, src.cache, dst.cache, [0], [1]), {}),
+        (TypeError, (print, src.cache, dst.cache, [0], [1]), {}),
     ):
         with pytest.raises(error):
             copies.submit(*arguments, **options)
@@ -155,7 +155,7 @@ def test_wait_on_makes_the_host_wait_for_host_only_copies(rng, copies):
     for layer in range(4):
         transfer.wait_on(layer=layer)
         assert holds(dst, layer)
-    with pytest.raises((IndexError, ValueError), match="layer"):
+    with pytest.raises(IndexError, match="layer"):
         transfer.wait_on(layer=4)
 
 

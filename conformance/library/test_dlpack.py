@@ -8,7 +8,6 @@ import pytest
 import pykvcore as kv
 from conformance.harness import dlpack
 
-CLEAN_ERRORS = (TypeError, ValueError)
 DATA = np.arange(64, dtype=np.int32)
 
 
@@ -91,7 +90,9 @@ def test_unusual_but_valid_tensors(changes, want):
 )
 def test_bad_tensors_are_refused_and_deleted_once(changes):
     producer = Producer(**changes)
-    errors = (*CLEAN_ERRORS, kv.CudaError) if "device_id" in changes else CLEAN_ERRORS
+    errors = TypeError if changes.keys() & {"code", "bits", "lanes"} else ValueError
+    if "device_id" in changes:
+        errors = (errors, kv.CudaError)  # the second where there is no GPU
     for call in (kv.asarray, lambda array: kv.KVCache([DATA[:16].reshape(4, 4), array], "layer block dim")):
         with pytest.raises(errors):
             call(producer)
@@ -123,7 +124,7 @@ def test_producers_that_break_the_protocol():
     used = Returns(result=DATA.__dlpack__())
     kv.asarray(used)
     for producer in (Returns(result=None), Returns(result=b"dltensor"), used):
-        with pytest.raises(CLEAN_ERRORS, match="asarray"):
+        with pytest.raises(TypeError, match="asarray"):
             kv.asarray(producer)
 
 
@@ -152,7 +153,7 @@ def test_fuzzed_tensors_are_refused_or_reported_faithfully(rng, rounds):
         producer = Producer(**fields)
         try:
             shape = kv.asarray(producer).shape
-        except CLEAN_ERRORS:
+        except (TypeError, ValueError):
             pass
         else:
             accepted += 1

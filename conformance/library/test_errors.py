@@ -7,7 +7,6 @@ import pykvcore as kv
 from conformance.harness import place
 from conformance.harness.caches import SIZES, cache_pair
 
-REFUSED = (TypeError, ValueError)
 FULL = "layer block kv token head dim"
 
 
@@ -43,18 +42,18 @@ BAD_CACHES = {
     "value-dim-without-values": (ValueError, zeros(4, 8), "block dim", {"value_dim": 8}, ["value_dim"]),
     "list-shapes-differ": (ValueError, [zeros(4, 8), zeros(5, 8)], "layer block dim", {}, ["shape"]),
     "list-strides-differ": (ValueError, [zeros(4, 8), zeros(8, 4).T], "layer block dim", {}, ["strides"]),
-    "list-dtypes-differ": (REFUSED, [zeros(4), zeros(4, dtype="int16")], "layer block", {}, ["int16"]),
+    "list-dtypes-differ": (ValueError, [zeros(4), zeros(4, dtype="int16")], "layer block", {}, ["int16"]),
     "list-ragged": (ValueError, [[zeros(4)], [zeros(4), zeros(4)]], "kv layer block", {}, []),
     "list-empty": (ValueError, [], "layer block dim", {}, []),
     "not-an-array": (TypeError, None, "block dim", {}, ["arrays"]),
     "layout-not-a-string": (TypeError, zeros(4), 7, {}, ["layout"]),
-    "pair-of-three": (REFUSED, [zeros(4)] * 3, ("block", "block"), {}, []),
+    "pair-of-three": (ValueError, [zeros(4)] * 3, ("block", "block"), {}, []),
     "pair-blocks-differ": (ValueError, [zeros(4, 8), zeros(5, 8)], ("block dim", "block dim"), {}, []),
-    "dtype-other-width": (REFUSED, zeros(4, 8), "block dim", {"dtype": "int8"}, ["int8", "float16"]),
-    "dtype-unknown": (REFUSED, zeros(4, 8), "block dim", {"dtype": "float17"}, ["float17"]),
+    "dtype-other-width": (ValueError, zeros(4, 8), "block dim", {"dtype": "int8"}, ["int8", "float16"]),
+    "dtype-unknown": (TypeError, zeros(4, 8), "block dim", {"dtype": "float17"}, ["float17"]),
     "scales-on-wide-type": (ValueError, zeros(4, 8), "block dim", {"scales": 2.0}, ["scales"]),
     "scales-do-not-broadcast": (ValueError, SMALL, "block head dim", {"scales": np.ones(3, "f")}, ["scales"]),
-    "scales-not-allocated": (REFUSED, SMALL, "block head dim", {"scales": "token"}, ["scales"]),
+    "scales-not-allocated": (ValueError, SMALL, "block head dim", {"scales": "token"}, ["scales"]),
     **{
         f"scale-{value}": (ValueError, SMALL, "block head dim", {"scales": value}, ["scales"])
         for value in (0.0, -1.0, np.inf, np.nan, 1e-60, 1e60)
@@ -70,35 +69,38 @@ def test_bad_descriptions(name):
     assert_names(caught, "KVCache", *words)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((3, 2), "float32"), ((4, 1), "float32"), ((4, 2), "float16")])
-def test_token_scales_must_match_their_cache(shape, dtype):
-    with pytest.raises(REFUSED, match="scales"):
+@pytest.mark.parametrize(
+    ("error", "shape", "dtype"),
+    [(ValueError, (3, 2), "float32"), (ValueError, (4, 1), "float32"), (TypeError, (4, 2), "float16")],
+)
+def test_token_scales_must_match_their_cache(error, shape, dtype):
+    with pytest.raises(error, match="scales"):
         kv.KVCache(SMALL, "block head dim", scales=token_scales(*shape, dtype=dtype))
 
 
 def test_a_list_that_contains_itself():
     arrays = []
     arrays.append(arrays)
-    with pytest.raises(REFUSED, match="KVCache"):
+    with pytest.raises(ValueError, match="KVCache"):
         kv.KVCache(arrays, FULL)
 
 
 BAD_CALLS = {
     "shape-negative": (ValueError, lambda: kv.empty((2, -1), "int8"), ["empty", "shape"]),
-    "shape-overflows": ((ValueError, MemoryError), lambda: kv.empty((2**40, 2**40), "int8"), ["empty"]),
+    "shape-overflows": (MemoryError, lambda: kv.empty((2**40, 2**40), "int8"), ["empty"]),
     "too-many-axes": (ValueError, lambda: kv.empty((1,) * 17, "int8"), ["empty", "16"]),
     "too-many-axes-in": (ValueError, lambda: kv.asarray(np.zeros((1,) * 17)), ["asarray", "16"]),
     "device-unknown": (ValueError, lambda: kv.empty((1,), "int8", device="tpu"), ["device", "tpu"]),
     "device-malformed": (ValueError, lambda: kv.empty((1,), "int8", device="cuda:x"), ["device", "cuda:x"]),
-    "asarray-width": (REFUSED, lambda: kv.asarray(zeros(4), dtype="int8"), ["asarray", "int8"]),
+    "asarray-width": (ValueError, lambda: kv.asarray(zeros(4), dtype="int8"), ["asarray", "int8"]),
     "empty-size-missing": (
-        REFUSED,
+        ValueError,
         lambda: kv.KVCache.empty("block dim", dtype="int8", head_dim=4),
         ["num_blocks"],
     ),
     "empty-axis-twice": (ValueError, lambda: kv.KVCache.empty(f"{FULL} dim", dtype="int8", **SIZES), ["dim"]),
     "copy-shapes": (ValueError, lambda: kv.copy(zeros(2, 3), zeros(3, 2)), ["copy", "2, 3", "3, 2"]),
-    "copy-dtypes": (REFUSED, lambda: kv.copy(zeros(2), zeros(2, dtype="int16")), ["float16", "int16"]),
+    "copy-dtypes": (TypeError, lambda: kv.copy(zeros(2), zeros(2, dtype="int16")), ["float16", "int16"]),
     "copy-not-an-array": (TypeError, lambda: kv.copy([1], zeros(1)), ["copy", "src", "list"]),
     "pack-heads": (
         ValueError,
@@ -110,10 +112,10 @@ BAD_CALLS = {
     "pack-out": (ValueError, lambda: kv.pack_gqa(zeros(1, 6, 8), 2, out=zeros(3, 2, 8)), ["pack_gqa", "out"]),
     "unpack-heads": (ValueError, lambda: kv.unpack_gqa(zeros(2, 6, 8), 5), ["unpack_gqa", "num_heads"]),
     "unpack-rows": (ValueError, lambda: kv.unpack_gqa(zeros(2, 6, 8), 8), ["unpack_gqa", "6"]),
-    "slots-past-the-end": ((IndexError, ValueError), lambda: kv.slots([0], 4, 0, 5), ["slots", "stop"]),
+    "slots-past-the-end": (ValueError, lambda: kv.slots([0], 4, 0, 5), ["slots", "stop"]),
     "slots-block-size": (ValueError, lambda: kv.slots([0], 0), ["slots", "block_size"]),
     "slots-bad-id": (IndexError, lambda: kv.slots([-2], 4), ["slots", "-2"]),
-    "slots-overflow": ((IndexError, ValueError), lambda: kv.slots([2**62], 4), ["slots"]),
+    "slots-overflow": (IndexError, lambda: kv.slots([2**62], 4), ["slots"]),
     "threads": (ValueError, lambda: kv.set_num_threads(-1), ["set_num_threads"]),
 }
 
@@ -137,9 +139,9 @@ def test_bad_array_calls(name):
         (TypeError, {"dst_ids": np.float32([0, 1])}, ["dst_ids", "float32"]),
         (TypeError, {"dst_ids": np.array([False, True])}, ["dst_ids", "bool"]),
         (ValueError, {"dst_ids": np.int32([[0, 1]])}, ["dst_ids"]),
-        ((IndexError, ValueError, MemoryError), {"src_ids": range(2**62)}, []),
-        ((IndexError, ValueError), {"num_tokens": 5}, ["num_tokens", "5"]),
-        ((IndexError, ValueError), {"num_tokens": [1, -2]}, ["num_tokens", "-2"]),
+        (ValueError, {"src_ids": range(2**62)}, []),
+        (ValueError, {"num_tokens": 5}, ["num_tokens", "5"]),
+        (IndexError, {"num_tokens": [1, -2]}, ["num_tokens", "-2"]),
         (ValueError, {"num_tokens": [1, 1, 1]}, ["num_tokens"]),
         (TypeError, {"num_tokens": 1.5}, ["num_tokens"]),
         (ValueError, {"method": "fast"}, ["method", "fast", "dma"]),
@@ -174,7 +176,7 @@ def test_bad_block_copies(backend, rng, capfd, error, changes, words):
 def test_caches_that_do_not_fit_each_other(backend, rng, options, words):
     first, second = cache_pair(rng, backend.device), cache_pair(rng, backend.device, **options)
     for src, dst in ((first, second), (second, first)):
-        with pytest.raises(REFUSED if "dtype" in options else ValueError) as caught:
+        with pytest.raises(TypeError if options.get("dtype") == "int16" else ValueError) as caught:
             kv.copy_blocks(src.cache, dst.cache, [0], [1])
         assert_names(caught, "copy_blocks", *words)
         dst.check()
@@ -185,9 +187,9 @@ def test_destinations_that_cannot_be_written(backend):
     source = backend.place(data[::-1])
     for target in (backend.place(data, readonly=True), backend.place(np.broadcast_to(data[0], (2, 4)))):
         before = target.read()
-        with pytest.raises(REFUSED, match=r"copy.*dst"):
+        with pytest.raises(ValueError, match=r"copy.*dst"):
             kv.copy(source, target)
-        with pytest.raises(REFUSED, match=r"copy_blocks.*dst"):
+        with pytest.raises(ValueError, match=r"copy_blocks.*dst"):
             kv.copy_blocks(kv.KVCache(source, "block dim"), kv.KVCache(target, "block dim"), [0], [0])
         assert target.read().tolist() == before.tolist()
 
@@ -198,7 +200,7 @@ def test_one_read_only_array_makes_a_cache_read_only():
         kv.KVCache([zeros(4, 2, dtype="float32"), frozen], "layer block dim"),
         kv.KVCache(SMALL, "block head dim", scales=kv.KVCache(frozen, "block head")),
     ):
-        with pytest.raises(REFUSED, match="read-only"):
+        with pytest.raises(ValueError, match="read-only"):
             kv.copy_blocks(cache, cache, [0], [1])
 
 
@@ -234,8 +236,8 @@ def test_bad_reshards(rng, src_heads, dst_heads, options):
         (ValueError, (2, 2, 3, 16), (2, 2, 3, 16), 0, "key"),
         (ValueError, (3, 3, 16), (3, 3, 16), 0, "key"),
         (ValueError, (2, 3, 16), (2, 3, 8), 0, "value"),
-        (REFUSED, (2, 3, 16), None, 0, "value"),
-        ((IndexError, ValueError), (2, 3, 16), (2, 3, 16), 2, "layer"),
+        (ValueError, (2, 3, 16), None, 0, "value"),
+        (IndexError, (2, 3, 16), (2, 3, 16), 2, "layer"),
     ],
 )
 def test_bad_token_shapes(backend, rng, error, key, value, layer, word):
@@ -252,15 +254,15 @@ def test_bad_token_shapes(backend, rng, error, key, value, layer, word):
 def test_token_calls_refuse_what_has_no_meaning(rng):
     latents, scaled = cache_pair(rng, "cpu", "mla"), cache_pair(rng, "cpu", "mla", "int8", scales="token")
     key, raw = zeros(1, 1, 16), zeros(1, 1, 16, dtype="int8")
-    for call in (
-        lambda: kv.write_tokens(latents.cache, key, key, [0], layer=0),
-        lambda: kv.write_tokens(latents.cache, raw, None, [0], layer=0),
-        lambda: kv.write_tokens(scaled.cache, raw, None, [0], layer=0),
-        lambda: kv.read_tokens(scaled.cache, [0], dtype="int8"),
-        lambda: kv.read_tokens(latents.cache, [0], dtype="float64"),
-        lambda: kv.read_tokens(latents.cache, [0], layer=0, dtype="float32", out=(key, None)),
+    for error, call in (
+        (ValueError, lambda: kv.write_tokens(latents.cache, key, key, [0], layer=0)),
+        (ValueError, lambda: kv.write_tokens(latents.cache, raw, None, [0], layer=0)),
+        (ValueError, lambda: kv.write_tokens(scaled.cache, raw, None, [0], layer=0)),
+        (ValueError, lambda: kv.read_tokens(scaled.cache, [0], dtype="int8")),
+        (TypeError, lambda: kv.read_tokens(latents.cache, [0], dtype="float64")),
+        (TypeError, lambda: kv.read_tokens(latents.cache, [0], layer=0, dtype="float32", out=(key, None))),
     ):
-        with pytest.raises(REFUSED, match=r"(write|read)_tokens"):
+        with pytest.raises(error, match=r"(write|read)_tokens"):
             call()
     latents.check()
     scaled.check()

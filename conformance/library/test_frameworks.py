@@ -7,8 +7,6 @@ import pykvcore as kv
 from conformance.harness import Stream, assert_same_bits, gpu, random_bits, read, stalled
 from conformance.oracle import numbers, packing
 
-REFUSED = (TypeError, ValueError)
-
 
 def torch_on(backend):
     torch = pytest.importorskip("torch")
@@ -69,9 +67,9 @@ def test_tensors_that_require_grad_are_read_but_not_written(backend):
     weights = torch.ones(1, 2, 3, device=backend.device, requires_grad=True)
     packed = kv.pack_gqa(weights * 2, 1)
     assert not packed.requires_grad and packed.sum().item() == 12
-    with pytest.raises(REFUSED, match="grad"):
+    with pytest.raises(ValueError, match="grad"):
         kv.copy(packed, weights)
-    with pytest.raises(REFUSED, match="grad"):
+    with pytest.raises(ValueError, match="grad"):
         kv.copy_blocks(*(kv.KVCache(x, "layer block dim") for x in (packed, weights)), [0], [1])
     assert weights.sum().item() == 6
 
@@ -81,7 +79,7 @@ def test_tensors_without_plain_memory_are_refused():
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(4)
     for tensor in (torch.ones(4, device="meta"), fake, torch.ones(4).to_sparse()):
-        with pytest.raises(REFUSED, match="copy"):
+        with pytest.raises(TypeError, match="copy"):
             kv.copy(tensor, np.zeros(4, np.float32))
 
 
@@ -92,7 +90,7 @@ def test_lazily_conjugated_and_negated_tensors_are_not_misread():
         got = np.zeros_like(want)
         try:
             kv.copy(tensor, got)
-        except REFUSED:
+        except ValueError:
             want = np.zeros_like(want)
         assert_same_bits(got, want)
 
@@ -193,7 +191,7 @@ def test_jax_arrays_are_sources_and_results_but_not_destinations(backend):
     cache = kv.KVCache(q, "block head dim")
     key, _ = kv.read_tokens(cache, jax.device_put(np.int32([2]), device), layer=0)
     assert_same_bits(np.asarray(key), data[2:].astype(np.float32))
-    with pytest.raises(REFUSED, match="JAX"):
+    with pytest.raises(ValueError, match="JAX"):
         kv.copy_blocks(cache, cache, [0], [1])
-    with pytest.raises(REFUSED, match="JAX"):
+    with pytest.raises(ValueError, match="JAX"):
         kv.copy(q, q)

@@ -105,7 +105,7 @@ def test_pinning_twice_does_not_undo_the_first_pin(cuda):
 
 
 def test_gpu_memory_cannot_be_pinned(cuda):
-    with pytest.raises((TypeError, ValueError), match="pin"):
+    with pytest.raises(ValueError, match="pin"):
         kv.pin(cuda.place(np.zeros(4)))
 
 

@@ -1,6 +1,5 @@
 """Runs the scripts in docs/recipes. Each checks its own results, and uses the GPU if there is one."""
 
-import functools
 import importlib.util
 import os
 import re
@@ -41,22 +40,22 @@ def run_here(name, capsys):
     return capsys.readouterr().out
 
 
-@functools.cache
-def reachable_model():
-    """The real model if it is cached or its hub answers, else a small random Llama."""
+def need_the_real_model():
     import huggingface_hub as hub
 
     try:
         if not isinstance(hub.try_to_load_from_cache(MODEL, "model.safetensors"), str):
             hub.get_hf_file_metadata(hub.hf_hub_url(MODEL, "model.safetensors"), timeout=3)
-    except Exception:  # each HTTP client has errors of its own
-        return "random"
-    return MODEL
+    except Exception as error:  # each HTTP client has errors of its own
+        pytest.skip(f"needs {MODEL}, which is neither cached nor reachable: {type(error).__name__}")
 
 
-def test_generate():
+@pytest.mark.parametrize("model", ["random", MODEL], ids=["random", "real"])
+def test_generate(model):
     need("torch", "transformers")
-    output = run_apart(RECIPES / "generate.py", "--model", reachable_model(), "--tokens", 8)
+    if model == MODEL:
+        need_the_real_model()
+    output = run_apart(RECIPES / "generate.py", "--model", model, "--tokens", 8)
     assert "the tokens equal transformers' own" in output
     assert re.search(r"[1-9]\d* whole blocks and [1-9]\d* tokens", output), "the fork must be in mid-block"
     shifts = [float(shift) for shift in re.findall(r"logits move by (\S+) on average", output)]

@@ -9,6 +9,7 @@ import pytest
 from conformance import golden
 from conformance.harness import assert_close, assert_same_bits, capture, dtype_of, place, read, stalled
 from conformance.harness.memory import Exported
+from conformance.harness.process import ROOT, run_python
 
 GRID = np.arange(24, dtype=np.int16).reshape(4, 6)
 VIEWS = [GRID, GRID.T, GRID[::-1, ::2], GRID[:0], GRID[1, 2, ...], np.broadcast_to(GRID[0], (3, 6))]
@@ -101,3 +102,8 @@ def test_a_graph_runs_only_when_replayed(cuda, stream):
     assert (graph.node_count, graph.kernel_count, placed.read().tolist()) == (1, 0, [0] * 4)
     graph.replay()
     assert placed.read().tolist() == [2] * 4
+
+
+def test_the_copy_folder_does_not_hide_the_standard_librarys_module():
+    done = run_python("-c", "import copy; copy.deepcopy", timeout=60, cwd=ROOT / "conformance")
+    assert done.returncode == 0, done.stderr

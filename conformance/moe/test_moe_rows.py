@@ -261,7 +261,7 @@ def test_bad_arguments_write_nothing(backend):
             r"x must have shape \[tokens, width\] = \(2, any\); got \(3, 4\)",
         ),
         ("dispatch", (ones(2, 5), routing), ValueError, "out"),
-        ("dispatch", (ones(2, 4, dtype="float16"), routing), (TypeError, ValueError), "out"),
+        ("dispatch", (ones(2, 4, dtype="float16"), routing), TypeError, "out"),
         ("dispatch", (x, [[0], [1]]), TypeError, "routing must be a kv.moe.Routing"),
         ("dispatch", (x, dataclasses.replace(routing, output_permutation=[[0], [2]])), IndexError, "got 2"),
         ("dispatch", (x, dataclasses.replace(routing, input_permutation=[0, 5])), IndexError, "got 5"),

@@ -113,12 +113,13 @@ def _for_each_rank(ids, ranks):
 
 
 def reshard_tokens(srcs, dsts, src_slots, dst_slots, num_heads=None):
-    """Replicas of a source head are taken to be equal; this reads the last."""
+    """A head that several source ranks hold is read from the first."""
     counts = [[cache.num_heads for cache in side] for side in (srcs, dsts)]
     src_heads, dst_heads = (heads_by_rank(side, num_heads or min(map(sum, counts))) for side in counts)
     holders = {}
     for src, heads, slots in zip(srcs, src_heads, _for_each_rank(src_slots, len(srcs)), strict=True):
-        holders |= {head: (src.select(heads=local), slots) for local, head in enumerate(heads)}
+        for local, head in enumerate(heads):
+            holders.setdefault(head, (src.select(heads=local), slots))
     for dst, heads, slots in zip(dsts, dst_heads, _for_each_rank(dst_slots, len(dsts)), strict=True):
         for local, head in enumerate(heads):
             source, source_slots = holders[head]
