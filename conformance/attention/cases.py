@@ -8,7 +8,7 @@ import pykvcore as kv
 from conformance.harness import assert_close, random_values
 from conformance.harness.caches import CachePair
 from conformance.oracle import attention as oracle
-from conformance.oracle import copies, numbers
+from conformance.oracle import copies, numbers, tolerances
 
 WILD_ENTRY = 2**31 - 7  # fills a table past each sequence's end
 MEANING = ("query_offsets", "softmax_scale", "causal", "window", "softcap", "sinks")
@@ -29,12 +29,18 @@ class Problem:
     def layer(self):
         return len(self.model.parts[0]) - 1
 
-    def expected(self, precision=None):
-        meaning = {name: value for name, value in self.options.items() if name in MEANING}
+    def _meaning(self):
+        return {name: value for name, value in self.options.items() if name in MEANING} | {
+            "layer": self.layer
+        }
+
+    def expected(self):
         q = numbers.decode(self.q, self.dtype)
-        return oracle.paged_attention(
-            q, self.model, self.table, self.lens, layer=self.layer, precision=precision, **meaning
-        )
+        return oracle.paged_attention(q, self.model, self.table, self.lens, **self._meaning())
+
+    def tolerances(self):
+        q = numbers.decode(self.q, self.dtype)
+        return tolerances.paged_attention(q, self.dtype, self.model, self.table, self.lens, **self._meaning())
 
     def poison(self, unused):
         """Puts NaN in the slots where `unused`, which is `[block, token]`, holds."""
@@ -66,14 +72,10 @@ class Problem:
     def check(self, out, lse=None):
         """`out` and `lse` are NumPy arrays, as `backend.read` gives them."""
         __tracebackhide__ = True
-        exact, plain = self.expected(), self.expected(self.dtype)
-        tolerance = oracle.tolerance(exact[0], plain[0], self.dtype)
-        assert_close(numbers.decode(out, self.dtype), exact[0], tolerance, what="out")
+        (want_out, want_lse), (out_tolerance, lse_tolerance) = self.expected(), self.tolerances()
+        assert_close(numbers.decode(out, self.dtype), want_out, out_tolerance, what="out")
         if lse is not None:
-            # A float32 logarithm costs a few roundings of its own, even where the plain one is lucky.
-            tolerance = oracle.tolerance(exact[1], plain[1], "float32")
-            tolerance += 4 * oracle.rounding_error(np.abs(exact[1]) + 1, "float32")
-            assert_close(lse, exact[1], tolerance, what="lse")
+            assert_close(lse, want_lse, lse_tolerance, what="lse")
 
     def run(self, backend, **placing):
         """Runs the library, checks the results and returns them."""

@@ -5,7 +5,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.attention.cases import problem
-from conformance.harness import assert_same_bits
+from conformance.harness import assert_close, assert_same_bits
 from conformance.harness.caches import WITH_VALUES, Layout
 from conformance.oracle import numbers
 
@@ -106,6 +106,25 @@ def test_split_heads_and_tokens(backend, rng):
 )
 def test_options(backend, rng, batch, dtype, options):
     problem(rng, *BATCHES[batch], dtype=dtype, **options).run(backend)
+
+
+@pytest.mark.parametrize("queries", [1, 3, 41])
+@pytest.mark.parametrize("options", [{}, {"window": 1500}, {"num_splits": 7, "softcap": 5.0}], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "scales"),
+    [("bfloat16", None, None), ("float16", "int8", "token"), ("float32", None, None)],
+)
+def test_with_zero_queries_lse_counts_the_keys_seen(
+    backend, rng, dtype, cache_dtype, scales, options, queries
+):
+    lens = np.array([41, 4099, 0, 700, 1])
+    made = problem(rng, lens, queries, dim=16, dtype=dtype, cache_dtype=cache_dtype, scales=scales, **options)
+    made.q = np.zeros_like(made.q)
+    _, lse = made.run(backend)
+    seen = np.clip(lens[:, None] - np.arange(queries)[::-1], 0, options.get("window"))
+    assert_close(
+        np.exp(lse.astype(np.float64)), np.broadcast_to(seen[..., None], lse.shape), 0.1, what="keys"
+    )
 
 
 @each_batch

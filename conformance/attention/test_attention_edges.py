@@ -8,11 +8,10 @@ import pytest
 
 import pykvcore as kv
 from conformance.attention.cases import Problem, problem
-from conformance.harness import Backend, assert_same_bits, capture, stalled
+from conformance.harness import Backend, assert_close, assert_same_bits, capture, stalled
 from conformance.harness.backend import POISON_BYTE
 from conformance.harness.caches import cache_pair
-from conformance.oracle import attention as oracle
-from conformance.oracle import copies, numbers
+from conformance.oracle import copies, numbers, tolerances
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 LN2, LN3 = math.log(2), math.log(3)
@@ -46,16 +45,9 @@ LITERALS = {
 def test_literal_cases_in_the_oracle_and_the_library(backend, name):
     made, values, denominators = LITERALS[name]
     results = [result.read() for result in kv.paged_attention(**made.arguments(backend))]
-    for out, lse in (made.expected(), made.expected("float32"), results):
+    for out, lse in (made.expected(), results):
         np.testing.assert_allclose(out.ravel(), values, rtol=1e-6)
         np.testing.assert_allclose(np.exp(lse.ravel()), denominators, rtol=1e-6)
-
-
-def test_the_check_notices_one_key_too_few(rng):
-    made = problem(rng, [30])
-    out, lse = dataclasses.replace(made, lens=made.lens - 1).expected()
-    with pytest.raises(AssertionError, match="out: "):
-        made.check(numbers.encode(out, made.dtype), lse)
 
 
 @each_dtype
@@ -153,8 +145,8 @@ BAD_ARGUMENTS = [
     ({"q": zeros(2, 7, 64)}, ValueError, "multiple of the cache's 2 heads, got 7"),
     ({"q": zeros(2, 1, 8, 64), "query_offsets": [0, 1, 2]}, ValueError, "with query_offsets"),
     ({"cache": None}, TypeError, "cache"),
-    ({"layer": None}, (TypeError, ValueError), "layer"),
-    ({"layer": 2}, (IndexError, ValueError), "layer"),
+    ({"layer": None}, ValueError, "layer"),
+    ({"layer": 2}, IndexError, "layer"),
     ({"seq_lens": [1, 2, 3]}, ValueError, r"seq_lens must have shape \(2,\) or \(2, 2\), got \(3,\)"),
     ({"seq_lens": [[1, 1], [1, 1]]}, ValueError, r"block_table must be \[kv_head"),
     ({"seq_lens": [1, -2]}, IndexError, r"seq_lens\[1\].*got -2"),
@@ -180,7 +172,7 @@ BAD_ARGUMENTS = [
     ({"sinks": zeros(8, dtype="int32")}, TypeError, "sinks must be float32.*int32"),
     ({"out": zeros(2, 8, 64)}, TypeError, "out must be two arrays"),
     ({"out": zeros(2, 8, 63), "return_lse": False}, ValueError, "out"),
-    ({"out": (zeros(2, 8, 64), zeros(2, 8))}, (TypeError, ValueError), r"out\[1\]"),
+    ({"out": (zeros(2, 8, 64), zeros(2, 8))}, TypeError, r"out\[1\]"),
 ]
 
 
@@ -362,6 +354,6 @@ def test_merged_halves_equal_the_whole(backend, rng, dtype):
     out, lse = map(backend.read, kv.merge_attention(*zip(*halves, strict=True)))
     want, want_lse = made.expected()
     # The halves were rounded too.
-    tolerance = oracle.tolerance(want, made.expected(dtype)[0], dtype) + oracle.rounding_error(4, dtype)
-    assert (np.abs(numbers.decode(out, dtype) - want) <= tolerance).all()
-    np.testing.assert_allclose(lse, want_lse, atol=1e-4)
+    tolerance = made.tolerances()[0] + tolerances.rounding_error(4, dtype)
+    assert_close(numbers.decode(out, dtype), want, tolerance, what="out")
+    assert_close(lse, want_lse, tolerances.LSE, what="lse")

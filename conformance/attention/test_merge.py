@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.golden.attention import assert_merged
-from conformance.harness import capture, random_values
+from conformance.harness import assert_close, capture, random_values
 from conformance.oracle import attention as oracle
-from conformance.oracle import numbers
+from conformance.oracle import numbers, tolerances
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 
@@ -27,8 +26,10 @@ def parts(rng, shape, dtype):
 def check(backend, results, outs, lses, dtype):
     __tracebackhide__ = True
     want = oracle.merge_attention(numbers.decode(outs, dtype), lses)
-    for name, got, exact in zip(("out", "lse"), results, want, strict=True):
-        assert_merged(name, backend.read(got), exact, dtype)
+    out, lse = map(backend.read, results)
+    out_tolerance, lse_tolerance = tolerances.merge_attention(*want, dtype)
+    assert_close(numbers.decode(out, dtype), want[0], out_tolerance, what="out")
+    assert_close(lse, want[1], lse_tolerance, what="lse")
 
 
 def test_a_literal_case_in_the_oracle_and_the_library(backend):

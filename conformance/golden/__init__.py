@@ -5,7 +5,7 @@ Every public module of this package, tests aside, is a family, and defines
 - `cases()`: yields a `Case` for each file, without outputs;
 - `expected(case)`: the outputs by name, from the oracles;
 - `run(case, backend)`: the outputs by name, from pykvcore (imported inside the function);
-- optionally `compare(case, name, got, want)`, where equal bits are not the rule.
+- where equal bits are not the rule, `compare(case, name, got, want)` and `tolerances(case)`, by name.
 """
 
 import dataclasses
@@ -20,6 +20,7 @@ import numpy as np
 
 VECTORS = Path(__file__).parent / "vectors"
 FORMAT = 1
+FOLDERS = ("inputs", "outputs", "tolerances")  # of a file, and fields of a `Case`
 
 
 @dataclasses.dataclass
@@ -32,6 +33,7 @@ class Case:
     inputs: dict
     dtypes: dict = dataclasses.field(default_factory=dict)
     outputs: dict = dataclasses.field(default_factory=dict)
+    tolerances: dict = dataclasses.field(default_factory=dict)
 
     def place(self, name, backend):
         """The input `name` on the back end's device, or None if the case has none."""
@@ -49,8 +51,8 @@ def save(case, path):
     """Writes an .npz file whose bytes depend on the case alone."""
     header = dict(format=FORMAT, operation=case.operation, arguments=case.arguments, dtypes=case.dtypes)
     members = {"case.json": json.dumps(header, indent=1, sort_keys=True).encode()}
-    for folder, arrays in (("inputs", case.inputs), ("outputs", case.outputs)):
-        for name, array in arrays.items():
+    for folder in FOLDERS:
+        for name, array in getattr(case, folder).items():
             buffer = io.BytesIO()
             np.save(buffer, np.array(array, order="C"), allow_pickle=False)
             members[f"{folder}/{name}.npy"] = buffer.getvalue()
@@ -62,12 +64,13 @@ def save(case, path):
 def load(path):
     with np.load(path, allow_pickle=False) as archive:
         header = json.loads(archive["case.json"])
-        inputs, outputs = (
-            {name.removeprefix(folder): archive[name] for name in archive.files if name.startswith(folder)}
-            for folder in ("inputs/", "outputs/")
-        )
-    assert header["format"] == FORMAT, f"{path} has format {header['format']}"
-    return Case(Path(path).stem, header["operation"], header["arguments"], inputs, header["dtypes"], outputs)
+        assert header["format"] == FORMAT, f"{path} has format {header['format']}"
+        arrays = {folder: {} for folder in FOLDERS}
+        for member in archive.files:
+            folder, _, name = member.partition("/")
+            if folder in arrays:
+                arrays[folder][name] = archive[member]
+    return Case(Path(path).stem, header["operation"], header["arguments"], dtypes=header["dtypes"], **arrays)
 
 
 def regenerate(family, root=VECTORS):
@@ -79,5 +82,6 @@ def regenerate(family, root=VECTORS):
     for case in module.cases():
         path = folder / f"{case.name}.npz"
         assert not path.exists(), f"{family} has two cases named {case.name}"
-        save(dataclasses.replace(case, outputs=module.expected(case)), path)
+        tolerances = module.tolerances(case) if hasattr(module, "tolerances") else {}
+        save(dataclasses.replace(case, outputs=module.expected(case), tolerances=tolerances), path)
     return sorted(folder.glob("*.npz"))

@@ -1,18 +1,17 @@
-"""paged_attention and merge_attention. Outputs are float64, and are met within a tolerance.
-
-`cache` is `[kv, block, token, head, dim]`. `scales` is `[kv, head]`, or `[kv, block, token, head]`.
-"""
+"""Golden vectors of paged_attention and merge_attention. docs/conformance.md describes their fields."""
 
 import numpy as np
 
 from conformance.harness import assert_close
 from conformance.oracle import attention as oracle
 from conformance.oracle import copies, numbers
+from conformance.oracle import tolerances as allowed
 
 from . import Case
 
 BLOCK_SIZE, DIM, HEADS, KV_HEADS = 4, 16, 6, 2
 LENS = [37, 0, 6]
+RESULTS = ("out", "lse")
 
 
 def _numbers(rng, shape):
@@ -68,7 +67,7 @@ def cases():
     yield Case("merge", "merge_attention", {}, {"outs": outs, "lses": lses}, {"outs": "bfloat16"})
 
 
-def _attend(case, precision=None):
+def _for_the_oracle(case):
     inputs = dict(case.inputs)
     cache = copies.Cache([part[None] for part in inputs.pop("cache")], case.dtypes["cache"])
     if "scales" in inputs and inputs["scales"].ndim == 2:
@@ -76,17 +75,28 @@ def _attend(case, precision=None):
     elif "scales" in inputs:
         cache.token_scales = [part[None, ..., None] for part in inputs.pop("scales")]
     q = numbers.decode(inputs.pop("q"), case.dtypes["q"])
-    results = oracle.paged_attention(q, cache, **inputs, **case.arguments, precision=precision)
-    return dict(zip(("out", "lse"), results, strict=True))
+    return inputs | case.arguments | {"q": q, "cache": cache}
+
+
+def _out_dtype(case):
+    return case.dtypes["q" if case.operation == "paged_attention" else "outs"]
 
 
 def expected(case):
     if case.operation == "paged_attention":
-        results = _attend(case).values()
+        results = oracle.paged_attention(**_for_the_oracle(case))
     else:
         results = oracle.merge_attention(numbers.decode(case.inputs["outs"], "bfloat16"), case.inputs["lses"])
     # The last bits of a float64 product differ between processors.
-    return {name: np.round(result, 10) + 0.0 for name, result in zip(("out", "lse"), results, strict=True)}
+    return {name: np.round(result, 10) + 0.0 for name, result in zip(RESULTS, results, strict=True)}
+
+
+def tolerances(case):
+    if case.operation == "paged_attention":
+        both = allowed.paged_attention(dtype=_out_dtype(case), **_for_the_oracle(case))
+    else:
+        both = allowed.merge_attention(**expected(case), dtype=_out_dtype(case))
+    return {name: tolerance.astype(np.float32) for name, tolerance in zip(RESULTS, both, strict=True)}
 
 
 def run(case, backend):
@@ -102,22 +112,13 @@ def run(case, backend):
             scales = kv.KVCache(scales, "kv block token head") if per_token else case.inputs["scales"]
         cache = kv.KVCache(placed.pop("cache"), "kv block token head dim", scales=scales)
         results = kv.paged_attention(cache=cache, **placed, **case.arguments, return_lse=True)
-    return dict(zip(("out", "lse"), map(backend.read, results), strict=True))
-
-
-def assert_merged(name, got, want, dtype):
-    """Within a few float32 roundings of inputs near 1, plus one rounding of the result."""
-    __tracebackhide__ = True
-    dtype = dtype if name == "out" else "float32"
-    assert_close(numbers.decode(got, dtype), want, 2e-6 + oracle.rounding_error(want, dtype), what=name)
+    return dict(zip(RESULTS, map(backend.read, results), strict=True))
 
 
 def compare(case, name, got, want):
     __tracebackhide__ = True
-    if got.dtype == np.float64:
+    if got.dtype == np.float64:  # the oracle's own
         return assert_close(got, want, 1e-9, what=name)
-    if case.operation == "merge_attention":
-        return assert_merged(name, got, want, case.dtypes["outs"])
-    dtype = case.dtypes["q"]
-    tolerance = oracle.tolerance(want, _attend(case, dtype)[name], dtype) if name == "out" else 1e-3
-    return assert_close(numbers.decode(got, dtype) if name == "out" else got, want, tolerance, what=name)
+    tolerance = (case.tolerances or tolerances(case))[name]  # the first released files hold none
+    got = numbers.decode(got, _out_dtype(case)) if name == "out" else got
+    return assert_close(got, want, tolerance, what=name)

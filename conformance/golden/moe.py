@@ -1,8 +1,4 @@
-"""Golden vectors of the mixture-of-experts operations.
-
-Inputs are named as the arguments are. `dispatch` has the three fields of a routing that it reads, and
-`out`, the result's content beforehand. The outputs of `prepare` are the routing's fields; others give `out`.
-"""
+"""Golden vectors of the mixture-of-experts operations. docs/conformance.md describes their fields."""
 
 import numpy as np
 

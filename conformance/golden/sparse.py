@@ -1,4 +1,4 @@
-"""Golden vectors of `sparse_block_table`. Inputs bear the arguments' names; outputs are `table`, `lens`."""
+"""Golden vectors of `sparse_block_table`. docs/conformance.md describes their fields."""
 
 import numpy as np
 

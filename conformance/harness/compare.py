@@ -55,7 +55,9 @@ def assert_close(got, want, tolerance, *, what="result"):
         wrong = ~(near | (got == want) | (np.isnan(got) & np.isnan(want)))
         if not wrong.any():
             return
-        at = _worst(wrong, error / tolerance)
+        shares = error / tolerance
+        at = _worst(wrong, shares)
     raise AssertionError(
         f"{_summary(what, wrong)}; worst at {at}: got {got[at]}, expected {want[at]} +- {tolerance[at]:.3g}"
+        f", which uses {shares[at]:.0%} of the tolerance"
     )

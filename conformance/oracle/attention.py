@@ -1,5 +1,7 @@
 """Attention over a paged cache, and the merging of partial results."""
 
+import dataclasses
+
 import numpy as np
 
 from . import numbers
@@ -13,25 +15,34 @@ def _gather(cache, kv, layer, head, blocks, tokens):
     return values if cache.scales is None else values * cache.scales[layer, kv, head]
 
 
-def _softmax_times_values(q, keys, values, visible, sinks, scale, softcap, precision):
-    """`q` is `[head, query, dim]`, `visible` is `[query, key]` and `sinks` is `[head]`."""
+@dataclasses.dataclass
+class Softmax:
+    """One sequence's attention to one KV head, step by step."""
 
-    def rounded(x):
-        return x if precision is None else numbers.decode(numbers.encode(x, precision), precision)
+    q: np.ndarray  # [query, head, dim], times the softmax scale
+    keys: np.ndarray  # [key, dim]
+    values: np.ndarray  # [key, value_dim]
+    scores: np.ndarray  # [query, head, key], capped but not masked
+    weights: np.ndarray  # [query, head, key]; with the sink's, they add up to 1
+    out: np.ndarray
+    lse: np.ndarray
 
-    scores = rounded(rounded(rounded(q) @ rounded(keys).T) * scale)
+
+def _softmax(q, keys, values, visible, sinks, softcap):
+    """`visible` is `[query, key]` and `sinks` is `[head]`."""
+    scores = q @ keys.T
     if softcap is not None:
-        scores = rounded(softcap * rounded(np.tanh(rounded(scores / softcap))))
-    sinks = np.broadcast_to(sinks[:, None, None], (*q.shape[:2], 1)).astype(scores.dtype)
-    logits = np.concatenate([np.where(visible, scores, -np.inf), sinks], axis=-1)
-    peak = logits.max(axis=-1, keepdims=True)
-    weights = np.exp(logits - np.where(peak == -np.inf, 0, peak))
-    total = weights.sum(axis=-1, keepdims=True)
-    out = rounded(rounded(weights[..., :-1] / np.where(total == 0, 1, total)) @ rounded(values))
-    return out, (peak + np.log(total))[..., 0]
+        scores = softcap * np.tanh(scores / softcap)
+    sinks = np.broadcast_to(sinks[:, None], (*q.shape[:2], 1))
+    logits = np.concatenate([np.where(visible[:, None], scores, -np.inf), sinks], axis=-1)
+    row_max = logits.max(axis=-1, keepdims=True)
+    powers = np.exp(logits - np.where(row_max == -np.inf, 0, row_max))
+    row_sum = powers.sum(axis=-1, keepdims=True)
+    weights = powers[..., :-1] / np.where(row_sum == 0, 1, row_sum)
+    return Softmax(q, keys, values, scores, weights, weights @ values, (row_max + np.log(row_sum))[..., 0])
 
 
-def paged_attention(
+def each_softmax(
     q,
     cache,
     block_table,
@@ -44,26 +55,18 @@ def paged_attention(
     window=None,
     softcap=None,
     sinks=None,
-    precision=None,
 ):
-    """`out, lse` in float64, for `q` as numbers and a `copies.Cache`.
-
-    With a dtype name as `precision`, this is plain attention in that type: every step's result is rounded
-    to it. That is the yardstick for a kernel's error.
-    """
-    q = np.asarray(q, np.float64)
+    """Yields `rows, softmax` for each KV head and sequence. `rows` indexes `[every query, head]`."""
     heads, dim = q.shape[-2:]
-    flat, group = q.reshape(-1, heads, dim), heads // cache.num_heads
+    scale = dim**-0.5 if softmax_scale is None else softmax_scale
+    flat, group = np.asarray(q, np.float64).reshape(-1, heads, dim) * scale, heads // cache.num_heads
     if query_offsets is None:
         query_offsets = np.arange(len(q) + 1) * (q.shape[1] if q.ndim == 4 else 1)
     seq_lens, block_table = np.asarray(seq_lens), np.asarray(block_table, np.int64)
     seq_lens = np.broadcast_to(seq_lens, (cache.num_heads, len(query_offsets) - 1))
     block_table = np.broadcast_to(block_table, (*seq_lens.shape, block_table.shape[-1]))
     sinks = np.full(heads, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
-    scale = dim**-0.5 if softmax_scale is None else softmax_scale
 
-    out = np.zeros((len(flat), heads, cache.parts[1].shape[-1]))
-    lse = np.tile(sinks, (len(flat), 1))
     for (kv_head, sequence), length in np.ndenumerate(seq_lens):
         begin, end = query_offsets[sequence : sequence + 2]
         members = slice(kv_head * group, (kv_head + 1) * group)
@@ -71,14 +74,19 @@ def paged_attention(
         blocks = block_table[kv_head, sequence, columns]
         behind = np.arange(length - (end - begin), length)[:, None] - np.arange(length)
         visible = (blocks != -1) & ((behind >= 0) | (not causal)) & (behind < (window or np.inf))
-        used = visible.any(axis=0)
+        used, rows = visible.any(axis=0), (slice(begin, end), members)
         with np.errstate(all="ignore"):
             keys, values = (_gather(cache, kv, layer, kv_head, blocks[used], tokens[used]) for kv in (0, 1))
-            rows = flat[begin:end, members].swapaxes(0, 1)
-            results = _softmax_times_values(
-                rows, keys, values, visible[:, used], sinks[members], scale, softcap, precision
-            )
-        out[begin:end, members], lse[begin:end, members] = (result.swapaxes(0, 1) for result in results)
+            softmax = _softmax(flat[rows], keys, values, visible[:, used], sinks[members], softcap)
+        yield rows, softmax
+
+
+def paged_attention(q, cache, block_table, seq_lens, *, sinks=None, **options):
+    """`out, lse` in float64, for `q` as numbers and a `copies.Cache`. Options are those of `each_softmax`."""
+    out = np.zeros((np.prod(q.shape[:-2]), q.shape[-2], cache.parts[1].shape[-1]))
+    lse = np.full(out.shape[:-1], -np.inf if sinks is None else sinks, np.float64)
+    for rows, softmax in each_softmax(q, cache, block_table, seq_lens, sinks=sinks, **options):
+        out[rows], lse[rows] = softmax.out, softmax.lse
     return out.reshape(*q.shape[:-1], out.shape[-1]), lse.reshape(q.shape[:-1])
 
 
@@ -89,18 +97,3 @@ def merge_attention(outs, lses):
         lse = np.logaddexp.reduce(lses, axis=0, initial=-np.inf)
         shares = np.exp(lses - lse)[..., None] * outs
     return np.where(lses[..., None] == -np.inf, 0, shares).sum(axis=0), lse
-
-
-def rounding_error(values, dtype):
-    """The most that rounding each of `values` to `dtype` can move it."""
-    fraction_bits, least = {"float32": (23, -126), "float16": (10, -14), "bfloat16": (7, -126)}[dtype]
-    return 2.0 ** -(fraction_bits + 1) * np.maximum(
-        np.abs(np.nan_to_num(values, posinf=0, neginf=0)), 2.0**least
-    )
-
-
-def tolerance(exact, plain, dtype):
-    """Twice the worst error of plain attention, plus one rounding of the result."""
-    with np.errstate(invalid="ignore"):
-        errors = np.abs(plain - exact)
-    return 2 * errors[np.isfinite(errors)].max(initial=0) + rounding_error(exact, dtype)
