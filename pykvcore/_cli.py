@@ -9,8 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pykvcore as kv
-from pykvcore.bench import Session, _chart, _machine, _registry, _tables
-from pykvcore.bench._report import Report
+from pykvcore.bench._hardware import system
+from pykvcore.bench._harness import registry
+from pykvcore.bench._harness.session import Session
+from pykvcore.bench._output import chart, tables
+from pykvcore.bench._output.report import Report
 
 SWEEP_SCALES = (1, 2, 5, 10)
 DEMO_EFFORT = 0.5
@@ -62,21 +65,21 @@ def _device(asked: str | None) -> str | None:
 def _demo(options: argparse.Namespace) -> int:
     device = _device(options.device)
     session = Session(device=device, rivals=False, effort=DEMO_EFFORT, verbose=options.verbose)
-    print(_machine.headline(_machine.describe(session.gpu)), end="\n\n", flush=True)
+    print(system.headline(system.describe(session.gpu)), end="\n\n", flush=True)
     results = []
-    for family, row in _registry.select(kind="demo"):
+    for family, row in registry.select(kind="demo"):
         if row.device != "cuda" or session.gpu:
             results.append(session.run_row(family, row))
-            print(_tables.demo_line(results[-1]), flush=True)
+            print(tables.demo_line(results[-1]), flush=True)
     failed = sum(result.failed for result in results)
     passed = sum(not (result.failed or result.skipped) for result in results)
     print(f"\n{passed} of {len(results)} steps ran and gave the right result.")
     return int(failed > 0)
 
 
-def _select(options: argparse.Namespace) -> list[_registry.Entry]:
+def _select(options: argparse.Namespace) -> list[registry.Entry]:
     try:
-        return _registry.select(options.names, "sweep" if options.sweep else "rows")
+        return registry.select(options.names, "sweep" if options.sweep else "rows")
     except ValueError as error:
         raise UsageError(str(error)) from None
 
@@ -92,16 +95,16 @@ def _measure(options: argparse.Namespace) -> Report:
         effort=options.effort,
         verbose=options.verbose,
     )
-    report = Report("sweep" if options.sweep else "rows", _machine.describe(session.gpu), session.limits)
+    report = Report("sweep" if options.sweep else "rows", system.describe(session.gpu), session.limits)
     runs = [(entry, scale) for entry in entries for scale in (SWEEP_SCALES if options.sweep else (None,))]
     for number, (entry, scale) in enumerate(runs, 1):
         result = session.run_row(*entry, scale=scale)
         report.results.append(result)
-        print(f"[{number}/{len(runs)}] {_tables.progress_line(result)}", file=sys.stderr, flush=True)
+        print(f"[{number}/{len(runs)}] {tables.progress_line(result)}", file=sys.stderr, flush=True)
         if options.json:
             report.save(options.json)  # a run that is cut short keeps its finished rows
     if not options.sweep:
-        report.summarise(_registry.families())
+        report.summarise(registry.families())
     return report
 
 
@@ -115,7 +118,7 @@ def _load(path: Path) -> Report:
 def _bench(options: argparse.Namespace) -> int:
     if options.list:
         rows = [(family.name, row.name, row.timing, row.work) for family, row in _select(options)]
-        print(_tables.grid(("Family", "Row", "Timing", "Work"), rows))
+        print(tables.grid(("Family", "Row", "Timing", "Work"), rows))
         return 0
     for flag, path in ("--json", options.json), ("--chart", options.chart):
         if path and (path.is_dir() or not path.parent.is_dir()):
@@ -123,11 +126,11 @@ def _bench(options: argparse.Namespace) -> int:
     if options.load and options.names:
         raise UsageError("--load shows the whole file, and takes no row names")
     report = _load(options.load) if options.load else _measure(options)
-    print(_tables.render(report))
+    print(tables.render(report))
     if options.json:
         report.save(options.json)
     if options.chart:
-        options.chart.write_text(_chart.draw(report), encoding="utf-8")
+        options.chart.write_text(chart.draw(report), encoding="utf-8")
     missed = any(verdict.met is False for verdict in report.verdicts())
     return int(any(result.failed for result in report.results) or (options.strict and missed))
 
@@ -138,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     try:
         if options.command == "info":
-            print(_machine.info())
+            print(system.info())
             return 0
         return _demo(options) if options.command == "demo" else _bench(options)
     except UsageError as error:

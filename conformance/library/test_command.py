@@ -10,8 +10,9 @@ import pytest
 
 import pykvcore as kv
 from pykvcore import _cli, _probes, bench
-from pykvcore.bench import _paged, _registry
-from pykvcore.bench._records import Rival
+from pykvcore.bench._harness import registry
+from pykvcore.bench._harness.records import Rival
+from pykvcore.bench.cache import _paged
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -57,7 +58,7 @@ def toy_rows(monkeypatch):
         bench.Row("missed", "a sum", "wall", sound, [bench.at_most_us(0)], device="cpu"),
         bench.Row("gpu-only", "a sum", "gpu", sound),
     ]
-    monkeypatch.setattr(_registry, "families", lambda: (bench.Family("toy", rows),))
+    monkeypatch.setattr(registry, "families", lambda: (bench.Family("toy", rows),))
 
 
 def test_info_runs_as_a_module():
@@ -76,9 +77,9 @@ def test_demo_checks_every_step(backend, capsys):
 
 
 def test_rows_have_names_of_their_own(capsys):
-    names = [row.name for _, row in _registry.select()]
+    names = [row.name for _, row in registry.select()]
     assert len(set(names)) == len(names)
-    assert not set(names) & {family.name for family in _registry.families()}
+    assert not set(names) & {family.name for family in registry.families()}
     status, out = run(capsys, "bench", "--list", "onload*", "cache/fork")
     listed = [line.split("|")[2].strip() for line in out.splitlines()[2:]]
     assert (status, listed) == (0, ["fork", "onload", "onload-shard", "onload-small"])

@@ -4,12 +4,12 @@ A module here whose name has no leading underscore is a family: it defines ``FAM
 The command and its JSON are the supported interface; the Python names may change with the workloads.
 """
 
-from pykvcore.bench._data import address, download, from_float32, to_float32, upload
-from pykvcore.bench._peers import Unavailable
-from pykvcore.bench._records import Family, Result, Row, Verdict
-from pykvcore.bench._session import Session
-from pykvcore.bench._targets import at_most_us, share_of_limit, speedup
-from pykvcore.bench._trial import Trial
+from pykvcore.bench._hardware.data import address, download, from_float32, to_float32, upload
+from pykvcore.bench._harness.peers import Unavailable
+from pykvcore.bench._harness.records import Family, Result, Row, Verdict
+from pykvcore.bench._harness.session import Session
+from pykvcore.bench._harness.targets import at_most_us, share_of_limit, speedup
+from pykvcore.bench._harness.trial import Trial
 
 __all__ = [
     "Family",

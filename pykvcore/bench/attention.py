@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import Family, Result, Row, Trial, Verdict, download, speedup, to_float32
+from pykvcore.bench._hardware.data import download, to_float32
+from pykvcore.bench._harness.records import Family, Result, Row, Verdict
+from pykvcore.bench._harness.targets import speedup
+from pykvcore.bench._harness.trial import Trial
 
 DIM, BLOCK_SIZE = 128, 16
 FP8, FP8_SCALE = "float8_e4m3fn", 0.5

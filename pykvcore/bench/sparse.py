@@ -7,7 +7,10 @@ from functools import partial
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import Family, Row, Trial, at_most_us, download
+from pykvcore.bench._hardware.data import download
+from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.targets import at_most_us
+from pykvcore.bench._harness.trial import Trial
 
 HEADS, BLOCK_SIZE = 8, 64
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from pykvcore.bench._gpu import Gpu, Graph
-from pykvcore.bench._timers import Call
+from pykvcore.bench._hardware.driver import Gpu, Graph
+from pykvcore.bench._hardware.timers import Call
 
 
 def _kib_field(path: str, name: str) -> int:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import _paged, _probes
-from pykvcore.bench._data import download, from_float32, to_float32
-from pykvcore.bench._paged import BLOCK_SIZE, DIM, DTYPE, FP8, HEADS
-from pykvcore.bench._peers import Unavailable
-from pykvcore.bench._records import Verdict
-from pykvcore.bench._timers import Call
-from pykvcore.bench._trial import Trial, describe_error
+from pykvcore.bench import _probes
+from pykvcore.bench._hardware.data import download, from_float32, to_float32
+from pykvcore.bench._hardware.timers import Call
+from pykvcore.bench._harness.peers import Unavailable
+from pykvcore.bench._harness.records import Verdict
+from pykvcore.bench._harness.trial import Trial, describe_error
+from pykvcore.bench.cache import _paged
+from pykvcore.bench.cache._paged import BLOCK_SIZE, DIM, DTYPE, FP8, HEADS
 
 TOKENS, BLOCKS, CALL_TOKENS = 32768, 4096, 64
 AWKWARD_SCALE = 0.0371  # its reciprocal is inexact

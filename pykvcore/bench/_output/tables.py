@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pykvcore.bench import _limits, _machine
-from pykvcore.bench._records import Result, Rival, Verdict
-from pykvcore.bench._report import Report
+from pykvcore.bench._hardware import system
+from pykvcore.bench._hardware.limits import UNITS
+from pykvcore.bench._harness.records import Result, Rival, Verdict
+from pykvcore.bench._output.report import Report
 
 
 def figure(value: float | None) -> str:
@@ -93,7 +94,7 @@ def _details(results: Sequence[Result]) -> list[str]:
 
 def _rows(report: Report) -> list[str]:
     header = "Row", "Timing", "us", "GB/s", "Of the limit", "Best peer, us", "Speedup", "Targets"
-    limits = [f"{name} {figure(value)} {_limits.UNITS[name]}" for name, value in report.limits.items()]
+    limits = [f"{name} {figure(value)} {UNITS[name]}" for name, value in report.limits.items()]
     parts = [f"Limits: {', '.join(limits)}"] if limits else []
     for family, results in report.by_family().items():
         shown = [_row(result) for result in results if not result.skipped]
@@ -124,4 +125,4 @@ def _sweep(report: Report) -> list[str]:
 
 def render(report: Report) -> str:
     parts = _sweep(report) if report.kind == "sweep" else _rows(report)
-    return "\n\n".join(filter(None, [_machine.headline(report.machine), *parts]))
+    return "\n\n".join(filter(None, [system.headline(report.machine), *parts]))

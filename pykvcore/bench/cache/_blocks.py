@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import pykvcore as kv
-from pykvcore.bench import _block_peers, _paged
-from pykvcore.bench._paged import BlockMove, usual
-from pykvcore.bench._trial import Trial
+from pykvcore.bench._harness.trial import Trial
+from pykvcore.bench.cache import _block_peers, _paged
+from pykvcore.bench.cache._paged import BlockMove, usual
 
 MOVED_BLOCKS = 512
 RANKS = 4

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pykvcore.bench import Trial
+from pykvcore.bench._harness.trial import Trial
 
 EXPERTS, TOPK, WIDTH, INTERMEDIATE = 256, 8, 7168, 2048
 

@@ -8,8 +8,8 @@ from statistics import median
 from typing import Any
 
 import pykvcore as kv
-from pykvcore.bench._data import address
-from pykvcore.bench._gpu import Gpu, Graph
+from pykvcore.bench._hardware.data import address
+from pykvcore.bench._hardware.driver import Gpu, Graph
 
 Call = Callable[[], object]
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import _paged
-from pykvcore.bench._blocks import time_move
-from pykvcore.bench._data import download
-from pykvcore.bench._paged import (
+from pykvcore.bench._hardware.data import download
+from pykvcore.bench._harness.records import Row
+from pykvcore.bench._harness.trial import Trial
+from pykvcore.bench.cache import _paged
+from pykvcore.bench.cache._blocks import time_move
+from pykvcore.bench.cache._paged import (
     BLOCK_BYTES,
     BLOCK_SIZE,
     DIM,
@@ -22,8 +24,6 @@ from pykvcore.bench._paged import (
     BlockMove,
     Paged,
 )
-from pykvcore.bench._records import Row
-from pykvcore.bench._trial import Trial
 
 MOST_BLOCKS = {"cuda": 512, "cpu": 32}
 MEMORY_FRACTION = 1 / 16  # for one cache; a step holds up to three

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import _gpu, _probes
+from pykvcore.bench import _probes
+from pykvcore.bench._hardware import driver
 
 # NumPy lacks these types, so they travel as their bits.
 BIT_PATTERNS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
@@ -32,14 +33,14 @@ def is_on_gpu(array: Any) -> bool:
 def read_memory(start: int, shape: tuple[int, ...], dtype: str, *, on_gpu: bool) -> np.ndarray:
     result = np.empty(shape, storage_dtype(dtype))
     if result.size:
-        (_gpu.memcpy_now if on_gpu else ctypes.memmove)(result.ctypes.data, start, result.nbytes)
+        (driver.memcpy_now if on_gpu else ctypes.memmove)(result.ctypes.data, start, result.nbytes)
     return result
 
 
 def write_memory(start: int, values: np.ndarray, *, on_gpu: bool) -> None:
     values = np.ascontiguousarray(values)
     if values.size:
-        (_gpu.memcpy_now if on_gpu else ctypes.memmove)(start, values.ctypes.data, values.nbytes)
+        (driver.memcpy_now if on_gpu else ctypes.memmove)(start, values.ctypes.data, values.nbytes)
 
 
 def download(array: Any, *index: int) -> np.ndarray:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import _data
-from pykvcore.bench._peers import Unavailable
-from pykvcore.bench._trial import Trial
+from pykvcore.bench._hardware import data
+from pykvcore.bench._harness.peers import Unavailable
+from pykvcore.bench._harness.trial import Trial
 
 LAYERS, HEADS, DIM, BLOCK_SIZE, BLOCKS, DTYPE = 32, 8, 128, 16, 1024, "bfloat16"
 FP8 = "float8_e4m3fn"
@@ -37,7 +37,7 @@ class Paged:
 
     @property
     def run_bytes(self) -> int:
-        itemsize = _data.storage_dtype(self.cache.dtype).itemsize
+        itemsize = data.storage_dtype(self.cache.dtype).itemsize
         return int(self.cache.block_size * self.cache.num_heads * DIM * itemsize)
 
     def run_address(self, layer: int, part: int, block: int) -> int:
@@ -52,7 +52,7 @@ class Paged:
             SPLIT_KEYS: ((heads, DIM // KEY_SPLIT, tokens, KEY_SPLIT), (2, 0, 1, 3)),
             SPLIT_VALUES: ((heads, DIM, tokens), (2, 0, 1)),
         }[self.orders[part]]
-        run = _data.read_memory(
+        run = data.read_memory(
             self.run_address(layer, part, block), shape, self.cache.dtype, on_gpu=self.on_gpu
         )
         return run.transpose(axes).reshape(tokens, heads, DIM)
@@ -63,7 +63,7 @@ class Paged:
 
     def clear(self, layer: int, part: int, block: int) -> None:
         zeros = np.zeros(self.run_bytes, np.uint8)
-        _data.write_memory(self.run_address(layer, part, block), zeros, on_gpu=self.on_gpu)
+        data.write_memory(self.run_address(layer, part, block), zeros, on_gpu=self.on_gpu)
 
 
 def require_memory(trial: Trial, nbytes: int, device: str) -> None:
@@ -75,7 +75,7 @@ def require_memory(trial: Trial, nbytes: int, device: str) -> None:
 
 
 def _allocate(trial: Trial, count: int, shape: Sequence[int], dtype: str, *, fill: bool) -> list[Any]:
-    require_memory(trial, count * math.prod(shape) * _data.storage_dtype(dtype).itemsize, trial.device)
+    require_memory(trial, count * math.prod(shape) * data.storage_dtype(dtype).itemsize, trial.device)
     return [(trial.random if fill else trial.empty)(shape, dtype) for _ in range(count)]
 
 
@@ -94,8 +94,8 @@ def layered(
     """One ``[kv, block, ...]`` array a layer, on the trial's device."""
     run = (block_size, heads, DIM) if order == TOKEN_MAJOR else (heads, block_size, DIM)
     arrays = _allocate(trial, layers, (2, blocks, *run), dtype, fill=fill)
-    run_bytes = math.prod(run) * _data.storage_dtype(dtype).itemsize
-    starts = np.array([_data.address(array) for array in arrays])[:, None] + [0, blocks * run_bytes]
+    run_bytes = math.prod(run) * data.storage_dtype(dtype).itemsize
+    starts = np.array([data.address(array) for array in arrays])[:, None] + [0, blocks * run_bytes]
     cache = kv.KVCache(arrays, f"layer kv block {order}", scales=scales)
     return Paged(cache, arrays, starts, run_bytes, (order, order), trial.on_gpu)
 
@@ -106,7 +106,7 @@ def split_keys(trial: Trial) -> Paged:
     )
     values = _allocate(trial, LAYERS, (BLOCKS, HEADS, DIM, BLOCK_SIZE), DTYPE, fill=False)
     cache = kv.KVCache([keys, values], (f"layer block {SPLIT_KEYS}", f"layer block {SPLIT_VALUES}"))
-    starts = np.array([[_data.address(array) for array in pair] for pair in zip(keys, values, strict=True)])
+    starts = np.array([[data.address(array) for array in pair] for pair in zip(keys, values, strict=True)])
     return Paged(
         cache, keys + values, starts, BLOCK_BYTES // LAYERS // 2, (SPLIT_KEYS, SPLIT_VALUES), trial.on_gpu
     )
@@ -114,7 +114,7 @@ def split_keys(trial: Trial) -> Paged:
 
 def _block_major(cache: Any, array: Any, order: str, *, on_gpu: bool) -> Paged:
     paged = Paged(cache, [array], np.empty(0), 0, (order, order), on_gpu)
-    paged.starts = _data.address(array) + paged.run_bytes * np.arange(2 * LAYERS).reshape(LAYERS, 2)
+    paged.starts = data.address(array) + paged.run_bytes * np.arange(2 * LAYERS).reshape(LAYERS, 2)
     paged.block_stride_bytes = 2 * LAYERS * paged.run_bytes
     return paged
 
@@ -129,9 +129,7 @@ def pooled(trial: Trial, blocks: int, block_size: int) -> Paged:
 
 def pinned_like(trial: Trial, source: Paged, dtype: str = DTYPE) -> Paged:
     """The host cache that ``empty_like`` gives for a layered one, filled with random bits."""
-    nbytes = (
-        2 * LAYERS * source.cache.num_blocks * source.run_bytes * _data.storage_dtype(dtype).itemsize // 2
-    )
+    nbytes = 2 * LAYERS * source.cache.num_blocks * source.run_bytes * data.storage_dtype(dtype).itemsize // 2
     require_memory(trial, nbytes, "cpu")
     cache = source.cache.empty_like(device="pinned", dtype=dtype)
     paged = _block_major(cache, cache.arrays, source.orders[0], on_gpu=False)
@@ -189,7 +187,7 @@ class BlockMove:
         for layer, part, pair in self._samples:
             expected = self.src.read(layer, part, self.src_ids[pair]).copy()
             if self.dst.cache.dtype != self.src.cache.dtype:
-                expected = _data.from_float32(_data.to_float32(expected, DTYPE), self.dst.cache.dtype)
+                expected = data.from_float32(data.to_float32(expected, DTYPE), self.dst.cache.dtype)
             if self.num_tokens is not None:
                 expected[self.num_tokens :] = 0
             got = np.concatenate([dst.read(layer, part, self.dst_ids[pair]) for dst in self.dsts], axis=1)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import _data, _gpu, _memory
-from pykvcore.bench._peers import Unavailable
-from pykvcore.bench._records import Result, Rival, Row
-from pykvcore.bench._timers import Call
+from pykvcore.bench._hardware import data, driver, memory
+from pykvcore.bench._hardware.timers import Call
+from pykvcore.bench._harness.peers import Unavailable
+from pykvcore.bench._harness.records import Result, Rival, Row
 
 if TYPE_CHECKING:
-    from pykvcore.bench._session import Session
+    from pykvcore.bench._harness.session import Session
 
 Setup = Callable[[], Call | Mapping[str, Call]]
 Check = Callable[[], bool]
@@ -53,7 +53,7 @@ class Trial:
         return self.session.random(shape, dtype, self.device)
 
     def upload(self, values: np.ndarray, dtype: str | None = None) -> Any:
-        return _data.upload(values, self.device, dtype=dtype)
+        return data.upload(values, self.device, dtype=dtype)
 
     def shuffled(self, count: int, among: int, dtype: str = "int64") -> np.ndarray:
         """``count`` different ids below ``among``, in random order."""
@@ -61,7 +61,7 @@ class Trial:
 
     def synchronize(self) -> None:
         if self.on_gpu:
-            _gpu.synchronize_device()
+            driver.synchronize_device()
 
     def measure(self, call: Call) -> float:
         """The time of ``call`` in microseconds by the row's method, without recording it."""
@@ -79,9 +79,9 @@ class Trial:
         if self._sweeping and self.on_gpu:
             self.synchronize()
             capturable = result.timing in ("gpu", "chain")
-            result.extra_bytes = _memory.gpu_extra_bytes(self.session.need_gpu(), call, capturable=capturable)
+            result.extra_bytes = memory.gpu_extra_bytes(self.session.need_gpu(), call, capturable=capturable)
         elif self._sweeping:
-            result.extra_bytes = _memory.host_extra_bytes(call)
+            result.extra_bytes = memory.host_extra_bytes(call)
         result.time_us = self.measure(call)
         if limit and not self._sweeping and (self.on_gpu or limit == "memcpy"):
             result.limit, result.limit_gbps = limit, self.session.limit(limit)

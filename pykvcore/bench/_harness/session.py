@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pykvcore as kv
-from pykvcore.bench import _data, _limits, _memory, _probes, _registry
-from pykvcore.bench._gpu import Gpu
-from pykvcore.bench._peers import Peers, Unavailable
-from pykvcore.bench._records import Family, Result, Row
-from pykvcore.bench._timers import Timers
-from pykvcore.bench._trial import Trial, describe_error
+from pykvcore.bench import _probes
+from pykvcore.bench._hardware import data, limits, memory
+from pykvcore.bench._hardware.driver import Gpu
+from pykvcore.bench._hardware.timers import Timers
+from pykvcore.bench._harness import registry
+from pykvcore.bench._harness.peers import Peers, Unavailable
+from pykvcore.bench._harness.records import Family, Result, Row
+from pykvcore.bench._harness.trial import Trial, describe_error
 
 T = TypeVar("T")
 
@@ -53,22 +55,22 @@ class Session:
         return self.gpu
 
     def limit(self, name: str) -> float:
-        """A limit in the unit of ``_limits.UNITS``, measured when it is first needed."""
+        """A limit in the unit of ``limits.UNITS``, measured when it is first needed."""
         if name not in self.limits:
-            self.limits.update(_limits.measure(self, name))
+            self.limits.update(limits.measure(self, name))
         return self.limits[name]
 
     def free_bytes(self, device: str) -> int:
-        return self.need_gpu().free_bytes() if device == "cuda" else _memory.host_free_bytes()
+        return self.need_gpu().free_bytes() if device == "cuda" else memory.host_free_bytes()
 
     def random(self, shape: Sequence[int], dtype: str, device: str) -> Any:
         array = kv.empty(tuple(shape), dtype, device=device)
-        self.fill_random(_data.address(array), math.prod(shape), dtype, on_gpu=device == "cuda")
+        self.fill_random(data.address(array), math.prod(shape), dtype, on_gpu=device == "cuda")
         return array
 
     def fill_random(self, start: int, count: int, dtype: str, *, on_gpu: bool) -> None:
         self._seed += 1
-        nbytes = count * _data.storage_dtype(dtype).itemsize
+        nbytes = count * data.storage_dtype(dtype).itemsize
         _probes.fill_random(start, nbytes, dtype, self._seed, self.need_gpu().stream if on_gpu else None)
         if on_gpu:
             self.need_gpu().synchronize()
@@ -90,7 +92,7 @@ class Session:
 
     def run(self, name: str) -> Result:
         """Run the one row called ``name``."""
-        entries = [entry for entry in _registry.select([name]) if entry[0].name != name]
+        entries = [entry for entry in registry.select([name]) if entry[0].name != name]
         if len(entries) != 1:
             raise ValueError(f"run: expected the name of one row, got {name!r}")
         return self.run_row(*entries[0])

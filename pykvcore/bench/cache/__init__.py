@@ -2,17 +2,9 @@
 
 from functools import partial
 
-from pykvcore.bench import (
-    Family,
-    Row,
-    _blocks,
-    _cache_demo,
-    _link,
-    _writes,
-    at_most_us,
-    share_of_limit,
-    speedup,
-)
+from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.targets import at_most_us, share_of_limit, speedup
+from pykvcore.bench.cache import _blocks, _demo, _link, _writes
 
 
 def _offload(name: str, work: str, blocks: int, heads: int, share: float) -> Row:
@@ -58,7 +50,7 @@ FAMILY = Family(
         Row("write-call", "64 tokens, torch tensors, GPU slots", "host", _writes.write_call),
         Row("cpu-copy", "128 blocks, host to host", "wall", _blocks.cpu_copy, [share_of_limit(0.85)], "cpu"),
     ],
-    demo=_cache_demo.STEPS,
+    demo=_demo.STEPS,
     sweep=[
         Row("copy", "512 blocks (8 on the CPU)", "gpu", _blocks.sweep_copy, device="any"),
         Row("offload-shard", "512 blocks of 1 head", "wall", _link.sweep_offload),

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import pykvcore as kv
 from pykvcore.bench import _probes
-from pykvcore.bench._data import address
+from pykvcore.bench._hardware.data import address
 
 if TYPE_CHECKING:
-    from pykvcore.bench._session import Session
+    from pykvcore.bench._harness.session import Session
 
 DEVICE_BYTES = 1 << 30
 LINK_BYTES = 512 << 20

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pykvcore as kv
-from pykvcore.bench import _gpu
+from pykvcore.bench._hardware import driver
 
 PACKAGES = ("numpy", "cuda-bindings", "torch", "cupy-cuda13x", "jax", "ml_dtypes")
 
@@ -29,7 +29,7 @@ def _cpu_name() -> str:
     return names[0] if names and names[0] != "unknown" else platform.machine()
 
 
-def describe(gpu: _gpu.Gpu | None) -> dict[str, Any]:
+def describe(gpu: driver.Gpu | None) -> dict[str, Any]:
     return {
         "pykvcore": kv.__version__,
         "python": platform.python_version(),
@@ -49,13 +49,13 @@ def headline(machine: dict[str, Any]) -> str:
 def info() -> str:
     machine = describe(None)
     facts = {
-        "pykvcore": f"{machine['pykvcore']} in {Path(__file__).parents[1]}",
+        "pykvcore": f"{machine['pykvcore']} in {Path(__file__).parents[2]}",
         "python": machine["python"],
         "cpu": f"{machine['cpu']}, {machine['threads']} threads",
     }
     if kv.cuda_available():
-        for ordinal in range(_gpu.device_count()):
-            gpu = _gpu.describe(ordinal)
+        for ordinal in range(driver.device_count()):
+            gpu = driver.describe(ordinal)
             size = f"{gpu['sms']} SMs, {gpu['memory_bytes'] / 2**30:.0f} GiB"
             facts[f"cuda:{ordinal}"] = (
                 f"{gpu['name']}, {gpu['arch']}, {size}, CUDA {gpu['driver_cuda']} driver"

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from pykvcore.bench._trial import Trial
+    from pykvcore.bench._harness.trial import Trial
 
 Timing = Literal["gpu", "chain", "wall", "host"]
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from pykvcore.bench._records import Family, Row
-from pykvcore.bench._trial import Trial
+from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.trial import Trial
 
 Kind = Literal["rows", "demo", "sweep"]
 Entry = tuple[Family, Row]
@@ -34,7 +34,7 @@ def _load(name: str) -> Family | None:
 
 @functools.cache
 def families() -> tuple[Family, ...]:
-    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1])])]
     found = [family for name in names if not name.startswith("_") and (family := _load(name))]
     rank = {name: place for place, name in enumerate(REPORT_ORDER)}
     return tuple(sorted(found, key=lambda family: rank.get(family.name, len(rank))))

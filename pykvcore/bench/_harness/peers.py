@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import pykvcore as kv
-from pykvcore.bench._data import storage_dtype
-from pykvcore.bench._gpu import Gpu
+from pykvcore.bench._hardware.data import storage_dtype
+from pykvcore.bench._hardware.driver import Gpu
 
 
 class Unavailable(Exception):

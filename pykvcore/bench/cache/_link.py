@@ -10,11 +10,11 @@ from statistics import median
 from typing import Any
 
 import pykvcore as kv
-from pykvcore.bench import _block_peers, _paged
-from pykvcore.bench._paged import BlockMove, usual
-from pykvcore.bench._records import Verdict
-from pykvcore.bench._timers import Call
-from pykvcore.bench._trial import Trial
+from pykvcore.bench._hardware.timers import Call
+from pykvcore.bench._harness.records import Verdict
+from pykvcore.bench._harness.trial import Trial
+from pykvcore.bench.cache import _block_peers, _paged
+from pykvcore.bench.cache._paged import BlockMove, usual
 
 OFFLOAD_BLOCKS, OFFLOAD_SMS, ONLOAD_SMS = 256, 4, 8
 FP8_GAIN = 1.85

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pykvcore.bench._paged import BLOCK_SIZE, LAYERS, BlockMove, Paged
-from pykvcore.bench._peers import Unavailable
-from pykvcore.bench._timers import Call
-from pykvcore.bench._trial import Setup, Trial
+from pykvcore.bench._hardware.timers import Call
+from pykvcore.bench._harness.peers import Unavailable
+from pykvcore.bench._harness.trial import Setup, Trial
+from pykvcore.bench.cache._paged import BLOCK_SIZE, LAYERS, BlockMove, Paged
 
 # SGLang's (CTAs, warps in each).
 GPU_GRIDS = ((1024, 8), (2048, 4), (256, 32))

@@ -8,9 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench import Family, Row, Trial, download, from_float32, speedup, to_float32
-from pykvcore.bench import _moe_peers as peers
-from pykvcore.bench._moe_peers import EXPERTS, INTERMEDIATE, TOPK, WIDTH, Batch
+from pykvcore.bench._hardware.data import download, from_float32, to_float32
+from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.targets import speedup
+from pykvcore.bench._harness.trial import Trial
+from pykvcore.bench.moe import _peers as peers
+from pykvcore.bench.moe._peers import EXPERTS, INTERMEDIATE, TOPK, WIDTH, Batch
 
 CHECKED_TOKENS = 24  # whose rows are compared; a large batch is too big to download
 

@@ -1,6 +1,6 @@
 """The usual kinds of target. Any function from a Result to a Verdict is one too."""
 
-from pykvcore.bench._records import Result, Target, Verdict
+from pykvcore.bench._harness.records import Result, Target, Verdict
 
 
 def share_of_limit(fraction: float) -> Target:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from html import escape
 
-from pykvcore.bench import _machine
-from pykvcore.bench._records import Result
-from pykvcore.bench._report import Report
-from pykvcore.bench._tables import figure
+from pykvcore.bench._hardware import system
+from pykvcore.bench._harness.records import Result
+from pykvcore.bench._output.report import Report
+from pykvcore.bench._output.tables import figure
 
 WIDTH, MARGIN, BARS_LEFT, BARS_WIDTH = 900, 16, 190, 420
 BAR_HEIGHT, BAR_PITCH, GROUP_GAP = 11, 14, 9
@@ -61,7 +61,7 @@ def draw(report: Report) -> str:
         if report.kind == "rows"
         else "Time divided by work, each row to its own scale: level bars mean linear growth."
     )
-    title = _machine.headline(report.machine)
+    title = system.headline(report.machine)
     shapes = [_text(MARGIN, 26, title, 'font-size="15" font-weight="bold"'), _text(MARGIN, 46, caption)]
     y = 56
     for family, results in report.by_family().items():

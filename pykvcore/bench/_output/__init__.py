@@ -1,0 +1,1 @@
+"""A finished run as JSON, tables and a chart."""
