@@ -12,7 +12,8 @@ import numpy as np
 
 import pykvcore as kv
 from pykvcore.bench._hardware.data import download, to_float32
-from pykvcore.bench._harness.records import Family, Result, Row, Verdict
+from pykvcore.bench._harness.family import Family, Row
+from pykvcore.bench._harness.records import Result, Verdict
 from pykvcore.bench._harness.targets import speedup
 from pykvcore.bench._harness.trial import Trial
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import pykvcore as kv
 from pykvcore.bench._hardware.data import download
-from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.family import Family, Row
 from pykvcore.bench._harness.targets import at_most_us
 from pykvcore.bench._harness.trial import Trial
 

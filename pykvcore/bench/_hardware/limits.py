@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import pykvcore as kv
 from pykvcore.bench import _probes
 from pykvcore.bench._hardware.data import address
-
-if TYPE_CHECKING:
-    from pykvcore.bench._harness.session import Session
+from pykvcore.bench._hardware.driver import Gpu
+from pykvcore.bench._hardware.timers import Timers
 
 DEVICE_BYTES = 1 << 30
 LINK_BYTES = 512 << 20
@@ -26,7 +26,17 @@ UNITS = {
 }
 
 
-def measure(session: Session, name: str) -> dict[str, float]:
+class Instruments(Protocol):
+    """What a limit is measured with."""
+
+    timers: Timers
+
+    def need_gpu(self) -> Gpu: ...
+
+    def random(self, shape: Sequence[int], dtype: str, device: str) -> Any: ...
+
+
+def measure(session: Instruments, name: str) -> dict[str, float]:
     """The limit ``name``, and those that share its buffers."""
     if name not in UNITS:
         raise ValueError(f"limit: expected one of {', '.join(UNITS)}, got {name!r}")
@@ -41,7 +51,7 @@ def _gbps(nbytes: int, time_us: float) -> float:
     return nbytes / time_us / 1e3
 
 
-def _device(session: Session) -> dict[str, float]:
+def _device(session: Instruments) -> dict[str, float]:
     gpu = session.need_gpu()
     buffers = [session.random((DEVICE_BYTES,), "uint8", "cuda") for _ in range(2)]
     src, dst = map(address, buffers)
@@ -55,7 +65,7 @@ def _device(session: Session) -> dict[str, float]:
     }
 
 
-def _link(session: Session) -> dict[str, float]:
+def _link(session: Instruments) -> dict[str, float]:
     gpu = session.need_gpu()
     buffers = (
         session.random((LINK_BYTES,), "uint8", "cuda"),
@@ -68,7 +78,7 @@ def _link(session: Session) -> dict[str, float]:
     }
 
 
-def _launch(session: Session) -> dict[str, float]:
+def _launch(session: Instruments) -> dict[str, float]:
     stream, launch = session.need_gpu().stream, _probes.launch_empty
     return {
         "launch-host": session.timers.host(lambda: launch(stream)),
@@ -76,7 +86,7 @@ def _launch(session: Session) -> dict[str, float]:
     }
 
 
-def _host(session: Session) -> dict[str, float]:
+def _host(session: Instruments) -> dict[str, float]:
     buffers = [session.random((HOST_BYTES,), "uint8", "cpu") for _ in range(2)]
     src, dst = map(address, buffers)
     time_us = session.timers.wall(lambda: _probes.host_memcpy(dst, src, HOST_BYTES), on_gpu=False)

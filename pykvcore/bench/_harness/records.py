@@ -1,15 +1,10 @@
-"""What a family declares, and what a run records."""
+"""What a run records."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    from pykvcore.bench._harness.trial import Trial
-
-Timing = Literal["gpu", "chain", "wall", "host"]
+from typing import Any
 
 
 @dataclass
@@ -99,33 +94,3 @@ class Result:
 
 
 Target = Callable[[Result], Verdict]
-
-
-@dataclass(frozen=True)
-class Row:
-    """A workload. ``run`` builds the data, calls ``trial.time`` once, checks the result and adds peers.
-
-    ``device`` is where the data lives; "any" is the GPU if the session has one, else the CPU.
-    """
-
-    name: str
-    work: str
-    timing: Timing
-    run: Callable[[Trial], None]
-    targets: Sequence[Target] = ()
-    device: Literal["cuda", "cpu", "any"] = "cuda"
-
-
-@dataclass(frozen=True)
-class Family:
-    """A table of rows, with its share of the demo and of the sweep.
-
-    ``demo`` rows run on either device and are small. ``sweep`` rows multiply their work by ``trial.scale``.
-    ``summary`` judges targets that span rows, given the results of this family that have a time.
-    """
-
-    name: str
-    rows: Sequence[Row]
-    demo: Sequence[Row] = ()
-    sweep: Sequence[Row] = ()
-    summary: Callable[[Sequence[Result]], Sequence[Verdict]] | None = None

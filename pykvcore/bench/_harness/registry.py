@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.family import Family, Row
 from pykvcore.bench._harness.trial import Trial
 
 Kind = Literal["rows", "demo", "sweep"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,8 @@ import pykvcore as kv
 from pykvcore.bench._hardware import data, driver, memory
 from pykvcore.bench._hardware.timers import Call
 from pykvcore.bench._harness.peers import Unavailable
-from pykvcore.bench._harness.records import Result, Rival, Row
-
-if TYPE_CHECKING:
-    from pykvcore.bench._harness.session import Session
+from pykvcore.bench._harness.records import Result, Rival
+from pykvcore.bench._harness.testbed import Testbed
 
 Setup = Callable[[], Call | Mapping[str, Call]]
 Check = Callable[[], bool]
@@ -32,15 +30,15 @@ class Trial:
     Every GPU call must go to ``trial.stream``, which is None on the CPU. It is also torch's current stream.
     """
 
-    def __init__(self, session: Session, row: Row, result: Result, *, sweeping: bool = False) -> None:
+    def __init__(self, session: Testbed, result: Result, device: str, *, sweeping: bool = False) -> None:
         self.session = session
         self.result = result
         self.scale = result.scale
-        self.device = session.device if row.device == "any" else row.device
+        self.device = session.device if device == "any" else device
         self.on_gpu = self.device == "cuda"
         self.stream = session.need_gpu().stream if self.on_gpu else None
         self.peers = session.peers
-        self.rng = np.random.default_rng(zlib.crc32(row.name.encode()))
+        self.rng = np.random.default_rng(zlib.crc32(result.name.encode()))
         self._sweeping = sweeping
         if not self.on_gpu:
             result.timing = "wall"

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pykvcore.bench._harness.records import Family, Result, Verdict
+from pykvcore.bench._harness.family import Family
+from pykvcore.bench._harness.records import Result, Verdict
 
 FORMAT = 1
 

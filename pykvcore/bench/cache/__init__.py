@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.family import Family, Row
 from pykvcore.bench._harness.targets import at_most_us, share_of_limit, speedup
 from pykvcore.bench.cache import _blocks, _demo, _link, _writes
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import pykvcore as kv
 from pykvcore.bench._hardware.data import download
-from pykvcore.bench._harness.records import Row
+from pykvcore.bench._harness.family import Row
 from pykvcore.bench._harness.trial import Trial
 from pykvcore.bench.cache import _paged
 from pykvcore.bench.cache._blocks import time_move

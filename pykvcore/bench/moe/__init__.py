@@ -9,7 +9,7 @@ import numpy as np
 
 import pykvcore as kv
 from pykvcore.bench._hardware.data import download, from_float32, to_float32
-from pykvcore.bench._harness.records import Family, Row
+from pykvcore.bench._harness.family import Family, Row
 from pykvcore.bench._harness.targets import speedup
 from pykvcore.bench._harness.trial import Trial
 from pykvcore.bench.moe import _peers as peers
