@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from pykvcore import _cli, _probes, bench
+from pykvcore import _cli, bench
+from pykvcore.bench import _probes
 from pykvcore.bench._harness import registry
 from pykvcore.bench._harness.records import Rival
 from pykvcore.bench.cache import _paged
