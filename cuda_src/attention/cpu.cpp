@@ -34,19 +34,19 @@ KV_HD Lanes* lanes_of(float* numbers) { return reinterpret_cast<Lanes*>(numbers)
 // products[row][key] for kRowGroup rows and an even number of keys.
 KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num_keys, double* products) {
   for (int key = 0; key < num_keys; key += 2) {
-    Lanes sums[kRowGroup][2] = {};
+    Lanes acc[kRowGroup][2] = {};
     for (int dim = 0; dim < width; dim += kLanes) {
       Lanes first = *lanes_of(keys + key * width + dim), second = *lanes_of(keys + (key + 1) * width + dim);
 #pragma GCC unroll 4
       for (int row = 0; row < kRowGroup; ++row) {
         Lanes q = *lanes_of(queries + row * width + dim);
-        sums[row][0] += q * first;
-        sums[row][1] += q * second;
+        acc[row][0] += q * first;
+        acc[row][1] += q * second;
       }
     }
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRowGroup; ++i) {
-      Lanes x = sums[i / 2][i % 2];
+      Lanes x = acc[i / 2][i % 2];
       products[i / 2 * kTileKeys + key + i % 2] =
           (double(x[0] + x[4]) + double(x[2] + x[6])) + (double(x[1] + x[5]) + double(x[3] + x[7]));
     }
@@ -55,7 +55,7 @@ KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num
 
 // sums[row] = sums[row] * kept[row] + weights[row] . values, for kRowGroup rows.
 KV_VECTORISED void multiply_values(const float* weights, float* values, int width, int num_keys,
-                                   const float* kept, float* sums) {
+                                   const float* rescale, float* acc) {
   for (int dim = 0; dim < width; dim += 2 * kLanes) {
     Lanes tile[2 * kRowGroup] = {};
     for (int first = 0; first < num_keys; first += kRunKeys) {
@@ -70,27 +70,27 @@ KV_VECTORISED void multiply_values(const float* weights, float* values, int widt
     }
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRowGroup; ++i) {
-      Lanes* sum = lanes_of(sums + i / 2 * width + dim) + i % 2;
-      *sum = *sum * kept[i / 2] + tile[i];
+      Lanes* sum = lanes_of(acc + i / 2 * width + dim) + i % 2;
+      *sum = *sum * rescale[i / 2] + tile[i];
     }
   }
 }
 
 // The softmax state of some rows.
-struct RowSums {
-  Matrix sums;
-  std::vector<double> peak, total;
+struct PartialRows {
+  Matrix acc;
+  std::vector<double> row_max, row_sum;
 
-  RowSums(int rows, int dim) : sums(rows, dim), peak(rows, kNoPeak), total(rows) {}
+  PartialRows(int rows, int dim) : acc(rows, dim), row_max(rows, kEmptyRowMax), row_sum(rows) {}
 
-  void add(RowSums& other) {
-    for (size_t row = 0; row < peak.size(); ++row) {
-      double top = std::max(peak[row], other.peak[row]);
-      float kept = std::exp2(peak[row] - top), weight = std::exp2(other.peak[row] - top);
-      peak[row] = top;
-      total[row] = total[row] * kept + other.total[row] * weight;
-      for (int dim = 0; dim < sums.width; ++dim)
-        sums[row][dim] = sums[row][dim] * kept + other.sums[row][dim] * weight;
+  void add(PartialRows& other) {
+    for (size_t row = 0; row < row_max.size(); ++row) {
+      double new_max = std::max(row_max[row], other.row_max[row]);
+      float rescale = std::exp2(row_max[row] - new_max), weight = std::exp2(other.row_max[row] - new_max);
+      row_max[row] = new_max;
+      row_sum[row] = row_sum[row] * rescale + other.row_sum[row] * weight;
+      for (int dim = 0; dim < acc.width; ++dim)
+        acc[row][dim] = acc[row][dim] * rescale + other.acc[row][dim] * weight;
     }
   }
 };
@@ -104,8 +104,8 @@ class Worker {
         queries_(kTileRows, problem.head_dim),
         parts_{{kTileKeys, problem.head_dim}, {kTileKeys, problem.value_dim}} {}
 
-  RowSums attend(const RowTile& tile, KeyRange keys) {
-    RowSums state(ceil_div(tile.num_rows, kRowGroup) * kRowGroup, problem_.value_dim);
+  PartialRows attend(const RowTile& tile, KeyRange keys) {
+    PartialRows state(ceil_div(tile.num_rows, kRowGroup) * kRowGroup, problem_.value_dim);
     for (int row = 0; row < tile.num_rows; ++row) {
       decode_row(problem_.q.at(problem_.index_of(tile, row)), problem_.q.dim_bytes, problem_.dtype, 1,
                  queries_[row], problem_.head_dim);
@@ -152,9 +152,9 @@ class Worker {
     return count;
   }
 
-  void add_keys(const RowTile& tile, int first_row, int count, RowSums& state) {
+  void add_keys(const RowTile& tile, int first_row, int count, PartialRows& state) {
     double scores[kRowGroup][kTileKeys];
-    float weights[kRowGroup][kTileKeys], kept[kRowGroup] = {};
+    float weights[kRowGroup][kTileKeys], rescale[kRowGroup] = {};
     multiply_keys(queries_[first_row], parts_[0][0], queries_.width, count + count % 2, scores[0]);
     for (int i = 0; i < kRowGroup; ++i) {
       int row = first_row + i;
@@ -163,20 +163,21 @@ class Worker {
         continue;
       }
       KeyRange seen = problem_.keys_of(tile, row);
-      double top = state.peak[row];
+      double new_max = state.row_max[row];
       for (int key = 0; key < count; ++key) {
         double score = scores[i][key] * problem_.score_factor;
         if (problem_.cap_factor != 0) score = problem_.cap_factor * std::tanh(float(score));
         scores[i][key] = positions_[key] >= seen.begin && positions_[key] < seen.end ? score : -INFINITY;
-        top = std::max(top, scores[i][key]);
+        new_max = std::max(new_max, scores[i][key]);
       }
-      double total = 0;
-      for (int key = 0; key < count; ++key) total += weights[i][key] = std::exp2(float(scores[i][key] - top));
-      kept[i] = std::exp2(float(state.peak[row] - top));
-      state.peak[row] = top;
-      state.total[row] = state.total[row] * kept[i] + total;
+      double row_sum = 0;
+      for (int key = 0; key < count; ++key)
+        row_sum += weights[i][key] = std::exp2(float(scores[i][key] - new_max));
+      rescale[i] = std::exp2(float(state.row_max[row] - new_max));
+      state.row_max[row] = new_max;
+      state.row_sum[row] = state.row_sum[row] * rescale[i] + row_sum;
     }
-    multiply_values(weights[0], parts_[1][0], parts_[1].width, count, kept, state.sums[first_row]);
+    multiply_values(weights[0], parts_[1][0], parts_[1].width, count, rescale, state.acc[first_row]);
   }
 
   const AttentionProblem& problem_;
@@ -185,13 +186,13 @@ class Worker {
   int positions_[kTileKeys];
 };
 
-void store_rows(const AttentionProblem& problem, const RowTile& tile, RowSums& state) {
+void store_rows(const AttentionProblem& problem, const RowTile& tile, PartialRows& state) {
   for (int row = 0; row < tile.num_rows; ++row) {
     RowIndex index = problem.index_of(tile, row);
-    float factor = problem.finish_row(index, state.peak[row], state.total[row], true),
-          *sums = state.sums[row];
-    for (int dim = 0; dim < problem.value_dim; ++dim) sums[dim] *= factor;
-    encode_row(sums, 1, problem.out.at(index), problem.out.dim_bytes, problem.dtype, problem.value_dim);
+    float factor = problem.finish_row(index, state.row_max[row], state.row_sum[row], true),
+          *acc = state.acc[row];
+    for (int dim = 0; dim < problem.value_dim; ++dim) acc[dim] *= factor;
+    encode_row(acc, 1, problem.out.at(index), problem.out.dim_bytes, problem.dtype, problem.value_dim);
   }
 }
 
@@ -211,7 +212,7 @@ void paged_attention(const AttentionCall& call) {
 
   // Splits are taken a few units at a time, which bounds the memory of their partial sums.
   int64_t round_units = splits == 1 ? units : std::min<int64_t>(units, kWantedTasks);
-  std::vector<RowSums> partials(splits == 1 ? 0 : round_units * splits, RowSums(0, 0));
+  std::vector<PartialRows> partials(splits == 1 ? 0 : round_units * splits, PartialRows(0, 0));
   for (int64_t first = 0; first < units; first += round_units) {
     int64_t count = std::min(round_units, units - first);
     std::vector<RowTile> tiles(splits == 1 ? 0 : count);
@@ -220,7 +221,7 @@ void paged_attention(const AttentionCall& call) {
       Worker worker(problem, layer);
       for (int64_t task = begin; task < end; ++task) {
         RowTile tile = splits == 1 ? tile_of(task) : tiles[task / splits];
-        RowSums state =
+        PartialRows state =
             worker.attend(tile, problem.keys_of(tile).split(int(task % splits), splits, kTileKeys));
         if (splits == 1)
           store_rows(problem, tile, state);
@@ -231,7 +232,7 @@ void paged_attention(const AttentionCall& call) {
     if (splits == 1) return;
     parallel_for(count, 8, [&](int64_t begin, int64_t end) {
       for (int64_t unit = begin; unit < end; ++unit) {
-        RowSums* parts = &partials[unit * splits];
+        PartialRows* parts = &partials[unit * splits];
         for (int split = 1; split < splits; ++split) parts[0].add(parts[split]);
         store_rows(problem, tiles[unit], parts[0]);
       }

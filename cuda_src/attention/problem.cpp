@@ -190,8 +190,8 @@ AttentionProblem describe_attention(const AttentionCall& call) {
   problem.value_dim = int(cache.parts[1].axes[kDim].size);
   problem.max_length = int(max_length_of(call));
   problem.window = int(call.window ? std::min<int64_t>(call.window, INT32_MAX) : INT32_MAX);
-  problem.group = Divisor::of(uint32_t(call.q.shape[call.q.ndim - 2] / cache.size(kHead)));
-  problem.block_size = Divisor::of(uint32_t(cache.size(kToken)));
+  problem.group = FastDivmod::of(uint32_t(call.q.shape[call.q.ndim - 2] / cache.size(kHead)));
+  problem.block_size = FastDivmod::of(uint32_t(cache.size(kToken)));
   problem.score_factor =
       float(call.softcap ? call.softmax_scale / call.softcap : call.softmax_scale * M_LOG2E);
   problem.cap_factor = float(call.softcap * M_LOG2E);

@@ -23,7 +23,7 @@ constexpr float kLog2E = 1.44269504088896341f;
 constexpr float kLn2 = 0.693147180559945309f;
 
 // The peak of a row that has seen no key. It is finite, so that a masked score minus it is not NaN.
-constexpr float kNoPeak = -FLT_MAX;
+constexpr float kEmptyRowMax = -FLT_MAX;
 
 struct AttentionCall {
   View q, block_table, seq_lens, query_offsets, sinks, out, lse;
@@ -110,7 +110,7 @@ struct AttentionProblem {
   int num_kv_heads, num_blocks, head_dim, value_dim;
   int max_length;  // what a row of the table can hold
   int window;
-  Divisor group, block_size;
+  FastDivmod group, block_size;
   // A score is product * score_factor; or, unless cap_factor is 0, cap_factor * tanh of that.
   float score_factor, cap_factor;
 
@@ -200,16 +200,17 @@ struct AttentionProblem {
 
   // Ends a row whose weights, relative to 2^peak, add up to `total`: stores its lse if asked to, and
   // returns the factor that turns its weighted sums into the result.
-  KV_HD float finish_row(RowIndex row, float peak, float total, bool stores_lse) const {
-    float kept = 1;
+  KV_HD float finish_row(RowIndex row, float row_max, float row_sum, bool stores_lse) const {
+    float rescale = 1;
     if (sinks) {
-      float sink = load_number(sinks + row.head * sink_bytes, sink_dtype) * kLog2E, top = fmaxf(peak, sink);
-      kept = exp2f(peak - top);
-      total = total * kept + exp2f(sink - top);
-      peak = top;
+      float sink = load_number(sinks + row.head * sink_bytes, sink_dtype) * kLog2E,
+            new_max = fmaxf(row_max, sink);
+      rescale = exp2f(row_max - new_max);
+      row_sum = row_sum * rescale + exp2f(sink - new_max);
+      row_max = new_max;
     }
-    if (stores_lse && lse.data) store_number(lse.at(row), kFloat32, fmaf(peak, kLn2, logf(total)));
-    return total == 0 ? 0 : kept / total;
+    if (stores_lse && lse.data) store_number(lse.at(row), kFloat32, fmaf(row_max, kLn2, logf(row_sum)));
+    return row_sum == 0 ? 0 : rescale / row_sum;
   }
 };
 

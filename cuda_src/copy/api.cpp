@@ -4,8 +4,8 @@
 #include <tuple>
 
 #include "core/error.h"
-#include "runtime/memory.h"
 #include "runtime/device.h"
+#include "runtime/memory.h"
 
 namespace kv {
 namespace {
@@ -73,14 +73,14 @@ int64_t num_slots(const Cache& cache) { return cache.size(kBlock) * cache.size(k
 
 void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& key, const View& value,
                  const View& slots, Role cache_side) {
-  Leg leg;
-  Cache &cache = leg.caches[cache_side] = whole, &tokens = leg.caches[1 - cache_side];
+  CacheCopy copy;
+  Cache &cache = copy.caches[cache_side] = whole, &tokens = copy.caches[1 - cache_side];
   if (layer >= 0) cache.select(kLayer, layer, 1, 1);
   describe_tokens(key, cache.num_parts == 2 ? &value : nullptr, tokens);
   if (tokens.dtype != cache.dtype) {
     const char* names[2];
     names[cache_side] = "cache", names[1 - cache_side] = cache_side == kDst ? "key" : "the result";
-    leg.converts = needs_conversion(leg.caches[0], leg.caches[1], launch.op, names);
+    copy.converts = needs_conversion(copy.caches[0], copy.caches[1], launch.op, names);
   } else if (cache.scale_kind == kTokenScales) {
     fail(ErrorKind::kValue, launch.op,
          "a cache with token scales needs tokens of another dtype than its own, since "
@@ -90,17 +90,17 @@ void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& 
     cache.scale_kind = kNoScales;
   }
   PairLists lists;
-  leg.lists[cache_side] = lists.add(slots, num_slots(cache), kBadSlot, launch.op, "slots");
-  leg.num_pairs = slots.shape[0];
-  leg.by_token = true;
-  leg.zero_missing = cache_side == kSrc;
+  copy.lists[cache_side] = lists.add(slots, num_slots(cache), kBadSlot, launch.op, "slots");
+  copy.num_pairs = slots.shape[0];
+  copy.by_token = true;
+  copy.zero_missing = cache_side == kSrc;
   // An engine makes this call for every layer of every step, so it allocates nothing.
   thread_local std::vector<Move> spare;
   std::vector<Move>& moves = spare;
   moves.clear();
-  append_moves(leg, moves);
+  append_moves(copy, moves);
   cuda::HostIds ids = host_ids_of(lists);
-  run_moves(launch, {}, moves, leg.num_pairs, ids);
+  run_moves(launch, {}, moves, copy.num_pairs, ids);
 }
 
 }  // namespace
@@ -136,51 +136,51 @@ void CopyJob::limit_tokens(const View& counts, const Cache& cache) {
 
 void CopyJob::add_leg(const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head,
                       int64_t dst_head, int64_t num_heads) {
-  Leg& leg = legs_.emplace_back();
-  leg.caches[kSrc] = src, leg.caches[kDst] = dst;
-  if (num_heads != src.size(kHead)) leg.caches[kSrc].select(kHead, src_head, 1, num_heads);
-  if (num_heads != dst.size(kHead)) leg.caches[kDst].select(kHead, dst_head, 1, num_heads);
+  CacheCopy& copy = copies_.emplace_back();
+  copy.caches[kSrc] = src, copy.caches[kDst] = dst;
+  if (num_heads != src.size(kHead)) copy.caches[kSrc].select(kHead, src_head, 1, num_heads);
+  if (num_heads != dst.size(kHead)) copy.caches[kDst].select(kHead, dst_head, 1, num_heads);
   const char* names[] = {"src", "dst"};
-  leg.converts = needs_conversion(leg.caches[kSrc], leg.caches[kDst], op_, names);
-  leg.lists[kSrcIds] = id_lists_[src_ids].ids, leg.lists[kDstIds] = id_lists_[dst_ids].ids,
-  leg.lists[kTokenCounts] = counts_;
-  leg.num_pairs = id_lists_[src_ids].count;
-  leg.by_token = by_token_;
-  leg.num_tokens = num_tokens_ < 0 ? src.size(kToken) : num_tokens_;
-  if (counts_.place != Ids::kAbsent && num_counts_ != leg.num_pairs) {
-    fail(ErrorKind::kValue, op_, "num_tokens must be an int or have an entry for each of the ", leg.num_pairs,
-         " pairs; got ", num_counts_);
+  copy.converts = needs_conversion(copy.caches[kSrc], copy.caches[kDst], op_, names);
+  copy.lists[kSrcIds] = id_lists_[src_ids].ids, copy.lists[kDstIds] = id_lists_[dst_ids].ids,
+  copy.lists[kTokenCounts] = counts_;
+  copy.num_pairs = id_lists_[src_ids].count;
+  copy.by_token = by_token_;
+  copy.num_tokens = num_tokens_ < 0 ? src.size(kToken) : num_tokens_;
+  if (counts_.place != Ids::kAbsent && num_counts_ != copy.num_pairs) {
+    fail(ErrorKind::kValue, op_, "num_tokens must be an int or have an entry for each of the ",
+         copy.num_pairs, " pairs; got ", num_counts_);
   }
-  if (!by_token_ && leg.num_tokens)
-    lists_.check_conflicts(leg.lists, leg.num_pairs, leg.caches[kSrc].same_memory(leg.caches[kDst]), op_);
+  if (!by_token_ && copy.num_tokens)
+    lists_.check_conflicts(copy.lists, copy.num_pairs, copy.caches[kSrc].same_memory(copy.caches[kDst]), op_);
 }
 
 std::vector<Move> CopyJob::describe(int64_t first_layer, int64_t num_layers) const {
   std::vector<Move> moves;
-  moves.reserve(legs_.size());
-  for (const Leg& whole : legs_) {
+  moves.reserve(copies_.size());
+  for (const CacheCopy& whole : copies_) {
     if (num_layers == whole.caches[kSrc].size(kLayer)) {
       append_moves(whole, moves);
       continue;
     }
-    Leg leg = whole;
-    for (Cache& cache : leg.caches) cache.select(kLayer, first_layer, 1, num_layers);
-    append_moves(leg, moves);
+    CacheCopy copy = whole;
+    for (Cache& cache : copy.caches) cache.select(kLayer, first_layer, 1, num_layers);
+    append_moves(copy, moves);
   }
   return moves;
 }
 
 bool CopyJob::check(Launch& launch) {
-  if (legs_.empty()) return false;
-  std::vector<Move> moves = describe(0, legs_[0].caches[kSrc].size(kLayer));
-  return run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_, nullptr, true);
+  if (copies_.empty()) return false;
+  std::vector<Move> moves = describe(0, copies_[0].caches[kSrc].size(kLayer));
+  return run_moves(launch, options_, moves, copies_[0].num_pairs, host_ids_, nullptr, true);
 }
 
 void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
-  if (legs_.empty()) return;
+  if (copies_.empty()) return;
   if (!host_ids_.data) host_ids_ = host_ids_of(lists_);
   std::vector<Move> moves = describe(first_layer, num_layers);
-  run_moves(launch, options_, moves, legs_[0].num_pairs, host_ids_, &pack_buffer_);
+  run_moves(launch, options_, moves, copies_[0].num_pairs, host_ids_, &pack_buffer_);
 }
 
 void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,

@@ -1,9 +1,9 @@
 // The copy family's entry points. Each checks everything before it writes anything.
 #pragma once
 
-#include "copy/router.h"
 #include "copy/plan/cache_copy.h"
 #include "copy/plan/pairs.h"
+#include "copy/router.h"
 
 namespace kv {
 
@@ -47,7 +47,7 @@ class CopyJob {
   std::vector<IdList> id_lists_;
   int64_t num_tokens_ = -1, num_counts_ = 0;
   Ids counts_;
-  std::vector<Leg> legs_;
+  std::vector<CacheCopy> copies_;
   cuda::HostIds host_ids_;
   cuda::PackBuffer pack_buffer_;
 };

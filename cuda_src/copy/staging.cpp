@@ -1,10 +1,10 @@
 #include <optional>
 
-#include "core/error.h"
 #include "copy/cpu/copy.h"
 #include "copy/cuda/copy.h"
-#include "runtime/memory.h"
+#include "core/error.h"
 #include "runtime/device.h"
+#include "runtime/memory.h"
 
 namespace kv::cuda {
 namespace {
@@ -92,53 +92,53 @@ class Stager {
       : launch_(launch), ids_(ids), buffer_bytes_(buffer_bytes), on_gpu_(on_gpu) {}
 
   void run(Move move) {
-    Slot& slot = slots_[count_++ % 2];
-    if (slot.buffer) {
-      empty(slot);
+    Stage& stage = stages_[count_++ % 2];
+    if (stage.buffer) {
+      empty(stage);
     } else {
-      launch_.held.push_back(slot.buffer = borrow_pinned(buffer_bytes_, launch_.op));
-      slot.done.emplace(launch_.device, launch_.op);
+      launch_.held.push_back(stage.buffer = borrow_pinned(buffer_bytes_, launch_.op));
+      stage.done.emplace(launch_.device, launch_.op);
     }
-    char* free_space = slot.buffer.get();
+    char* free_space = stage.buffer.get();
     for (int role = 0; role < kNumRoles; ++role) {
       int64_t bytes = staged_bytes(move, role);
       if (!bytes) continue;
       Move on_cpu = redirect(move, role, free_space, kHost);
       if (is_written(move, role))
-        slot.afterwards.push_back(on_cpu);
+        stage.afterwards.push_back(on_cpu);
       else
         cpu::run_move(on_cpu, ids_.data);
       free_space += bytes;
     }
     on_gpu_(move);
-    slot.done->record(launch_.stream);
+    stage.done->record(launch_.stream);
   }
 
   void finish() {
     for (int turn = 0; turn < 2; ++turn) {
-      Slot& slot = slots_[(count_ + turn) % 2];
-      if (!slot.afterwards.empty()) empty(slot);
+      Stage& stage = stages_[(count_ + turn) % 2];
+      if (!stage.afterwards.empty()) empty(stage);
     }
   }
 
  private:
-  struct Slot {
+  struct Stage {
     std::shared_ptr<char> buffer;
     std::optional<Event> done;
     std::vector<Move> afterwards;
   };
 
-  void empty(Slot& slot) {
-    slot.done->wait();
-    for (const Move& move : slot.afterwards) cpu::run_move(move, ids_.data);
-    slot.afterwards.clear();
+  void empty(Stage& stage) {
+    stage.done->wait();
+    for (const Move& move : stage.afterwards) cpu::run_move(move, ids_.data);
+    stage.afterwards.clear();
   }
 
   Launch& launch_;
   const HostIds& ids_;
   const int64_t buffer_bytes_;
   const std::function<void(const Move&)>& on_gpu_;
-  Slot slots_[2];
+  Stage stages_[2];
   int64_t count_ = 0;
 };
 

@@ -5,10 +5,10 @@
 namespace kv {
 
 // Divides numbers below 2^31 by a fixed one (1 to 2^31) with a multiplication and a shift.
-struct Divisor {
+struct FastDivmod {
   uint32_t value, magic, shift;
 
-  static Divisor of(uint32_t value) {
+  static FastDivmod of(uint32_t value) {
     if ((value & (value - 1)) == 0) return {value, 0, uint32_t(__builtin_ctz(value))};
     uint32_t shift = 32 - __builtin_clz(value);
     return {value, uint32_t((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};

@@ -7,11 +7,13 @@ namespace kv {
 // A list of at most N plain items, kept in place: planning a call allocates nothing for it, and copying it
 // costs only the items in use.
 template <class T, int N>
-class Few {
+class InlineVector {
  public:
-  Few() {}
-  Few(const Few& other) : count_(other.count_) { std::copy_n(other.items_, count_, items_); }
-  Few& operator=(const Few& other) {
+  InlineVector() {}
+  InlineVector(const InlineVector& other) : count_(other.count_) {
+    std::copy_n(other.items_, count_, items_);
+  }
+  InlineVector& operator=(const InlineVector& other) {
     count_ = other.count_;
     std::copy_n(other.items_, count_, items_);
     return *this;

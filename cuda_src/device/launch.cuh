@@ -10,7 +10,7 @@ struct Grid {
   dim3 ctas;
   dim3 threads;
   size_t shared_bytes = 0;
-  // Lets the kernel start while the one before it drains (sm_90 on). It must then call await_inputs()
+  // Lets the kernel start while the one before it drains (sm_90 on). It must then call grid_dependency_wait()
   // before it touches global memory.
   bool overlaps = false;
   unsigned cluster_ctas = 1;  // along x; sm_90 on
@@ -44,14 +44,14 @@ void launch_kernel(const Launch& launch, void (*kernel)(Params...), const Grid& 
 }
 
 // Waits until the kernels before this one have finished and their writes are visible.
-__device__ __forceinline__ void await_inputs() {
+__device__ __forceinline__ void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel, if it overlaps, start its CTAs.
-__device__ __forceinline__ void admit_next_kernel() {
+__device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -10,7 +10,7 @@ namespace kv::cuda {
 
 // A type as an argument of a generic lambda.
 template <DType kValue>
-struct Format {
+struct TypeTag {
   static constexpr DType value = kValue;
 };
 

@@ -1,11 +1,10 @@
-// The instructions that the attention kernels need and CUDA C++ lacks. All exist from sm_80 on.
+// The instructions that kernels need and CUDA C++ lacks. All exist from sm_80 on.
 #pragma once
 
 #include "core/dtype.h"
+#include "device/warp.cuh"
 
 namespace kv::cuda {
-
-constexpr unsigned kWholeWarp = 0xffffffff;
 
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
@@ -20,7 +19,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // Start copies to shared memory. If not `present` they read nothing and write zeros. With kEvictFirst the
 // bytes leave L2 before anything else does.
 template <bool kEvictFirst = false>
-__device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, bool present) {
+__device__ __forceinline__ void cp_async_16(uint32_t to, const char* from, bool present) {
   int bytes = present ? 16 : 0;
   if constexpr (kEvictFirst) {
     uint64_t policy;
@@ -35,7 +34,7 @@ __device__ __forceinline__ void copy_16_async(uint32_t to, const char* from, boo
 }
 
 template <int kBytes>
-__device__ __forceinline__ void copy_word_async(uint32_t to, const char* from, bool present = true) {
+__device__ __forceinline__ void cp_async_word(uint32_t to, const char* from, bool present = true) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
                "r"(present ? kBytes : 0)
                : "memory");
@@ -45,17 +44,17 @@ __device__ __forceinline__ void prefetch_to_l2(const char* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's latest kPending groups of copies.
 template <int kPending>
-__device__ __forceinline__ void await_copies() {
+__device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTransposed>
-__device__ __forceinline__ uint4 load_matrices(uint32_t address) {
+__device__ __forceinline__ uint4 ldmatrix_x4(uint32_t address) {
   uint4 m;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -73,7 +72,7 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t address) {
 
 // c (16 x 8) += a (16 x 16) * b (16 x 8).
 template <DType kType>
-__device__ __forceinline__ void multiply_add(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma_m16n8k16(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
   if constexpr (kType == kBFloat16) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"

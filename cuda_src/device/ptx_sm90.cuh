@@ -1,21 +1,23 @@
-// Products of a whole warpgroup, which read their operands from shared memory. Only sm_90a has them.
+// wgmma: products of a whole warpgroup, which read their operands from shared memory. Only sm_90a has them.
 //
 // They multiply 64 rows, 16 from each of the four warps, and leave each warp its own in mma's layout.
 #pragma once
 
-#include "attention/cuda/sm80/tiles.cuh"
+#include "device/ptx_sm80.cuh"
 
 namespace kv::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool kHasGroupProducts = true;
+constexpr bool kHasWgmma = true;
 #else
-constexpr bool kHasGroupProducts = false;
+constexpr bool kHasWgmma = false;
 #endif
 
+constexpr int kSwizzleBytes = 128;
+
 // An operand that starts at `address`, in a panel of swizzled 128-byte rows.
-__device__ __forceinline__ uint64_t describe_panel(uint32_t address) {
-  constexpr uint64_t kSwizzle128 = 1, kEightRows = 8 * kPanelRowBytes / 16;
+__device__ __forceinline__ uint64_t smem_descriptor(uint32_t address) {
+  constexpr uint64_t kSwizzle128 = 1, kEightRows = 8 * kSwizzleBytes / 16;
   return kSwizzle128 << 62 | kEightRows << 32 | kEightRows << 16 | (address / 16 & 0x3fff);
 }
 
@@ -31,7 +33,7 @@ __device__ __forceinline__ uint64_t describe_panel(uint32_t address) {
 
 // Starts c = a * b, or with kAdds c += a * b, over 16 dims of queries `a` and of 8 * kEighths keys `b`.
 template <DType kType, bool kAdds, int kEighths>
-__device__ __forceinline__ void start_scores(float (&c)[kEighths][4], uint64_t a, uint64_t b) {
+__device__ __forceinline__ void wgmma_ss(float (&c)[kEighths][4], uint64_t a, uint64_t b) {
   if constexpr (kEighths == 8) {
     KV_PRODUCT("m64n64k16", "{" KV_LOW ", " KV_HIGH "}, %32, %33, %34, 1, 1, 0, 0", KV_SIXTEEN(c, 0),
                KV_SIXTEEN(c, 4) : "l"(a), "l"(b), "n"(int(kAdds)));
@@ -43,7 +45,7 @@ __device__ __forceinline__ void start_scores(float (&c)[kEighths][4], uint64_t a
 
 // Starts c += a * b, for the weights `a` of 16 keys and a panel `b` of their values.
 template <DType kType>
-__device__ __forceinline__ void start_sums(float (*c)[4], uint4 a, uint64_t b) {
+__device__ __forceinline__ void wgmma_rs(float (*c)[4], uint4 a, uint64_t b) {
   KV_PRODUCT("m64n64k16", "{" KV_LOW ", " KV_HIGH "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1",
              KV_SIXTEEN(c, 0), KV_SIXTEEN(c, 4) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
@@ -56,27 +58,27 @@ __device__ __forceinline__ void start_sums(float (*c)[4], uint4 a, uint64_t b) {
 
 // Keeps the compiler from moving any use of these registers past this point.
 template <int kCount>
-__device__ __forceinline__ void hold(float (&c)[kCount][4]) {
+__device__ __forceinline__ void fence_registers(float (&c)[kCount][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
 }
 
 // Before products whose registers other instructions have touched.
-__device__ __forceinline__ void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ __forceinline__ void commit_products() {
+__device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits for all but the latest kPending groups of products.
 template <int kPending>
-__device__ __forceinline__ void await_products() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // After a thread's writes to shared memory, and before the barrier that lets products read them.
-__device__ __forceinline__ void publish_to_products() {
-  if constexpr (kHasGroupProducts) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+__device__ __forceinline__ void fence_proxy_async() {
+  if constexpr (kHasWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 }  // namespace kv::cuda

@@ -13,7 +13,7 @@ __device__ __forceinline__ int lanes_before(unsigned mask, int lane) {
 }
 
 // The sum of `value` over lanes 0 to `lane`.
-__device__ __forceinline__ uint32_t running_sum(uint32_t value, int lane) {
+__device__ __forceinline__ uint32_t warp_prefix_sum(uint32_t value, int lane) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     uint32_t lower = __shfl_up_sync(kAllLanes, value, distance);

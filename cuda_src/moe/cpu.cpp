@@ -76,7 +76,7 @@ void moe_prepare(const PrepareJob& job, const std::vector<int32_t>& experts) {
   writer.write_offsets(int(num_experts), row, scale_row);
   for (; row < job.num_rows(); ++row) writer.write_row(row, -1, -1);
 
-  const Divisor by_topk = Divisor::of(uint32_t(std::max<int64_t>(topk, 1)));
+  const FastDivmod by_topk = FastDivmod::of(uint32_t(std::max<int64_t>(topk, 1)));
   for_each_route([&](int64_t route, int32_t expert, uint32_t* next_rows) {
     uint32_t token = uint32_t(route), choice = by_topk.take_digit(token);
     int32_t place = expert < 0 ? -1 : int32_t(next_rows[expert]++);

@@ -48,7 +48,7 @@ RoutingWriter::RoutingWriter(const PrepareJob& job)
       hidden_size(int32_t(job.hidden_size)),
       intermediate_size(int32_t(job.intermediate_size)),
       first_product_width(int32_t(job.intermediate_size * (job.gated ? 2 : 1))),
-      align(Divisor::of(uint32_t(job.align))) {
+      align(FastDivmod::of(uint32_t(job.align))) {
   if (!hidden_size) return;
   problem_sizes1 = IndexTable<2>(job.fields[kProblemSizes1]);
   problem_sizes2 = IndexTable<2>(job.fields[kProblemSizes2]);

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "core/fast_divmod.h"
-#include "core/number.h"
 #include "core/index_array.h"
+#include "core/number.h"
 
 namespace kv {
 
@@ -56,7 +56,7 @@ struct RoutingWriter {
   IndexTable<1> counts, offsets, blockscale_offsets, input_permutation, row_experts;
   IndexTable<2> output_permutation, problem_sizes1, problem_sizes2;
   int32_t num_experts, hidden_size, intermediate_size, first_product_width;
-  Divisor align;
+  FastDivmod align;
 
   explicit RoutingWriter(const PrepareJob& job);
 

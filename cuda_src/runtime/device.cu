@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "runtime/driver.h"
 #include "runtime/device.h"
+#include "runtime/driver.h"
 
 namespace kv::cuda {
 namespace {
@@ -124,10 +124,10 @@ void refuse_capture(const Launch& launch, const char* what) {
   }
 }
 
-void* private_stream(int index, Lane lane) {
+void* private_stream(int index, StreamUse use) {
   DeviceScope scope(index, "cuda");
   std::lock_guard lock(devices[index].mutex);
-  cudaStream_t& stream = devices[index].streams[int(lane)];
+  cudaStream_t& stream = devices[index].streams[int(use)];
   if (!stream) {
     RelaxedCapture relaxed;
     int lowest, highest;

@@ -57,9 +57,9 @@ bool is_capturing(const Launch& launch);
 // Throws ValueError if the stream is being captured; `what` is the thing that a graph can't hold.
 void refuse_capture(const Launch& launch, const char* what);
 
-// A non-blocking stream of the library's own. Lane 0 is kept for short work that the host waits for.
-enum class Lane { kHousekeeping, kSide };
-void* private_stream(int device, Lane lane);
+// A non-blocking stream of the library's own. kHousekeeping is kept for short work that the host waits for.
+enum class StreamUse { kHousekeeping, kSide };
+void* private_stream(int device, StreamUse use);
 
 // Makes `waiter` wait for the work now queued on `stream`.
 void order_streams(int device, void* stream, int waiter_device, void* waiter, const char* op);

@@ -70,7 +70,7 @@ void collect(std::vector<void*>& owners) {
   }
   for (auto [device, address] : pooled) {
     DeviceScope scope(device, "free");
-    cudaFreeAsync(address, cudaStream_t(private_stream(device, Lane::kHousekeeping)));
+    cudaFreeAsync(address, cudaStream_t(private_stream(device, StreamUse::kHousekeeping)));
   }
 }
 

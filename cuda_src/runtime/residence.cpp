@@ -4,10 +4,10 @@
 
 #include <mutex>
 
+#include "runtime/device.h"
 #include "runtime/driver.h"
 #include "runtime/memory.h"
 #include "runtime/pending.h"
-#include "runtime/device.h"
 
 namespace kv::cuda {
 namespace {
@@ -46,7 +46,7 @@ std::shared_ptr<const void> mirror(const Storage& storage, int device, const cha
   size_t bytes = constant ? storage.constants.size() * sizeof(float) : storage.arrays.size() * sizeof(char*);
   DeviceScope scope(device, op);
   RelaxedCapture relaxed;
-  auto stream = cudaStream_t(private_stream(device, Lane::kHousekeeping));
+  auto stream = cudaStream_t(private_stream(device, StreamUse::kHousekeeping));
   void* address;
   check(cudaMallocFromPoolAsync(&address, bytes, cudaMemPool_t(memory_pool(device)), stream), op,
         "allocating a cache's table");

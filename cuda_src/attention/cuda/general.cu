@@ -17,7 +17,7 @@ union GeneralShared {
     float4 queries[kMaxHeadSize];  // [dim], for the four rows
     Step key_dims[kMaxHeadSize], value_dims[kGeneralDims];
   } inputs;
-  RowSums<kGeneralRows, kGeneralDims> sums[kGeneralWarps];
+  PartialRows<kGeneralRows, kGeneralDims> acc[kGeneralWarps];
 };
 static_assert(kGeneralRows == 4);
 
@@ -54,14 +54,14 @@ __device__ __forceinline__ void multiply_key(const CacheLayer& layer, const Gene
 template <class T, class Join>
 __device__ __forceinline__ T across_warp(T x, Join join) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) x = join(x, __shfl_xor_sync(kWholeWarp, x, distance));
+  for (int distance = 16; distance > 0; distance /= 2) x = join(x, __shfl_xor_sync(kAllLanes, x, distance));
   return x;
 }
 
 __global__ void __launch_bounds__(kGeneralWarps * 32)
     attention_general(const __grid_constant__ PassParams params, const __grid_constant__ CacheLayer layer) {
   const AttentionProblem& problem = params.problem;
-  admit_next_kernel();
+  launch_dependents();
   TileWork work = find_tile(params, kGeneralRows, 32, 0);
   const RowTile& rows = work.tile;
   if (rows.num_rows == 0) return;
@@ -81,9 +81,9 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
   }
   __syncthreads();
 
-  double peak[kGeneralRows] = {kNoPeak, kNoPeak, kNoPeak, kNoPeak};
-  float total[kGeneralRows] = {};
-  float4 sums[kLaneDims] = {};
+  double row_max[kGeneralRows] = {kEmptyRowMax, kEmptyRowMax, kEmptyRowMax, kEmptyRowMax};
+  float row_sum[kGeneralRows] = {};
+  float4 acc[kLaneDims] = {};
   for (int first = work.keys.begin + warp * 32; first < work.keys.end; first += kGeneralWarps * 32) {
     int key = first + lane, block = -1;
     uint32_t column = key, token = problem.block_size.take_digit(column);
@@ -102,28 +102,30 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
       value = token_offset(layer.parts[1], block, token, rows.kv_head);
     }
 
-    float weights[kGeneralRows], kept[kGeneralRows];
+    float weights[kGeneralRows], rescale[kGeneralRows];
 #pragma unroll
     for (int row = 0; row < kGeneralRows; ++row) {
       KeyRange seen = problem.keys_of(rows, row);
       double score = products[row] * key_scale * problem.score_factor;
       if (problem.cap_factor != 0) score = problem.cap_factor * tanhf(float(score));
       if (block < 0 || key < seen.begin || key >= seen.end) score = -INFINITY;
-      double top = across_warp(fmax(score, peak[row]), [](double a, double b) { return fmax(a, b); });
-      float weight = exp2f(float(score - top));
-      kept[row] = exp2f(float(peak[row] - top));
-      peak[row] = top;
-      total[row] = fmaf(total[row], kept[row], across_warp(weight, [](float a, float b) { return a + b; }));
+      double new_max = across_warp(fmax(score, row_max[row]), [](double a, double b) { return fmax(a, b); });
+      float weight = exp2f(float(score - new_max));
+      rescale[row] = exp2f(float(row_max[row] - new_max));
+      row_max[row] = new_max;
+      row_sum[row] =
+          fmaf(row_sum[row], rescale[row], across_warp(weight, [](float a, float b) { return a + b; }));
       weights[row] = weight * value_scale;
     }
 
 #pragma unroll
-    for (float4& sum : sums) sum = {sum.x * kept[0], sum.y * kept[1], sum.z * kept[2], sum.w * kept[3]};
-    for (uint32_t left = __ballot_sync(kWholeWarp, block >= 0); left;) {
+    for (float4& sum : acc)
+      sum = {sum.x * rescale[0], sum.y * rescale[1], sum.z * rescale[2], sum.w * rescale[3]};
+    for (uint32_t left = __ballot_sync(kAllLanes, block >= 0); left;) {
       float4 run[kLaneDims] = {};
 #pragma unroll 1
       for (int term = 0; term < kRunTerms && left; ++term, left &= left - 1) {
-        auto of_key = [&](auto x) { return __shfl_sync(kWholeWarp, x, __ffs(left) - 1); };
+        auto of_key = [&](auto x) { return __shfl_sync(kAllLanes, x, __ffs(left) - 1); };
         Step at = {of_key(value.bytes), of_key(value.entries)};
         float4 weight = {of_key(weights[0]), of_key(weights[1]), of_key(weights[2]), of_key(weights[3])};
         with_number(layer.dtype, [&](auto number) {
@@ -136,27 +138,28 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
         });
       }
 #pragma unroll
-      for (int i = 0; i < kLaneDims; ++i) add_scaled(sums[i], run[i], 1);
+      for (int i = 0; i < kLaneDims; ++i) add_scaled(acc[i], run[i], 1);
     }
   }
 
   __syncthreads();
-  auto& own = shared.sums[warp];
+  auto& own = shared.acc[warp];
 #pragma unroll
   for (int row = 0; row < kGeneralRows; ++row) {
     // The sums make up for the rounding of the peak; but one key's value is left exact.
-    float rounded = float(peak[row]), residue = float(peak[row] - rounded);
-    float factor = total[row] == 1 || fabsf(residue) > 1 ? 1 : exp2f(residue);
-    if (lane == 0) own.rows[row].peak = rounded, own.rows[row].total = total[row] * factor;
+    float rounded = float(row_max[row]), residue = float(row_max[row] - rounded);
+    float factor = row_sum[row] == 1 || fabsf(residue) > 1 ? 1 : exp2f(residue);
+    if (lane == 0) own.rows[row].row_max = rounded, own.rows[row].row_sum = row_sum[row] * factor;
 #pragma unroll
     for (int i = 0; i < kLaneDims; ++i) {
-      float of_rows[] = {sums[i].x, sums[i].y, sums[i].z, sums[i].w};
-      own.rows[row].sums[lane + 32 * i] = of_rows[row] * factor;
+      float of_rows[] = {acc[i].x, acc[i].y, acc[i].z, acc[i].w};
+      own.rows[row].acc[lane + 32 * i] = of_rows[row] * factor;
     }
   }
   __syncthreads();
-  Parts parts = Parts::of_warps<decltype(own)>(shared.sums[0], kGeneralWarps);
-  store_rows_by<kGeneralDims, 32, 2>(params, rows, parts, {work.slot, 0, first_dim}, threadIdx.x, blockDim.x);
+  Splits splits = Splits::of_warps<decltype(own)>(shared.acc[0], kGeneralWarps);
+  store_rows_by<kGeneralDims, 32, 2>(params, rows, splits, {work.partial, 0, first_dim}, threadIdx.x,
+                                     blockDim.x);
 }
 
 }  // namespace

@@ -13,16 +13,16 @@ namespace {
 constexpr int kMergeDims = 128;
 constexpr int kMergeCtasPerSm = 8;
 
-// The CTAs along y share the rows of one record, and those along z its dims. Parts are added in the order of
+// The CTAs along y share the rows of one record, and those along z its dims. Splits are added in the order of
 // their keys, whichever finished first.
 __global__ void __launch_bounds__(kMergeWarps * 32)
     attention_merge_splits(const __grid_constant__ PassParams params) {
-  await_inputs();
-  SplitRecord record = params.partials.records[blockIdx.x];
-  if (record.num_parts == 0) return;
+  grid_dependency_wait();
+  SplitRecord record = params.workspace.records[blockIdx.x];
+  if (record.num_splits == 0) return;
   int first_dim = blockIdx.z * kMergeDims;
-  Parts parts = Parts::of_slots(params.partials, blockIdx.x, blockIdx.x, record.num_parts, first_dim);
-  store_rows<kMergeDims>(params, record.tile, parts, {kNoSlot, 0, first_dim},
+  Splits splits = Splits::of_partials(params.workspace, blockIdx.x, blockIdx.x, record.num_splits, first_dim);
+  store_rows<kMergeDims>(params, record.tile, splits, {kNoPartial, 0, first_dim},
                          blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
 }
 
@@ -51,12 +51,12 @@ void begin_pass(const AttentionPass& pass, PassParams& params, char*& scratch) {
   PartialLayout layout = partial_layout(params.problem, pass);
   params.workers = pass.workers;
   params.splits = pass.splits;
-  params.partials = {reinterpret_cast<SplitRecord*>(scratch),
-                     reinterpret_cast<uint64_t*>(scratch),
-                     arrival_tag(),
-                     reinterpret_cast<float*>(scratch + layout.slots),
-                     pass.slot_rows * layout.row_floats,
-                     layout.row_floats};
+  params.workspace = {reinterpret_cast<SplitRecord*>(scratch),
+                      reinterpret_cast<uint64_t*>(scratch),
+                      arrival_tag(),
+                      reinterpret_cast<float*>(scratch + layout.partials),
+                      pass.partial_rows * layout.row_floats,
+                      layout.row_floats};
   scratch += layout.end;
 }
 
@@ -65,7 +65,7 @@ void merge_splits(const Launch& launch, const AttentionPass& pass, const PassPar
   if (!pass.merges()) return;
   int records = pass.workers * params.problem.num_kv_heads;
   int room = device_info(launch.device).num_sms * kMergeCtasPerSm / (records / pass.splits);
-  dim3 ctas(records, std::clamp(room, 1, ceil_div(pass.slot_rows, kMergeWarps)),
+  dim3 ctas(records, std::clamp(room, 1, ceil_div(pass.partial_rows, kMergeWarps)),
             ceil_div(params.problem.value_dim, kMergeDims));
   Grid grid{ctas, kMergeWarps * 32};
   grid.overlaps = true;

@@ -1,21 +1,21 @@
 // What the attention kernels are given, and the launchers that their files define.
 #pragma once
 
-#include "device/launch.cuh"
 #include "attention/cuda/schedule.h"
+#include "device/launch.cuh"
 
 namespace kv::cuda {
 
 // Scratch memory for the rows whose keys several workers share.
-struct Partials {
+struct Workspace {
   SplitRecord* records;  // [kv_head, worker], for the merge kernel
   uint64_t* arrivals;    // [column, worker], for the decode kernel, in the same memory
   uint64_t tag;          // see Arrivals
-  float* slots;          // [slot, row]: a header, then the sums
-  int slot_floats, row_floats;
+  float* partials;       // [partial, row]: a header, then the sums
+  int partial_floats, row_floats;
 
-  __device__ __forceinline__ float* row(int slot, int row) const {
-    return slots + int64_t(slot) * slot_floats + row * row_floats;
+  __device__ __forceinline__ float* row(int partial, int row) const {
+    return partials + int64_t(partial) * partial_floats + row * row_floats;
   }
 };
 
@@ -23,7 +23,7 @@ struct Partials {
 struct PassParams {
   AttentionProblem problem;
   FaultSink faults;
-  Partials partials;
+  Workspace workspace;
   int workers, splits;
   bool packed_out;  // four results make one aligned 8-byte store
 };

@@ -103,7 +103,7 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   }
   int team_warps = config.warps / cta_heads;
   config.team_shift = __builtin_ctz(team_warps);
-  config.columns = Divisor::of(problem.num_kv_heads / cta_heads);
+  config.columns = FastDivmod::of(problem.num_kv_heads / cta_heads);
   config.start_cost = kStartRounds * team_warps;
   config.min_quota = call.num_splits ? 1 : kMinSplitKeys / 2 / ring.tile_keys;
   config.granule_shift = __builtin_ctz(ring.tile_keys);
@@ -114,7 +114,7 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
 
   int workers = std::clamp<int>(ctas / config.columns.value, 1, kMaxSplits);
   int useful = std::clamp(keys / (kMinSplitKeys / 2), 1, kMaxSplits);
-  int slot_rows = std::min(config.warp_rows, rows_of_longest(problem));
+  int partial_rows = std::min(config.warp_rows, rows_of_longest(problem));
   // The kernel adds up the costs in 32 bits.
   auto total_cost = [&] {
     return int64_t(sequences) *
@@ -123,14 +123,14 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   if (call.num_splits || sequences == 1 || keys <= kMinSplitKeys || sequences > (1 << 24)) {
     int wanted = sequences == 1 && keys > kMinSplitKeys ? std::min(workers, useful) : 1;
     int splits = allowed_splits(problem, sequences, call.num_splits ? call.num_splits : wanted);
-    schedule.decode = {sequences * splits, splits, slot_rows};
+    schedule.decode = {sequences * splits, splits, partial_rows};
   } else {
     while (total_cost() > kMaxAttentionCount) ++config.granule_shift;
     schedule.decode = {int(std::min<int64_t>(without_idle(workers, sequences), int64_t(sequences) * useful)),
-                       0, slot_rows};
+                       0, partial_rows};
   }
-  config.workers = Divisor::of(schedule.decode.workers);
-  config.even_splits = Divisor::of(std::max(schedule.decode.workers / sequences, 1));
+  config.workers = FastDivmod::of(schedule.decode.workers);
+  config.even_splits = FastDivmod::of(std::max(schedule.decode.workers / sequences, 1));
   config.even_run = ceil_div(sequences, schedule.decode.workers);
 }
 
@@ -141,12 +141,12 @@ PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPas
   auto padded = [](size_t bytes) { return ceil_div<size_t>(bytes, 256) * 256; };
   size_t records = size_t(pass.workers) * problem.num_kv_heads;
   // With an even share of all keys, a worker may both end one sequence and begin another.
-  size_t rows = records * (pass.splits == 0 ? 2 : 1) * pass.slot_rows;
+  size_t rows = records * (pass.splits == 0 ? 2 : 1) * pass.partial_rows;
   PartialLayout layout;
   layout.row_floats = kRowHeaderFloats + ceil_div(problem.value_dim, 4) * 4;
-  layout.slots = padded(records * sizeof(SplitRecord));
+  layout.partials = padded(records * sizeof(SplitRecord));
   // Kernels read whole padded rows, and so past the last.
-  layout.end = layout.slots + padded((rows * layout.row_floats + kMaxTensorDim) * sizeof(float));
+  layout.end = layout.partials + padded((rows * layout.row_floats + kMaxTensorDim) * sizeof(float));
   return layout;
 }
 

@@ -13,7 +13,7 @@ constexpr int kGeneralWarps = 8;
 constexpr int kGeneralRows = 4;
 constexpr int kGeneralDims = 256;  // of the values, for one CTA
 constexpr int kMergeWarps = 4;
-constexpr int kRowHeaderFloats = 4;  // before a row's partial sums: its peak, its total and padding
+constexpr int kRowHeaderFloats = 4;  // before a row's partial sums: row_max, row_sum and padding
 // Sequences are divided evenly if no worker then has over 1/16 more than its fair share.
 constexpr int kEvenSlackShift = 4;
 
@@ -36,28 +36,28 @@ constexpr DecodeRing decode_ring(int dim, int warp_rows, int itemsize) {
 }
 
 // One kernel's grid is [worker, kv_head]. A worker that takes only some of its rows' keys leaves partial sums
-// in a slot of `slot_rows` rows, which are then merged.
+// in a partial of `partial_rows` rows, which are then merged.
 struct AttentionPass {
   int workers = 0;  // 0 if the kernel is not needed
   int splits = 1;   // workers for each tile of rows; 0 where they share all the keys evenly instead
-  int slot_rows = 0;
+  int partial_rows = 0;
 
   bool merges() const { return workers > 0 && splits != 1; }
 };
 
 struct DecodeConfig {
-  int warp_rows;    // 16 or 32; longer runs of rows are left to the prefill kernel
-  int warps;        // in a CTA
-  int team_shift;   // 2^this warps share a KV head, and take its key tiles in turn
-  Divisor columns;  // the CTAs of a worker
-  Divisor workers;
-  int granule_shift;    // work is counted and divided in granules of 2^this keys
-  int start_cost;       // of a sequence, in granules
-  int min_quota;        // the fewest granules worth a worker
-  int thread_run;       // the sequences that each thread of a CTA adds up
-  Divisor even_splits;  // in an even division, the workers of a sequence
-  int even_run;         // and the sequences of a worker
-  bool evicts_first;    // keys and values leave L2 before anything else
+  int warp_rows;       // 16 or 32; longer runs of rows are left to the prefill kernel
+  int warps;           // in a CTA
+  int team_shift;      // 2^this warps share a KV head, and take its key tiles in turn
+  FastDivmod columns;  // the CTAs of a worker
+  FastDivmod workers;
+  int granule_shift;       // work is counted and divided in granules of 2^this keys
+  int start_cost;          // of a sequence, in granules
+  int min_quota;           // the fewest granules worth a worker
+  int thread_run;          // the sequences that each thread of a CTA adds up
+  FastDivmod even_splits;  // in an even division, the workers of a sequence
+  int even_run;            // and the sequences of a worker
+  bool evicts_first;       // keys and values leave L2 before anything else
 };
 
 struct AttentionSchedule {
@@ -73,19 +73,19 @@ struct GpuShape {
 
 AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu);
 
-// The low bits of a word of arrivals count the parts of a split sequence.
+// The low bits of a word of arrivals count the splits of a sequence.
 constexpr uint64_t kArrivalCountMask = 2 * kMaxSplits - 1;
 
-// Which rows a run of slots belongs to. Each tiled worker has one, with num_parts 0 unless it took the first
-// keys of rows that it shares. The other parts are in the slots of the workers that follow it.
+// Which rows a run of partials belongs to. Each tiled worker has one, with num_splits 0 unless it took the
+// first keys of rows that it shares. The other splits are in the partials of the workers that follow it.
 struct alignas(16) SplitRecord {
   RowTile tile;
-  int num_parts;
+  int num_splits;
 };
 
 // A pass's scratch memory, in bytes from its start, where the records are.
 struct PartialLayout {
-  size_t slots, end;
+  size_t partials, end;
   int row_floats;
 };
 

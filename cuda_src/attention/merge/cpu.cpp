@@ -16,25 +16,25 @@ void merge_attention(const MergePlan& plan) {
   const MergeShape& shape = plan.shape;
   int64_t grain = 1 + kTaskNumbers / ((shape.dim + 1) * (shape.num_parts + 1));
   parallel_for(shape.num_rows, grain, [&](int64_t begin, int64_t end) {
-    std::vector<float> sums(shape.dim), weighted(shape.dim);
+    std::vector<float> acc(shape.dim), weighted(shape.dim);
     for (int64_t row = begin; row < end; ++row) {
       auto row_of = [&](int entry) { return shape.row_of(plan.table.data(), entry, uint32_t(row)); };
-      float peak = -INFINITY, total = 0;
+      float row_max = -INFINITY, row_sum = 0;
       for (int part = 1; part <= shape.num_parts; ++part)
-        peak = std::max(peak, load_number(row_of(part).lse, kFloat32));
-      std::fill(sums.begin(), sums.end(), 0.f);
+        row_max = std::max(row_max, load_number(row_of(part).lse, kFloat32));
+      std::fill(acc.begin(), acc.end(), 0.f);
       for (int part = 1; part <= shape.num_parts; ++part) {
         MergeRow from = row_of(part);
         float lse = load_number(from.lse, kFloat32);
         if (lse == -INFINITY) continue;
-        float weight = std::exp(lse - peak);
-        total += weight;
+        float weight = std::exp(lse - row_max);
+        row_sum += weight;
         decode_row(from.out, from.dim_bytes, shape.dtype, weight, weighted.data(), shape.dim);
-        for (int64_t dim = 0; dim < shape.dim; ++dim) sums[dim] += weighted[dim];
+        for (int64_t dim = 0; dim < shape.dim; ++dim) acc[dim] += weighted[dim];
       }
       MergeRow to = row_of(0);
-      encode_row(sums.data(), total == 0 ? 1 : total, to.out, to.dim_bytes, shape.dtype, shape.dim);
-      store_number(to.lse, kFloat32, peak + std::log(total));
+      encode_row(acc.data(), row_sum == 0 ? 1 : row_sum, to.out, to.dim_bytes, shape.dtype, shape.dim);
+      store_number(to.lse, kFloat32, row_max + std::log(row_sum));
     }
   });
 }

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "device/launch.cuh"
-#include "runtime/memory.h"
 #include "device/number.cuh"
+#include "runtime/memory.h"
 
 namespace kv::cuda {
 namespace {
@@ -74,28 +74,28 @@ __global__ void __launch_bounds__(kWarps * 32)
   auto lse_of = [](const MergeRow& part) {
     return kPacked ? *reinterpret_cast<const float*>(part.lse) : load_number(part.lse, kFloat32);
   };
-  float peak = -INFINITY, total = 0;
-  for (int part = 1; part <= shape.num_parts; ++part) peak = fmaxf(peak, lse_of(row_of(part)));
+  float row_max = -INFINITY, row_sum = 0;
+  for (int part = 1; part <= shape.num_parts; ++part) row_max = fmaxf(row_max, lse_of(row_of(part)));
   MergeRow to = row_of(0);
   // Lane 0 needs the total for the lse even if there are no dims.
   for (int64_t dim = lane * 4; dim < shape.dim || dim == 0; dim += 128) {
     float4 sum = {};
-    total = 0;
+    row_sum = 0;
     for (int part = 1; part <= shape.num_parts; ++part) {
       MergeRow from = row_of(part);
       float lse = lse_of(from);
       if (lse == -INFINITY) continue;
-      float weight = expf(lse - peak);
+      float weight = expf(lse - row_max);
       float4 x = load_four<kPacked>(shape, from, dim);
-      total += weight;
+      row_sum += weight;
       sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z),
              fmaf(x.w, weight, sum.w)};
     }
-    float divisor = total == 0 ? 1 : total;
+    float divisor = row_sum == 0 ? 1 : row_sum;
     store_four<kPacked>(shape, to, dim, {sum.x / divisor, sum.y / divisor, sum.z / divisor, sum.w / divisor});
   }
   __syncwarp();
-  if (lane == 0) store_number(to.lse, kFloat32, peak + logf(total));
+  if (lane == 0) store_number(to.lse, kFloat32, row_max + logf(row_sum));
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ MergePlan plan_merge(const MergeCall& call) {
     }
     sizes.back() *= call.out.shape[axis];
   }
-  for (int64_t size : sizes) plan.shape.sizes[plan.shape.num_axes++] = Divisor::of(uint32_t(size));
+  for (int64_t size : sizes) plan.shape.sizes[plan.shape.num_axes++] = FastDivmod::of(uint32_t(size));
 
   plan.packed = plan.shape.dim > 0 && plan.shape.dim % 4 == 0;
   for (size_t entry = 0; entry < views.size(); entry += 2) {

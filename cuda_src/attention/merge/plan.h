@@ -38,7 +38,7 @@ struct MergeShape {
   int num_parts, num_rows, num_axes;
   int64_t dim;
   DType dtype;
-  Divisor sizes[kMaxDims];
+  FastDivmod sizes[kMaxDims];
 
   KV_HD int entry_words() const { return 3 + 2 * num_axes; }
 

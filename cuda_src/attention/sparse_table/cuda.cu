@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "device/launch.cuh"
-#include "runtime/memory.h"
-#include "device/warp.cuh"
 #include "attention/sparse_table/cuda.h"
+#include "device/launch.cuh"
+#include "device/warp.cuh"
+#include "runtime/memory.h"
 
 namespace kv::cuda {
 namespace {
@@ -27,7 +27,7 @@ struct Bitmap {
 
 struct Shorten {
   SparsePlan plan;
-  Divisor batch, threads;
+  FastDivmod batch, threads;
   uint32_t* spilled_bitmaps;
   FaultSink faults;
 };
@@ -45,11 +45,11 @@ __global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_co
   uint32_t head = blockIdx.x;
   const uint32_t sequence = job.batch.take_digit(head);
 
-  if constexpr (!kShared) await_inputs();
+  if constexpr (!kShared) grid_dependency_wait();
   for (uint32_t i = threadIdx.x; i < num_words; i += blockDim.x) bitmap.words[i] = 0;
   __syncthreads();
-  if constexpr (kShared) await_inputs();
-  admit_next_kernel();
+  if constexpr (kShared) grid_dependency_wait();
+  launch_dependents();
 
   FetchedIndex given_length, given_begin, given_end;
   plan.seq_lens.fetch(given_length, sequence);
@@ -148,7 +148,7 @@ void sparse_block_table(const SparseJob& job, Launch& launch) {
   const int64_t ctas = job.lens.size(), most_items = std::max(job.width(), job.indices.size() / ctas);
   const unsigned threads =
       unsigned(32 * std::clamp<int64_t>(ceil_div<int64_t>(most_items, 32), 1, kMaxThreads / 32));
-  Shorten shorten{SparsePlan(job), Divisor::of(uint32_t(job.batch())), Divisor::of(threads), nullptr,
+  Shorten shorten{SparsePlan(job), FastDivmod::of(uint32_t(job.batch())), FastDivmod::of(threads), nullptr,
                   fault_sink(launch)};
   const size_t bitmap_bytes = size_t{4} * Bitmap::words_for(shorten.plan.width);
   const bool shared = bitmap_bytes <= kMaxSharedBitmapBytes;

@@ -92,8 +92,8 @@ SparsePlan::SparsePlan(const SparseJob& job)
       width(uint32_t(job.width())),
       max_length(uint32_t(longest_sequence(job))),
       num_picks(uint32_t(job.indices.shape[job.indices.ndim - 1])),
-      block_size(Divisor::of(uint32_t(job.block_size))),
-      granularity(Divisor::of(uint32_t(job.granularity))),
+      block_size(FastDivmod::of(uint32_t(job.block_size))),
+      granularity(FastDivmod::of(uint32_t(job.granularity))),
       cell_size(job.granularity > job.block_size ? granularity : block_size) {}
 
 }  // namespace kv

@@ -39,16 +39,16 @@ struct SparsePlan {
   IndexTable<4> table;
   IndexTable<2> lens;
   uint32_t planes, width, max_length, num_picks;
-  Divisor block_size, granularity, cell_size;
+  FastDivmod block_size, granularity, cell_size;
 
   explicit SparsePlan(const SparseJob& job);
 
-  static KV_HD uint32_t pieces(uint32_t length, const Divisor& size) {
+  static KV_HD uint32_t pieces(uint32_t length, const FastDivmod& size) {
     return length ? size.quotient(length - 1) + 1 : 0;
   }
 
   // The cells of a block, or of a pick, that starts inside the sequence.
-  KV_HD CellRange cells_of(uint32_t piece, const Divisor& size, uint32_t length) const {
+  KV_HD CellRange cells_of(uint32_t piece, const FastDivmod& size, uint32_t length) const {
     const uint32_t begin = piece * size.value, end = begin + size.value;
     return {cell_size.quotient(begin), cell_size.quotient((end < length ? end : length) - 1)};
   }

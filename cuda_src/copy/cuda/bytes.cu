@@ -1,30 +1,30 @@
 // The kernels that move bytes. They specialise on width, never on dtype.
-#include "copy/cuda/streaming.cuh"
 #include "copy/cuda/cursor.cuh"
+#include "copy/cuda/streaming.cuh"
 
 namespace kv::cuda {
 namespace {
 
 // An item is one Word. A thread loads all its items, then stores them.
 template <class Word, int kItems = kNarrowRuns.items, bool kStreams = false>
-__global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ Walk<2> walk) {
-  for_each_round<kItems>(walk, [&](const Cursor<2>& cursor) {
+__global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ CopyParams<2> params) {
+  for_each_round<kItems>(params, [&](const Cursor<2>& cursor) {
     Word words[kItems] = {};
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
       if (turn >= cursor.turns || cursor.zeros) continue;
       if constexpr (kStreams)
-        words[turn] = load_held(cursor.item(walk, kSrc, turn));
+        words[turn] = load_held(cursor.item(params, kSrc, turn));
       else
-        words[turn] = *global<const Word>(cursor.item(walk, kSrc, turn));
+        words[turn] = *global<const Word>(cursor.item(params, kSrc, turn));
     }
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
-      if (turn < cursor.turns) *global<Word>(cursor.item(walk, kDst, turn)) = words[turn];
+      if (turn < cursor.turns) *global<Word>(cursor.item(params, kDst, turn)) = words[turn];
     }
 #pragma unroll
     for (int turn = 0; kStreams && turn < kItems; ++turn) {
-      if (turn < cursor.turns && !cursor.zeros) release_held(cursor.item(walk, kSrc, turn));
+      if (turn < cursor.turns && !cursor.zeros) release_held(cursor.item(params, kSrc, turn));
     }
   });
 }
@@ -32,13 +32,13 @@ __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constan
 // An item is a square tile. A thread loads its lines, transposes them in registers and stores the new lines.
 template <class Element, class Word>
 __global__ void __launch_bounds__(kMaxCtaThreads)
-    copy_tiles(const __grid_constant__ Walk<2> walk, const Tiling tiling) {
+    copy_tiles(const __grid_constant__ CopyParams<2> params, const Tiling tiling) {
   constexpr int kSide = sizeof(Word) / sizeof(Element);
   union Line {
     Word word;
     Element elements[kSide];
   };
-  for_each_round<1>(walk, [&](const Cursor<2>& cursor) {
+  for_each_round<1>(params, [&](const Cursor<2>& cursor) {
     Line lines[kSide];
 #pragma unroll
     for (int line = 0; line < kSide; ++line) {
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 
 }  // namespace
 
-void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes) {
+void launch_runs(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, int width_bytes) {
   auto wide = grid.bounded   ? copy_runs<uint4, kBoundedRuns.items>
               : grid.streams ? copy_runs<uint4, kWideRuns.items, true>
                              : copy_runs<uint4, kWideRuns.items>;
@@ -66,14 +66,14 @@ void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int w
                 : width_bytes == 4 ? copy_runs<uint32_t>
                 : width_bytes == 2 ? copy_runs<uint16_t>
                                    : copy_runs<uint8_t>;
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, walk);
+  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params);
 }
 
-void launch_tiles(const Launch& launch, WalkGrid grid, const Walk<2>& walk, const Tiling& tiling) {
+void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {
   auto kernel = tiling.element_bytes == 1   ? copy_tiles<uint8_t, uint2>
                 : tiling.element_bytes == 2 ? copy_tiles<uint16_t, uint4>
                                             : copy_tiles<uint32_t, uint4>;
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, walk, tiling);
+  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params, tiling);
 }
 
 }  // namespace kv::cuda

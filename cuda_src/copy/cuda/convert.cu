@@ -9,22 +9,22 @@ constexpr int kItems = kConvert.items;
 // A thread loads all its items with their scales, then converts and stores each.
 template <int kSrcBytes, int kDstBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
-    convert(const __grid_constant__ Walk<4> walk, const Conversion conversion) {
+    convert(const __grid_constant__ CopyParams<4> params, const Conversion conversion) {
   using Source = Item<kSrcBytes>;
   Divider divider;
-  for_each_round<kItems>(walk, [&](const Cursor<4>& cursor) {
+  for_each_round<kItems>(params, [&](const Cursor<4>& cursor) {
     Source items[kItems] = {};
     float scales[kItems][2];
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
       scales[turn][kSrc] = conversion.scales[kSrc], scales[turn][kDst] = conversion.scales[kDst];
       if (turn >= cursor.turns || cursor.zeros) continue;
-      items[turn].load(cursor.item(walk, kSrc, turn), conversion.types[kSrc]);
+      items[turn].load(cursor.item(params, kSrc, turn), conversion.types[kSrc]);
       if (kSrcBytes <= 1 && conversion.has_scales[kSrc]) {
-        scales[turn][kSrc] = Source::load_scale(cursor.item(walk, kSrcScale, turn));
+        scales[turn][kSrc] = Source::load_scale(cursor.item(params, kSrcScale, turn));
       }
       if (kDstBytes <= 1 && conversion.has_scales[kDst]) {
-        scales[turn][kDst] = Source::load_scale(cursor.item(walk, kDstScale, turn));
+        scales[turn][kDst] = Source::load_scale(cursor.item(params, kDstScale, turn));
       }
     }
 #pragma unroll
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
       float values[Source::kElements];
       dequantise(items[turn], conversion.types[kSrc], scales[turn][kSrc], values);
       if constexpr (kDstBytes <= 1) divider.set_scale(scales[turn][kDst]), divider.divide(values);
-      Item<kDstBytes>::store(cursor.item(walk, kDst, turn), conversion.types[kDst], values);
+      Item<kDstBytes>::store(cursor.item(params, kDst, turn), conversion.types[kDst], values);
     }
   });
 }
@@ -49,13 +49,14 @@ auto kernel_to(int dst_bytes) {
 
 }  // namespace
 
-void launch_convert(const Launch& launch, WalkGrid grid, const Walk<4>& walk, const Conversion& conversion) {
+void launch_convert(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
+                    const Conversion& conversion) {
   int src_bytes = bytes_of(conversion.types[kSrc]), dst_bytes = bytes_of(conversion.types[kDst]);
   auto kernel = !conversion.vectors ? convert<0, 0>
                 : src_bytes == 1    ? kernel_to<1>(dst_bytes)
                 : src_bytes == 2    ? kernel_to<2>(dst_bytes)
                                     : kernel_to<4>(dst_bytes);
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, walk, conversion);
+  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params, conversion);
 }
 
 }  // namespace kv::cuda

@@ -1,8 +1,8 @@
-// The device side of walk.h: from a thread and a unit to the addresses of its items.
+// The device side of params.h: from a thread and a unit to the addresses of its items.
 #pragma once
 
-#include "device/launch.cuh"
 #include "copy/cuda/params.h"
+#include "device/launch.cuh"
 
 namespace kv::cuda {
 
@@ -20,33 +20,33 @@ struct Cursor {
   int32_t turns;  // may be 0 or less
   bool zeros;     // there is no source
 
-  __device__ __forceinline__ char* item(const Walk<kRoles>& walk, int role, int turn) const {
-    return at[role] + turn * walk.turn_bytes[role];
+  __device__ __forceinline__ char* item(const CopyParams<kRoles>& params, int role, int turn) const {
+    return at[role] + turn * params.turn_bytes[role];
   }
 
-  __device__ __forceinline__ void advance(const Walk<kRoles>& walk, int count) {
+  __device__ __forceinline__ void advance(const CopyParams<kRoles>& params, int count) {
     turns -= count;
 #pragma unroll
-    for (int role = 0; role < kRoles; ++role) at[role] = item(walk, role, count);
+    for (int role = 0; role < kRoles; ++role) at[role] = item(params, role, count);
   }
 };
 
 // Calls visit(role) for the data, and for scales if there are any.
 template <int kRoles, class Visit>
-__device__ __forceinline__ void for_each_role(const Walk<kRoles>& walk, Visit visit) {
+__device__ __forceinline__ void for_each_role(const CopyParams<kRoles>& params, Visit visit) {
   visit(kSrc), visit(kDst);
   if constexpr (kRoles > 2) {
-    if (walk.has_scales) visit(kSrcScale), visit(kDstScale);
+    if (params.has_scales) visit(kSrcScale), visit(kDstScale);
   }
 }
 
 template <int kRoles>
-__device__ __forceinline__ int64_t read_list(const Walk<kRoles>& walk, int64_t start, int list,
+__device__ __forceinline__ int64_t read_list(const CopyParams<kRoles>& params, int64_t start, int list,
                                              uint32_t pair) {
-  using IdList = typename Walk<kRoles>::IdList;
-  const IdList& ids = walk.lists[list];
+  using IdList = typename CopyParams<kRoles>::IdList;
+  const IdList& ids = params.lists[list];
   if (ids.form == IdList::kAbsent) return 0;
-  if (ids.form == IdList::kInline) return walk.inline_ids[uint32_t(start) + pair];
+  if (ids.form == IdList::kInline) return params.inline_ids[uint32_t(start) + pair];
   int64_t address = start + pair * ids.stride;
   return ids.form == IdList::kInt64 ? __ldg(reinterpret_cast<const long long*>(address))
                                     : __ldg(reinterpret_cast<const int32_t*>(address));
@@ -58,21 +58,23 @@ __device__ __forceinline__ int64_t read_table(char* const* table, int32_t entry)
 
 // False if the whole unit is skipped.
 template <int kRoles>
-__device__ __forceinline__ bool locate(const Walk<kRoles>& walk, uint32_t unit, Cursor<kRoles>& cursor) {
-  const auto& piece = walk.pieces[Walk<kRoles>::kMaxPieces > 1 ? walk.num_pieces.take_digit(unit) : 0];
-  int32_t start = walk.num_chunks.take_digit(unit) * walk.chunk_items;
-  int32_t pair = walk.first_pair, token = walk.first_token, entries[kRoles] = {};
+__device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_t unit,
+                                       Cursor<kRoles>& cursor) {
+  const auto& piece =
+      params.pieces[CopyParams<kRoles>::kMaxPieces > 1 ? params.num_pieces.take_digit(unit) : 0];
+  int32_t start = params.num_chunks.take_digit(unit) * params.chunk_items;
+  int32_t pair = params.first_pair, token = params.first_token, entries[kRoles] = {};
   int64_t bytes[kRoles], arrays[kRoles] = {};
 #pragma unroll
   for (int role = 0; role < kRoles; ++role) bytes[role] = piece.origins[role];
 #pragma unroll
   for (int index = 0; index < kMaxOuterAxes; ++index) {
-    if (index >= walk.num_outer) break;
-    const auto& axis = walk.outer[index];
+    if (index >= params.num_outer) break;
+    const auto& axis = params.outer[index];
     uint32_t counter = axis.size.take_digit(unit);
     pair += counter * axis.pairs;
     token += counter * axis.tokens;
-    for_each_role(walk, [&](int role) {
+    for_each_role(params, [&](int role) {
       bytes[role] += counter * axis.bytes[role];
       entries[role] += counter * axis.entries[role];
     });
@@ -81,72 +83,73 @@ __device__ __forceinline__ bool locate(const Walk<kRoles>& walk, uint32_t unit, 
   // The ids and the arrays' addresses are all asked for before any is used: one round trip, not two.
   int64_t ids[kNumLists];
 #pragma unroll
-  for (int list = 0; list < kNumLists; ++list) ids[list] = read_list(walk, piece.lists[list], list, pair);
-  for_each_role(walk, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
+  for (int list = 0; list < kNumLists; ++list) ids[list] = read_list(params, piece.lists[list], list, pair);
+  for_each_role(params, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
 
-  uint32_t lane = threadIdx.x & ((1 << walk.lane_bits) - 1);
-  int32_t stop = min(walk.long_axis.size, start + walk.chunk_items);
+  uint32_t member = threadIdx.x & ((1 << params.group_bits) - 1);
+  int32_t stop = min(params.long_axis.size, start + params.chunk_items);
 #pragma unroll
   for (int index = 0; index < kMaxShortAxes; ++index) {
-    if (index >= walk.num_short) break;
-    const auto& axis = walk.short_axes[index];
-    int32_t counter = lane & ((1 << axis.bits) - 1);
-    lane >>= axis.bits;
+    if (index >= params.num_short) break;
+    const auto& axis = params.short_axes[index];
+    int32_t counter = member & ((1 << axis.bits) - 1);
+    member >>= axis.bits;
     if (counter >= axis.size) stop = 0;
     token += counter * axis.tokens;
-    for_each_role(walk, [&](int role) { bytes[role] += int64_t(counter) * axis.bytes[role]; });
+    for_each_role(params, [&](int role) { bytes[role] += int64_t(counter) * axis.bytes[role]; });
   }
-  start += lane;
+  start += member;
 
   cursor.zeros = false;
-  if (uint64_t(ids[kSrc]) >= uint32_t(walk.lists[kSrc].limit) ||
-      uint64_t(ids[kDst]) >= uint32_t(walk.lists[kDst].limit)) {
-    walk.faults.checked(walk.id_kind, ids[kSrc], walk.lists[kSrc].limit);
-    if (walk.faults.checked(walk.id_kind, ids[kDst], walk.lists[kDst].limit) < 0 || !walk.zero_missing)
+  if (uint64_t(ids[kSrc]) >= uint32_t(params.lists[kSrc].limit) ||
+      uint64_t(ids[kDst]) >= uint32_t(params.lists[kDst].limit)) {
+    params.faults.checked(params.id_kind, ids[kSrc], params.lists[kSrc].limit);
+    if (params.faults.checked(params.id_kind, ids[kDst], params.lists[kDst].limit) < 0 ||
+        !params.zero_missing)
       return false;
     cursor.zeros = true;
     ids[kSrc] = 0;
   }
-  if (walk.skip_equal_ids && int32_t(ids[kSrc]) == int32_t(ids[kDst])) return false;
-  if (walk.lists[kTokenCounts].form != Walk<kRoles>::IdList::kAbsent) {
-    int32_t left =
-        int32_t(walk.faults.clamped(kBadTokenCount, ids[kTokenCounts], -1, walk.lists[kTokenCounts].limit)) -
-        token;
+  if (params.skip_equal_ids && int32_t(ids[kSrc]) == int32_t(ids[kDst])) return false;
+  if (params.lists[kTokenCounts].form != CopyParams<kRoles>::IdList::kAbsent) {
+    int32_t left = int32_t(params.faults.clamped(kBadTokenCount, ids[kTokenCounts], -1,
+                                                 params.lists[kTokenCounts].limit)) -
+                   token;
     if (left <= 0)
       stop = 0;
-    else if (walk.long_axis.tokens)
-      stop = min(stop, int32_t(ceil_div<uint32_t>(left, walk.long_axis.tokens)));
+    else if (params.long_axis.tokens)
+      stop = min(stop, int32_t(ceil_div<uint32_t>(left, params.long_axis.tokens)));
   }
-  cursor.turns = (stop - start + (1 << walk.long_axis.bits) - 1) >> walk.long_axis.bits;
+  cursor.turns = (stop - start + (1 << params.long_axis.bits) - 1) >> params.long_axis.bits;
 
-  for_each_role(walk, [&](int role) {
+  for_each_role(params, [&](int role) {
     uint32_t rest = uint32_t(ids[role & 1]);
     auto add = [&](uint32_t digit, const auto& place) {
       bytes[role] += digit * place.bytes;
       entries[role] += digit * place.entries;
     };
 #pragma unroll 1
-    for (int index = walk.num_digits[role] - 1; index > 0; --index) {
-      add(walk.digits[role][index].base.take_digit(rest), walk.digits[role][index]);
+    for (int index = params.num_digits[role] - 1; index > 0; --index) {
+      add(params.digits[role][index].base.take_digit(rest), params.digits[role][index]);
     }
-    add(rest, walk.digits[role][0]);
+    add(rest, params.digits[role][0]);
   });
-  if (walk.ids_pick_arrays) {
-    for_each_role(walk, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
+  if (params.ids_pick_arrays) {
+    for_each_role(params, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
   }
 #pragma unroll
   for (int role = 0; role < kRoles; ++role) {
     cursor.at[role] =
-        reinterpret_cast<char*>(arrays[role] + bytes[role] + int64_t(start) * walk.long_axis.bytes[role]);
+        reinterpret_cast<char*>(arrays[role] + bytes[role] + int64_t(start) * params.long_axis.bytes[role]);
   }
   return true;
 }
 
 // Calls visit(unit) for each unit of this thread's group.
 template <int kRoles, class Visit>
-__device__ __forceinline__ void for_each_unit(const Walk<kRoles>& walk, Visit visit) {
-  uint32_t groups = blockDim.x >> walk.lane_bits;
-  for (uint32_t unit = blockIdx.x * groups + (threadIdx.x >> walk.lane_bits); unit < walk.num_units;
+__device__ __forceinline__ void for_each_unit(const CopyParams<kRoles>& params, Visit visit) {
+  uint32_t groups = blockDim.x >> params.group_bits;
+  for (uint32_t unit = blockIdx.x * groups + (threadIdx.x >> params.group_bits); unit < params.num_units;
        unit += gridDim.x * groups) {
     visit(unit);
   }
@@ -154,12 +157,12 @@ __device__ __forceinline__ void for_each_unit(const Walk<kRoles>& walk, Visit vi
 
 // Calls visit(cursor) for each of this thread's rounds of up to kItems items.
 template <int kItems, int kRoles, class Visit>
-__device__ __forceinline__ void for_each_round(const Walk<kRoles>& walk, Visit visit) {
-  for_each_unit(walk, [&](uint32_t unit) {
+__device__ __forceinline__ void for_each_round(const CopyParams<kRoles>& params, Visit visit) {
+  for_each_unit(params, [&](uint32_t unit) {
     Cursor<kRoles> cursor;
-    if (!locate(walk, unit, cursor)) return;
+    if (!locate(params, unit, cursor)) return;
 #pragma unroll 1
-    for (; cursor.turns > 0; cursor.advance(walk, kItems)) visit(cursor);
+    for (; cursor.turns > 0; cursor.advance(params, kItems)) visit(cursor);
   });
 }
 

@@ -2,10 +2,10 @@
 #include <cuda_runtime.h>
 
 #include "copy/cuda/copy.h"
-#include "runtime/residence.h"
-#include "runtime/device.h"
 #include "copy/plan/lines.h"
 #include "copy/plan/plan.h"
+#include "runtime/device.h"
+#include "runtime/residence.h"
 
 namespace kv::cuda {
 namespace {
@@ -71,7 +71,7 @@ class Batcher {
   bool submit_batch(cudaStream_t callers) {
     // The batched call refuses the legacy default stream, so a stream of the library's stands in for it.
     bool legacy = !callers || callers == cudaStreamLegacy;
-    auto stream = legacy ? cudaStream_t(private_stream(launch_.device, Lane::kSide)) : callers;
+    auto stream = legacy ? cudaStream_t(private_stream(launch_.device, StreamUse::kSide)) : callers;
     if (legacy) order_streams(launch_.device, callers, launch_.device, stream, launch_.op);
     cudaMemcpyAttributes attributes = {};
     attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;

@@ -1,34 +1,34 @@
 // From cuts to kernel launches.
 #include "copy/cuda/copy.h"
 
+#include "copy/cuda/params.h"
 #include "copy/cuda/thread_map.h"
+#include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/residence.h"
-#include "runtime/device.h"
-#include "copy/cuda/params.h"
 
 namespace kv::cuda {
 namespace {
 
 template <int kRoles>
-void describe_axes(const Cut& cut, Walk<kRoles>& walk) {
-  const Move& move = cut.plan.move;
-  walk.num_units = uint32_t(cut.num_units());
-  walk.lane_bits = cut.lane_bits;
-  walk.num_short = cut.num_short;
-  walk.num_outer = 0;
-  walk.chunk_items = int32_t(cut.chunk_items);
-  walk.num_chunks = Divisor::of(uint32_t(cut.num_chunks()));
+void describe_axes(const ThreadMap& map, CopyParams<kRoles>& params) {
+  const Move& move = map.plan.move;
+  params.num_units = uint32_t(map.num_units());
+  params.group_bits = map.group_bits;
+  params.num_short = map.num_short;
+  params.num_outer = 0;
+  params.chunk_items = int32_t(map.chunk_items);
+  params.num_chunks = FastDivmod::of(uint32_t(map.num_chunks()));
   for (int index = 0; index < move.axes.size(); ++index) {
     const MoveAxis& axis = move.axes[index];
-    if (index <= cut.num_short) {
-      bool is_long = index == cut.num_short;
-      auto& inner = is_long ? walk.long_axis : walk.short_axes[index];
-      inner = {int32_t(axis.size), int32_t(axis.tokens), is_long ? cut.along_bits : bits_for(axis.size)};
+    if (index <= map.num_short) {
+      bool is_long = index == map.num_short;
+      auto& inner = is_long ? params.long_axis : params.short_axes[index];
+      inner = {int32_t(axis.size), int32_t(axis.tokens), is_long ? map.along_bits : bits_for(axis.size)};
       for (int role = 0; role < kRoles; ++role) inner.bytes[role] = int32_t(axis.steps[role].bytes);
     } else {
-      auto& outer = walk.outer[walk.num_outer++];
-      outer = {Divisor::of(uint32_t(axis.size)), int32_t(axis.pairs), int32_t(axis.tokens)};
+      auto& outer = params.outer[params.num_outer++];
+      outer = {FastDivmod::of(uint32_t(axis.size)), int32_t(axis.pairs), int32_t(axis.tokens)};
       for (int role = 0; role < kRoles; ++role) {
         outer.entries[role] = int32_t(axis.steps[role].entries);
         outer.bytes[role] = axis.steps[role].bytes;
@@ -36,26 +36,26 @@ void describe_axes(const Cut& cut, Walk<kRoles>& walk) {
     }
   }
   for (int role = 0; role < kRoles; ++role)
-    walk.turn_bytes[role] = cut.long_axis().steps[role].bytes * (1 << cut.along_bits);
+    params.turn_bytes[role] = map.long_axis().steps[role].bytes * (1 << map.along_bits);
 }
 
 template <int kRoles>
-void describe_ids(const Move& move, const HostIds& host_ids, Walk<kRoles>& walk) {
-  using IdList = typename Walk<kRoles>::IdList;
-  walk.first_pair = int32_t(move.first_pair);
-  walk.first_token = int32_t(move.first_token);
-  walk.zero_missing = move.zero_missing;
-  walk.skip_equal_ids = move.skip_equal_ids;
-  walk.has_scales = move.operands[kSrcScale].present || move.operands[kDstScale].present;
-  walk.ids_pick_arrays = false;
-  walk.id_kind = move.lists[move.lists[kSrcIds].place == Ids::kAbsent ? kDstIds : kSrcIds].kind;
+void describe_ids(const Move& move, const HostIds& host_ids, CopyParams<kRoles>& params) {
+  using IdList = typename CopyParams<kRoles>::IdList;
+  params.first_pair = int32_t(move.first_pair);
+  params.first_token = int32_t(move.first_token);
+  params.zero_missing = move.zero_missing;
+  params.skip_equal_ids = move.skip_equal_ids;
+  params.has_scales = move.operands[kSrcScale].present || move.operands[kDstScale].present;
+  params.ids_pick_arrays = false;
+  params.id_kind = move.lists[move.lists[kSrcIds].place == Ids::kAbsent ? kDstIds : kSrcIds].kind;
   for (int role = 0; role < kRoles; ++role) {
-    int place = walk.num_digits[role] = move.operands[role].digits.size();
-    walk.digits[role][0] = {};
+    int place = params.num_digits[role] = move.operands[role].digits.size();
+    params.digits[role][0] = {};
     for (const Digit& digit : move.operands[role].digits) {
-      walk.digits[role][--place] = {Divisor::of(uint32_t(digit.base)), int32_t(digit.step.entries),
-                                    digit.step.bytes};
-      walk.ids_pick_arrays |= digit.step.entries != 0;
+      params.digits[role][--place] = {FastDivmod::of(uint32_t(digit.base)), int32_t(digit.step.entries),
+                                      digit.step.bytes};
+      params.ids_pick_arrays |= digit.step.entries != 0;
     }
   }
   bool inlined = host_ids.count <= kMaxInlineIds;
@@ -63,13 +63,13 @@ void describe_ids(const Move& move, const HostIds& host_ids, Walk<kRoles>& walk)
     const Ids& ids = move.lists[list];
     // An absent list reads as id 0, which must pass the check.
     if (ids.place == Ids::kAbsent)
-      walk.lists[list] = {IdList::kAbsent, 1, 0};
+      params.lists[list] = {IdList::kAbsent, 1, 0};
     else if (ids.place == Ids::kOnHost && inlined)
-      walk.lists[list] = {IdList::kInline, int32_t(ids.limit), 0};
+      params.lists[list] = {IdList::kInline, int32_t(ids.limit), 0};
     else
-      walk.lists[list] = {ids.wide ? IdList::kInt64 : IdList::kInt32, int32_t(ids.limit), ids.stride};
+      params.lists[list] = {ids.wide ? IdList::kInt64 : IdList::kInt32, int32_t(ids.limit), ids.stride};
   }
-  if (inlined) std::copy_n(host_ids.data, host_ids.count, walk.inline_ids);
+  if (inlined) std::copy_n(host_ids.data, host_ids.count, params.inline_ids);
 }
 
 class Launcher {
@@ -82,16 +82,16 @@ class Launcher {
   bool is_bounded() const { return max_sms_ != 0; }
 
   // A byte move waits for others of its shape, unless it is the last.
-  void add(const Cut& cut, bool last) {
-    if (num_pieces_ == Walk<2>::kMaxPieces || (num_pieces_ && !same_shape(first_, cut)))
+  void add(const ThreadMap& map, bool last) {
+    if (num_pieces_ == CopyParams<2>::kMaxPieces || (num_pieces_ && !same_shape(first_, map)))
       launch_bytes(first_.plan);
-    if (cut.plan.move.work != Work::kBytes) return launch_elements(cut);
-    if (!num_pieces_) open(bytes_, cut);
-    add_piece(bytes_, cut.plan.move);
+    if (map.plan.move.work != Work::kBytes) return launch_elements(map);
+    if (!num_pieces_) open(bytes_, map);
+    add_piece(bytes_, map.plan.move);
     if (last)
-      launch_bytes(cut.plan);
+      launch_bytes(map.plan);
     else if (num_pieces_ == 1)
-      first_ = cut;
+      first_ = map;
   }
 
  private:
@@ -99,41 +99,41 @@ class Launcher {
     const Move& move = plan.move;
     bool streams = plan.reads_lines && move.operands[kSrc].device == launch_.device &&
                    move.count() * plan.width_bytes * num_pieces_ >= kStreamedBytes;
-    WalkGrid grid = close(bytes_, plan);
+    CopyGrid grid = close(bytes_, plan);
     grid.streams = streams;
     if (plan.shape == Shape::kRuns) return launch_runs(launch_, grid, bytes_, plan.width_bytes);
     launch_tiles(launch_, grid, bytes_, {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
   }
 
-  void launch_elements(const Cut& cut) {
-    const Move& move = cut.plan.move;
-    Walk<4> walk;
-    open(walk, cut);
-    add_piece(walk, move);
+  void launch_elements(const ThreadMap& map) {
+    const Move& move = map.plan.move;
+    CopyParams<4> params;
+    open(params, map);
+    add_piece(params, move);
     Conversion conversion{move.work,
                           {move.types[0], move.types[1]},
                           {move.scales[0], move.scales[1]},
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
-                          cut.plan.vector_elements > 1};
-    if (!move.computes_scales()) return launch_convert(launch_, close(walk, cut.plan), walk, conversion);
-    conversion.row_units = uint32_t(cut.num_chunks());
-    for (int axis = cut.num_short + 1; axis < move.axes.size(); ++axis) {
+                          map.plan.vector_elements > 1};
+    if (!move.computes_scales()) return launch_convert(launch_, close(params, map.plan), params, conversion);
+    conversion.row_units = uint32_t(map.num_chunks());
+    for (int axis = map.num_short + 1; axis < move.axes.size(); ++axis) {
       if (move.axes[axis].in_row) conversion.row_units *= uint32_t(move.axes[axis].size);
     }
-    walk.num_units /= conversion.row_units;
-    launch_quantise(launch_, close(walk, cut.plan), walk, conversion);
+    params.num_units /= conversion.row_units;
+    launch_quantise(launch_, close(params, map.plan), params, conversion);
   }
 
   template <int kRoles>
-  void open(Walk<kRoles>& walk, const Cut& cut) {
-    describe_axes(cut, walk);
-    describe_ids(cut.plan.move, ids_, walk);
-    walk.faults = fault_sink(launch_);
+  void open(CopyParams<kRoles>& params, const ThreadMap& map) {
+    describe_axes(map, params);
+    describe_ids(map.plan.move, ids_, params);
+    params.faults = fault_sink(launch_);
   }
 
   template <int kRoles>
-  void add_piece(Walk<kRoles>& walk, const Move& move) {
-    auto& piece = walk.pieces[num_pieces_++];
+  void add_piece(CopyParams<kRoles>& params, const Move& move) {
+    auto& piece = params.pieces[num_pieces_++];
     for (int role = 0; role < kRoles; ++role) {
       const Operand& operand = move.operands[role];
       piece.origins[role] = operand.origin.bytes;
@@ -158,12 +158,12 @@ class Launcher {
   }
 
   template <int kRoles>
-  WalkGrid close(Walk<kRoles>& walk, const Plan& plan) {
-    walk.num_pieces = Divisor::of(num_pieces_);
-    walk.num_units *= num_pieces_;
+  CopyGrid close(CopyParams<kRoles>& params, const Plan& plan) {
+    params.num_pieces = FastDivmod::of(num_pieces_);
+    params.num_units *= num_pieces_;
     num_pieces_ = 0;
     unsigned threads = is_bounded() ? kMaxCtaThreads : tuning_for(plan, false).cta_threads;
-    unsigned ctas = ceil_div(walk.num_units, threads >> walk.lane_bits);
+    unsigned ctas = ceil_div(params.num_units, threads >> params.group_bits);
     return {is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas, threads, is_bounded()};
   }
 
@@ -172,8 +172,8 @@ class Launcher {
   const int max_sms_;
   // The launch that is gathering pieces.
   int num_pieces_ = 0;
-  Cut first_;
-  Walk<2> bytes_;
+  ThreadMap first_;
+  CopyParams<2> bytes_;
 };
 
 }  // namespace
@@ -181,8 +181,8 @@ class Launcher {
 void run_kernels(Launch& launch, const Move* moves, size_t count, HostIds& ids, int max_sms) {
   Launcher launcher(launch, ids, max_sms);
   for (size_t index = 0; index < count; ++index) {
-    cut_move(moves[index], launcher.is_bounded(),
-             [&launcher, last = index + 1 == count](const Cut& cut) { launcher.add(cut, last); });
+    map_threads(moves[index], launcher.is_bounded(),
+                [&launcher, last = index + 1 == count](const ThreadMap& map) { launcher.add(map, last); });
   }
 }
 

@@ -1,6 +1,6 @@
 // A plan as the copy kernels take it.
 //
-// A group of 2^lane_bits neighbouring threads takes one unit. The low bits of a lane count up to two short
+// A group of 2^group_bits neighbouring threads takes one unit. The low bits of a lane count up to two short
 // axes. Its other bits, and then the thread's own turns, count along one long axis, of which a unit covers a
 // chunk. The unit's number spells the piece, the chunk and every other axis. So a thread divides and looks up
 // once, and from there its items lie a fixed step apart.
@@ -9,9 +9,9 @@
 // so that the heads of one token are read at the same time.
 #pragma once
 
+#include "copy/cuda/tuning.h"
 #include "core/fast_divmod.h"
 #include "core/launch.h"
-#include "copy/cuda/tuning.h"
 
 namespace kv::cuda {
 
@@ -21,7 +21,7 @@ constexpr int kMaxOuterAxes = 6;
 constexpr int kMaxInlineIds = 96;
 
 template <int kRoles>
-struct Walk {
+struct CopyParams {
   static constexpr int kMaxPieces = kRoles == 2 ? 8 : 1;
 
   struct Inner {
@@ -30,13 +30,13 @@ struct Walk {
     int32_t bytes[kRoles];
   };
   struct Outer {
-    Divisor size;
+    FastDivmod size;
     int32_t pairs, tokens;
     int32_t entries[kRoles];
     int64_t bytes[kRoles];
   };
   struct Place {
-    Divisor base;
+    FastDivmod base;
     int32_t entries;
     int64_t bytes;
   };
@@ -52,13 +52,13 @@ struct Walk {
   };
 
   uint32_t num_units;
-  int32_t lane_bits, num_short, num_outer;
+  int32_t group_bits, num_short, num_outer;
   int32_t chunk_items;  // along the long axis
   int32_t first_pair, first_token;
   bool zero_missing, skip_equal_ids, has_scales, ids_pick_arrays;
   FaultKind id_kind;
   int32_t num_digits[kRoles];
-  Divisor num_pieces, num_chunks;
+  FastDivmod num_pieces, num_chunks;
   Inner short_axes[kMaxShortAxes], long_axis;
   int64_t turn_bytes[kRoles];
   IdList lists[kNumLists];
@@ -83,15 +83,17 @@ struct Conversion {
   uint32_t row_units;  // where scales are computed: the units of a row, which one group takes in turn
 };
 
-struct WalkGrid {
+struct CopyGrid {
   unsigned ctas, threads;
   bool bounded;
   bool streams = false;  // see streaming.cuh
 };
 
-void launch_runs(const Launch& launch, WalkGrid grid, const Walk<2>& walk, int width_bytes);
-void launch_tiles(const Launch& launch, WalkGrid grid, const Walk<2>& walk, const Tiling& tiling);
-void launch_convert(const Launch& launch, WalkGrid grid, const Walk<4>& walk, const Conversion& conversion);
-void launch_quantise(const Launch& launch, WalkGrid grid, const Walk<4>& walk, const Conversion& conversion);
+void launch_runs(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, int width_bytes);
+void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling);
+void launch_convert(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
+                    const Conversion& conversion);
+void launch_quantise(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
+                     const Conversion& conversion);
 
 }  // namespace kv::cuda

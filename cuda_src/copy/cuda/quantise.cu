@@ -10,13 +10,13 @@ constexpr int kItems = kQuantise.items;
 // largest magnitude, then converts: from registers if the row is a single unit, else reading it again.
 template <int kSrcBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
-    quantise(const __grid_constant__ Walk<4> walk, const Conversion conversion) {
+    quantise(const __grid_constant__ CopyParams<4> params, const Conversion conversion) {
   using Source = Item<kSrcBytes>;
   using Target = Item<kSrcBytes == 0 ? 0 : 1>;
-  const uint32_t lanes = 1 << walk.lane_bits, row_units = conversion.row_units;
+  const uint32_t lanes = 1 << params.group_bits, row_units = conversion.row_units;
   const uint32_t group = 0xffffffff >> (32 - lanes) << (threadIdx.x & 31 & -lanes);
 
-  for_each_unit(walk, [&](uint32_t row) {
+  for_each_unit(params, [&](uint32_t row) {
     float largest = 0, src_scale = conversion.scales[kSrc], values[Source::kElements];
     Cursor<4> cursor;
     Divider divider;
@@ -25,12 +25,12 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 #pragma unroll 1
     for (uint32_t step = 0; step < 2 * row_units - 1; ++step) {
       // A row's units share their ids and their token, so the whole group leaves or stays.
-      if (!locate(walk, row * row_units + (step < row_units ? step : step - row_units), cursor)) return;
+      if (!locate(params, row * row_units + (step < row_units ? step : step - row_units), cursor)) return;
       if (step == 0 && !__any_sync(group, cursor.turns > 0)) return;
       if (conversion.has_scales[kSrc]) src_scale = Source::load_scale(cursor.at[kSrcScale]);
 #pragma unroll
       for (int turn = 0; turn < kItems; ++turn) {
-        if (turn < cursor.turns) items[turn].load(cursor.item(walk, kSrc, turn), conversion.types[kSrc]);
+        if (turn < cursor.turns) items[turn].load(cursor.item(params, kSrc, turn), conversion.types[kSrc]);
       }
 #pragma unroll
       for (int turn = 0; turn < kItems; ++turn) {
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
         if (turn >= cursor.turns) break;
         dequantise(items[turn], conversion.types[kSrc], src_scale, values);
         divider.divide(values);
-        Target::store(cursor.item(walk, kDst, turn), conversion.types[kDst], values);
+        Target::store(cursor.item(params, kDst, turn), conversion.types[kDst], values);
       }
     }
   });
@@ -64,13 +64,14 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 
 }  // namespace
 
-void launch_quantise(const Launch& launch, WalkGrid grid, const Walk<4>& walk, const Conversion& conversion) {
+void launch_quantise(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
+                     const Conversion& conversion) {
   int src_bytes = bytes_of(conversion.types[kSrc]);
   auto kernel = !conversion.vectors ? quantise<0>
                 : src_bytes == 1    ? quantise<1>
                 : src_bytes == 2    ? quantise<2>
                                     : quantise<4>;
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, walk, conversion);
+  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params, conversion);
 }
 
 }  // namespace kv::cuda

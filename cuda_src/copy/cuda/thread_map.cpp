@@ -8,7 +8,7 @@ namespace kv::cuda {
 namespace {
 
 constexpr int64_t kMostAxisItems = 1 << 30;
-constexpr double kMostUnits = (1 << 30) / Walk<2>::kMaxPieces;
+constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 
 // Plans a move so that its axes count the kernel's items.
 void plan_items(const Move& original, Plan& plan) {
@@ -41,78 +41,79 @@ int gather_inner_axes(Move& move) {
 }
 
 // Takes the widest group that is well used, or failing that the best used.
-void choose_lanes(Cut& cut, bool bounded) {
-  const Plan& plan = cut.plan;
-  const int num_inner = gather_inner_axes(cut.plan.move);
+void choose_group(ThreadMap& map, bool bounded) {
+  const Plan& plan = map.plan;
+  const int num_inner = gather_inner_axes(map.plan.move);
   const auto& axes = plan.move.axes;
   const Tuning tuning = tuning_for(plan, bounded);
   const int64_t turns = tuning.items * (bounded || plan.move.count() >= kManyItems ? tuning.rounds : 1);
   double best_use = 0;
-  for (int lane_bits = tuning.lane_bits; lane_bits >= 0; --lane_bits) {
+  for (int group_bits = tuning.group_bits; group_bits >= 0; --group_bits) {
     int64_t short_items = 1;
-    for (int num_short = 0, bits = lane_bits; num_short < num_inner && bits >= 0; ++num_short) {
+    for (int num_short = 0, bits = group_bits; num_short < num_inner && bits >= 0; ++num_short) {
       int64_t size = axes[num_short].size, chunk = turns << bits;
-      double use = double(short_items * size) / double(ceil_div(size, chunk) * (turns << lane_bits));
-      if (use > best_use && (lane_bits >= kFewestLaneBits || short_items * size <= 1 << lane_bits)) {
+      double use = double(short_items * size) / double(ceil_div(size, chunk) * (turns << group_bits));
+      if (use > best_use && (group_bits >= kFewestGroupBits || short_items * size <= 1 << group_bits)) {
         best_use = use;
-        cut.num_short = num_short, cut.lane_bits = lane_bits, cut.along_bits = bits, cut.chunk_items = chunk;
+        map.num_short = num_short, map.group_bits = group_bits, map.along_bits = bits,
+        map.chunk_items = chunk;
         if (use >= kGoodUse) return;
       }
-      if (lane_bits > kWarpBits) break;
+      if (group_bits > kWarpBits) break;
       short_items *= size;
       bits -= bits_for(size);
     }
   }
 }
 
-// The axis to halve if a kernel can't take the cut, else -1.
-int axis_to_halve(const Cut& cut) {
-  const Move& move = cut.plan.move;
-  if (cut.long_axis().size > kMostAxisItems) return cut.num_short;
+// The axis to halve if a kernel can't take the map, else -1.
+int axis_to_halve(const ThreadMap& map) {
+  const Move& move = map.plan.move;
+  if (map.long_axis().size > kMostAxisItems) return map.num_short;
   int shortest = -1, longest = -1;
-  for (int index = cut.num_short + 1; index < move.axes.size(); ++index) {
+  for (int index = map.num_short + 1; index < move.axes.size(); ++index) {
     if (stays_in_group(move, move.axes[index])) continue;
     if (shortest < 0 || move.axes[index].size < move.axes[shortest].size) shortest = index;
     if (longest < 0 || move.axes[index].size > move.axes[longest].size) longest = index;
   }
-  if (move.axes.size() - cut.num_short - 1 > kMaxOuterAxes) return shortest;
-  if (cut.num_units() <= kMostUnits) return -1;
-  return longest < 0 ? cut.num_short : longest;
+  if (move.axes.size() - map.num_short - 1 > kMaxOuterAxes) return shortest;
+  if (map.num_units() <= kMostUnits) return -1;
+  return longest < 0 ? map.num_short : longest;
 }
 
-void fit(Cut& cut, bool bounded, const std::function<void(const Cut&)>& emit) {
-  Move& move = cut.plan.move;
+void fit(ThreadMap& map, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
+  Move& move = map.plan.move;
   move.drop_unit_axes();
-  choose_lanes(cut, bounded);
-  int axis = axis_to_halve(cut);
-  if (axis < 0) return emit(cut);
+  choose_group(map, bounded);
+  int axis = axis_to_halve(map);
+  if (axis < 0) return emit(map);
   int64_t size = move.axes[axis].size;
-  Cut rest = cut;
+  ThreadMap rest = map;
   move.slice(axis, 0, size / 2);
   rest.plan.move.slice(axis, size / 2, size - size / 2);
-  fit(cut, bounded, emit);
+  fit(map, bounded, emit);
   fit(rest, bounded, emit);
 }
 
 }  // namespace
 
-double Cut::num_units() const {
+double ThreadMap::num_units() const {
   double units = double(num_chunks());
   for (int axis = num_short + 1; axis < plan.move.axes.size(); ++axis)
     units *= double(plan.move.axes[axis].size);
   return units;
 }
 
-void cut_move(const Move& move, bool bounded, const std::function<void(const Cut&)>& emit) {
-  Cut cut;
-  plan_items(move, cut.plan);
-  fit(cut, bounded, emit);
+void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
+  ThreadMap map;
+  plan_items(move, map.plan);
+  fit(map, bounded, emit);
 }
 
-bool same_shape(const Cut& a, const Cut& b) {
+bool same_shape(const ThreadMap& a, const ThreadMap& b) {
   const Plan &p = a.plan, &q = b.plan;
   const Move &m = p.move, &n = q.move;
-  if (m.work != Work::kBytes || a.num_short != b.num_short || a.lane_bits != b.lane_bits ||
+  if (m.work != Work::kBytes || a.num_short != b.num_short || a.group_bits != b.group_bits ||
       a.chunk_items != b.chunk_items || p.shape != q.shape || p.run_bytes != q.run_bytes ||
       p.width_bytes != q.width_bytes || p.reads_lines != q.reads_lines ||
       (p.shape == Shape::kTiles && !std::equal(p.tile_strides, p.tile_strides + 2, q.tile_strides)) ||

@@ -1,4 +1,4 @@
-// Cuts a move into the lanes, turns and units of walk.h.
+// Cuts a move into the lanes, turns and units of params.h.
 #pragma once
 
 #include <functional>
@@ -8,10 +8,10 @@
 namespace kv::cuda {
 
 // A plan whose axes count a kernel's items: first the short axes, then the long one, then the outer ones.
-struct Cut {
+struct ThreadMap {
   Plan plan;
   int num_short;
-  int lane_bits;
+  int group_bits;
   int along_bits;       // the lane bits that count along the long axis
   int64_t chunk_items;  // of the long axis, in one unit
 
@@ -25,9 +25,9 @@ inline int bits_for(int64_t size) { return size <= 1 ? 0 : 64 - __builtin_clzll(
 
 // Emits the cuts of a move: one, unless it is too large for a kernel's 32-bit counters or has too many axes.
 // `bounded` says that few SMs will run it.
-void cut_move(const Move& move, bool bounded, const std::function<void(const Cut&)>& emit);
+void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit);
 
 // Whether two byte moves differ only in where they start, so that they can be pieces of one launch.
-bool same_shape(const Cut& a, const Cut& b);
+bool same_shape(const ThreadMap& a, const ThreadMap& b);
 
 }  // namespace kv::cuda

@@ -6,9 +6,9 @@
 namespace kv::cuda {
 
 struct Tuning {
-  int items;      // that a thread keeps in flight
-  int rounds;     // of them for each lookup, where there are threads to spare
-  int lane_bits;  // the widest group
+  int items;       // that a thread keeps in flight
+  int rounds;      // of them for each lookup, where there are threads to spare
+  int group_bits;  // the widest group
   int cta_threads;
 };
 
@@ -32,7 +32,7 @@ constexpr int64_t kManyItems = 1 << 21;
 // A group that is wider than a warp pays only along one long run.
 constexpr int kWarpBits = 5;
 // Eight 16-byte lanes fill a cache line.
-constexpr int kFewestLaneBits = 3;
+constexpr int kFewestGroupBits = 3;
 // A shape that keeps this share of its lanes and turns busy is taken without looking further.
 constexpr double kGoodUse = 0.8;
 // Where the sides' orders differ, two sectors of one side are visited at a time.

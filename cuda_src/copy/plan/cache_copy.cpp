@@ -17,7 +17,7 @@ int64_t linear_span(const Axis& axis, int64_t start) {
   return axis.pace > 0 ? ceil_div(axis.split - digit, axis.pace) : digit / -axis.pace + 1;
 }
 
-void append_digits(const Axis& axis, Few<Digit, kMaxDigits>& digits) {
+void append_digits(const Axis& axis, InlineVector<Digit, kMaxDigits>& digits) {
   auto append = [&](int64_t base, Step step) {
     int count = digits.size();
     if (base <= 1) return;
@@ -31,22 +31,22 @@ void append_digits(const Axis& axis, Few<Digit, kMaxDigits>& digits) {
 }
 
 // Covers layer, head, token and dim with boxes in which every operand is linear, and emits a move for each.
-class Coverer {
+class MoveBuilder {
  public:
   // With `values`, which must have the keys' axes, a move covers both.
-  Coverer(const Leg& leg, const Parts& parts, const Parts* values, Work work, int itemsize,
-          std::vector<Move>& moves)
-      : leg_(leg), parts_(parts), moves_(moves) {
+  MoveBuilder(const CacheCopy& copy, const Parts& parts, const Parts* values, Work work, int itemsize,
+              std::vector<Move>& moves)
+      : copy_(copy), parts_(parts), moves_(moves) {
     move_.work = work;
     move_.itemsize = itemsize;
-    move_.zero_missing = leg.zero_missing;
-    move_.skip_equal_ids = leg.caches[0].same_memory(leg.caches[1]);
-    std::copy_n(leg.lists, kNumLists, move_.lists);
-    MoveAxis pair_axis{leg.num_pairs}, kv_axis{2};
+    move_.zero_missing = copy.zero_missing;
+    move_.skip_equal_ids = copy.caches[0].same_memory(copy.caches[1]);
+    std::copy_n(copy.lists, kNumLists, move_.lists);
+    MoveAxis pair_axis{copy.num_pairs}, kv_axis{2};
     pair_axis.pairs = 1;
     kv_axis.joins_parts = true;
     for (int role = 0; role < kNumRoles; ++role) {
-      const Cache& cache = leg.caches[role & 1];
+      const Cache& cache = copy.caches[role & 1];
       move_.types[role & 1] = cache.dtype;
       move_.scales[role & 1] = cache.scale;
       if (!parts[role]) continue;
@@ -57,21 +57,21 @@ class Coverer {
       operand.storage = part.storage;
       operand.origin = part.origin;
       if (values) kv_axis.steps[role] = (*values)[role]->origin - part.origin;
-      if (leg.lists[role & 1].place == Ids::kAbsent) {
+      if (copy.lists[role & 1].place == Ids::kAbsent) {
         pair_axis.steps[role] = part.axes[kBlock].step;
       } else if (!operand.is_constant()) {
-        if (leg.by_token) append_digits(part.axes[kToken], operand.digits);
+        if (copy.by_token) append_digits(part.axes[kToken], operand.digits);
         append_digits(part.axes[kBlock], operand.digits);
       }
     }
-    if (leg.num_pairs > 1) move_.axes.push_back(pair_axis);
+    if (copy.num_pairs > 1) move_.axes.push_back(pair_axis);
     if (values) move_.axes.push_back(kv_axis);
   }
 
   void cover_from(int level) {
     if (level == 4) return moves_.push_back(move_);
     AxisName name = kOrder[level];
-    int64_t count = name != kToken ? parts_[kSrc]->axes[name].size : leg_.by_token ? 1 : leg_.num_tokens;
+    int64_t count = name != kToken ? parts_[kSrc]->axes[name].size : copy_.by_token ? 1 : copy_.num_tokens;
     if (count == 0) return;
     MoveAxis loop = loop_over(name, count, 1);
     for (int role = 0; role < move_.num_roles(); ++role) {
@@ -122,7 +122,7 @@ class Coverer {
   }
 
   MoveAxis loop_over(AxisName name, int64_t size, int64_t pace) const {
-    bool counted = name == kToken && leg_.lists[kTokenCounts].place != Ids::kAbsent;
+    bool counted = name == kToken && copy_.lists[kTokenCounts].place != Ids::kAbsent;
     return {size, {}, 0, counted ? pace : 0, name == kDim};
   }
 
@@ -144,7 +144,7 @@ class Coverer {
     if (name == kToken) move_.first_token += index * sign;
   }
 
-  const Leg& leg_;
+  const CacheCopy& copy_;
   const Parts& parts_;
   std::vector<Move>& moves_;
   Move move_;
@@ -164,7 +164,7 @@ bool join(const Part& keys, const Part& values, Part& joined) {
   return true;
 }
 
-void append_part(const Leg& leg, const Parts& parts, const Parts* values, Work work, int itemsize,
+void append_part(const CacheCopy& copy, const Parts& parts, const Parts* values, Work work, int itemsize,
                  std::vector<Move>& moves) {
   int64_t src_split = parts[kSrc]->axes[kDim].split, dst_split = parts[kDst]->axes[kDim].split;
   if (work == Work::kQuantise && src_split && dst_split && src_split % dst_split && dst_split % src_split) {
@@ -173,7 +173,7 @@ void append_part(const Leg& leg, const Parts& parts, const Parts* values, Work w
     if (values)
       std::copy_n(*values, kNumRoles, measured_values), measured_values[kDst] = measured_values[kSrc];
     size_t first = moves.size();
-    Coverer(leg, measured, values ? &measured_values : nullptr, Work::kScalesOnly, itemsize, moves)
+    MoveBuilder(copy, measured, values ? &measured_values : nullptr, Work::kScalesOnly, itemsize, moves)
         .cover_from(0);
     for (size_t index = first; index < moves.size(); ++index) {
       moves[index].operands[kDst] = Operand();
@@ -181,25 +181,25 @@ void append_part(const Leg& leg, const Parts& parts, const Parts* values, Work w
     }
     work = Work::kConvert;
   }
-  Coverer(leg, parts, values, work, itemsize, moves).cover_from(0);
+  MoveBuilder(copy, parts, values, work, itemsize, moves).cover_from(0);
 }
 
-void append_parts(const Leg& leg, const Parts& keys, const Parts& values, Work work, int itemsize,
+void append_parts(const CacheCopy& copy, const Parts& keys, const Parts& values, Work work, int itemsize,
                   std::vector<Move>& moves) {
-  if (leg.caches[0].num_parts == 1) return append_part(leg, keys, nullptr, work, itemsize, moves);
+  if (copy.caches[0].num_parts == 1) return append_part(copy, keys, nullptr, work, itemsize, moves);
   bool alike = true;
   for (int role = 0; role < kNumRoles; ++role) {
     alike = alike && (!keys[role] ||
                       (keys[role]->storage == values[role]->storage && keys[role]->same_axes(*values[role])));
   }
-  if (alike) return append_part(leg, keys, &values, work, itemsize, moves);
+  if (alike) return append_part(copy, keys, &values, work, itemsize, moves);
   Part src, dst;
   if (work == Work::kBytes && join(*keys[kSrc], *values[kSrc], src) &&
       join(*keys[kDst], *values[kDst], dst)) {
-    return append_part(leg, {&src, &dst}, nullptr, work, itemsize, moves);
+    return append_part(copy, {&src, &dst}, nullptr, work, itemsize, moves);
   }
-  append_part(leg, keys, nullptr, work, itemsize, moves);
-  append_part(leg, values, nullptr, work, itemsize, moves);
+  append_part(copy, keys, nullptr, work, itemsize, moves);
+  append_part(copy, values, nullptr, work, itemsize, moves);
 }
 
 bool equal_static_scales(const Cache& src, const Cache& dst) {
@@ -239,19 +239,19 @@ bool needs_conversion(const Cache& src, const Cache& dst, const char* op, const 
   return true;
 }
 
-void append_moves(const Leg& leg, std::vector<Move>& moves) {
-  if (leg.num_pairs == 0) return;
-  const Cache &src = leg.caches[0], &dst = leg.caches[1];
+void append_moves(const CacheCopy& copy, std::vector<Move>& moves) {
+  if (copy.num_pairs == 0) return;
+  const Cache &src = copy.caches[0], &dst = copy.caches[1];
   auto scales = [&](const Cache& cache, int part) {
-    return leg.converts && cache.has_scale_parts() ? &cache.scales[part] : nullptr;
+    return copy.converts && cache.has_scale_parts() ? &cache.scales[part] : nullptr;
   };
-  Work work = !leg.converts                    ? Work::kBytes
+  Work work = !copy.converts                   ? Work::kBytes
               : dst.scale_kind == kTokenScales ? Work::kQuantise
                                                : Work::kConvert;
-  append_parts(leg, {&src.parts[0], &dst.parts[0], scales(src, 0), scales(dst, 0)},
+  append_parts(copy, {&src.parts[0], &dst.parts[0], scales(src, 0), scales(dst, 0)},
                {&src.parts[1], &dst.parts[1], scales(src, 1), scales(dst, 1)}, work, src.itemsize, moves);
-  if (!leg.converts && src.scale_kind == kTokenScales) {
-    append_parts(leg, {&src.scales[0], &dst.scales[0]}, {&src.scales[1], &dst.scales[1]}, Work::kBytes,
+  if (!copy.converts && src.scale_kind == kTokenScales) {
+    append_parts(copy, {&src.scales[0], &dst.scales[0]}, {&src.scales[1], &dst.scales[1]}, Work::kBytes,
                  sizeof(float), moves);
   }
 }

@@ -8,7 +8,7 @@
 namespace kv {
 
 // A copy from one cache to another with the same layers, heads and widths.
-struct Leg {
+struct CacheCopy {
   Cache caches[2];
   Ids lists[kNumLists];  // a side without ids has pair i in block i
   int64_t num_pairs = 0;
@@ -22,9 +22,9 @@ struct Leg {
 // can be done. `names` are the arguments that the two caches came as.
 bool needs_conversion(const Cache& src, const Cache& dst, const char* op, const char* const names[2]);
 
-// Appends the moves of a leg, to be run in order. There is one, unless keys and values differ in layout,
+// Appends the moves of a copy, to be run in order. There is one, unless keys and values differ in layout,
 // token scales move, or the two sides split an axis in ways that don't nest.
-void append_moves(const Leg& leg, std::vector<Move>& moves);
+void append_moves(const CacheCopy& copy, std::vector<Move>& moves);
 
 // Arrays [layer, n, head, dim] or [n, head, dim] as a cache of n blocks of one token. `value` may be null.
 void describe_tokens(const View& key, const View* value, Cache& cache);

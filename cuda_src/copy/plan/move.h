@@ -40,7 +40,7 @@ struct Operand {
   int device = kHost;
   const Storage* storage = nullptr;  // null where origin.bytes is an address
   Step origin = {0, 0};
-  Few<Digit, kMaxDigits> digits;  // lowest first; none if the ids don't apply
+  InlineVector<Digit, kMaxDigits> digits;  // lowest first; none if the ids don't apply
 
   bool is_constant() const { return storage && !storage->constants.empty(); }
 };
@@ -81,7 +81,7 @@ struct Move {
   int64_t first_pair = 0, first_token = 0;
   bool zero_missing = false;    // a source id of -1 writes zeros, instead of nothing
   bool skip_equal_ids = false;  // both sides are one cache
-  Few<MoveAxis, kMaxMoveAxes> axes;
+  InlineVector<MoveAxis, kMaxMoveAxes> axes;
 
   int num_roles() const { return work == Work::kBytes ? 2 : kNumRoles; }
   bool computes_scales() const { return work == Work::kQuantise || work == Work::kScalesOnly; }

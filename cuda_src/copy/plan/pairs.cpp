@@ -11,20 +11,20 @@ namespace {
 class IdSet {
  public:
   explicit IdSet(int64_t capacity)
-      : bits_(65 - __builtin_clzll(capacity | 1)), slots_(size_t{1} << bits_, -1) {}
+      : bits_(65 - __builtin_clzll(capacity | 1)), buckets_(size_t{1} << bits_, -1) {}
 
   bool contains(int32_t id) { return find(id) == id; }
   bool insert(int32_t id) { return std::exchange(find(id), id) != id; }
 
  private:
   int32_t& find(int32_t id) {
-    size_t slot = uint64_t(id) * 0x9e3779b97f4a7c15 >> (64 - bits_);
-    while (slots_[slot] != -1 && slots_[slot] != id) slot = (slot + 1) & (slots_.size() - 1);
-    return slots_[slot];
+    size_t bucket = uint64_t(id) * 0x9e3779b97f4a7c15 >> (64 - bits_);
+    while (buckets_[bucket] != -1 && buckets_[bucket] != id) bucket = (bucket + 1) & (buckets_.size() - 1);
+    return buckets_[bucket];
   }
 
   int bits_;
-  std::vector<int32_t> slots_;
+  std::vector<int32_t> buckets_;
 };
 
 }  // namespace

@@ -2,11 +2,11 @@
 
 #include <tuple>
 
-#include "core/error.h"
 #include "copy/plan/cache_copy.h"
 #include "copy/plan/lines.h"
 #include "copy/plan/pairs.h"
 #include "copy/plan/plan.h"
+#include "core/error.h"
 
 namespace kv {
 namespace {
@@ -38,9 +38,9 @@ std::vector<Region> list_regions(const Cache& cache, const View& block_ids, cons
   Ids ids = lists.add(block_ids, cache.size(kBlock), kBadBlockId, op, "block_ids");
 
   // A block's runs are those of a copy from it to itself.
-  Leg leg{{cache, cache}, {ids, ids}, 1, false, cache.size(kToken)};
+  CacheCopy copy{{cache, cache}, {ids, ids}, 1, false, cache.size(kToken)};
   std::vector<Move> moves;
-  append_moves(leg, moves);
+  append_moves(copy, moves);
   std::vector<Plan> plans(moves.size());
   std::vector<const Storage*> storages;
   bool inline_scales = false;

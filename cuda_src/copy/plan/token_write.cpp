@@ -45,8 +45,8 @@ bool describe_part(const Cache& cache, int index, int64_t layer, const View& tok
   part.dst_head_bytes = axes[kHead].step.bytes;
   part.src_turn_bytes = turns_by_head ? heads * part.src_head_bytes : head_bytes;
   part.dst_turn_bytes = turns_by_head ? heads * part.dst_head_bytes : head_bytes >> converts;
-  part.places = Divisor::of(uint32_t(head_bytes / kTokenItemBytes));
-  part.heads = Divisor::of(uint32_t(heads));
+  part.places = FastDivmod::of(uint32_t(head_bytes / kTokenItemBytes));
+  part.heads = FastDivmod::of(uint32_t(heads));
   part.num_threads = uint32_t(num_threads), part.scale = 1;
   int64_t src_bits = reinterpret_cast<int64_t>(part.src) | strides[0] | strides[1];
   int64_t dst_bits = dst | part.dst_block_bytes | part.dst_token_bytes | part.dst_head_bytes;
@@ -70,7 +70,7 @@ bool plan_token_write(const Cache& cache, int64_t layer, const View& key, const 
   }
   write.slots = slots.data, write.slot_bytes = slots.strides[0], write.wide_slots = slots.dtype == kInt64;
   write.num_parts = cache.num_parts, write.num_slots = int(num_slots);
-  write.block_size = Divisor::of(uint32_t(cache.size(kToken)));
+  write.block_size = FastDivmod::of(uint32_t(cache.size(kToken)));
   write.src_type = key.dtype, write.dst_type = cache.dtype;
   return true;
 }

@@ -19,7 +19,7 @@ struct TokenWrite {
     char* dst;
     int64_t src_token_bytes, src_head_bytes, src_turn_bytes;
     int64_t dst_block_bytes, dst_token_bytes, dst_head_bytes, dst_turn_bytes;
-    Divisor places, heads;
+    FastDivmod places, heads;
     uint32_t num_threads;
     float scale;
   };
@@ -29,7 +29,7 @@ struct TokenWrite {
   int64_t slot_bytes;
   bool wide_slots;
   int num_parts, num_slots;
-  Divisor block_size;
+  FastDivmod block_size;
   DType src_type, dst_type;  // equal, or of 16 and 8 bits
 };
 

@@ -1,7 +1,7 @@
-#include "moe/cuda/launch.h"
-#include "moe/cuda/tiling.cuh"
 #include "device/number.cuh"
 #include "device/warp.cuh"
+#include "moe/cuda/launch.h"
+#include "moe/cuda/tiling.cuh"
 
 namespace kv::cuda {
 namespace {
@@ -166,8 +166,8 @@ __global__ void __launch_bounds__(Unit::kColumns > 8 ? kResidentThreads / 2 : kR
     sum_rows(const __grid_constant__ Gather job) {
   uint32_t token, unit;
   job.tiling.locate(token, unit);
-  await_inputs();
-  admit_next_kernel();
+  grid_dependency_wait();
+  launch_dependents();
 
   const Route first_route = fetch_route(job, token, threadIdx.x % kRouteBatch);
 #pragma unroll 1

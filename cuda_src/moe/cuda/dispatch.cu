@@ -1,6 +1,6 @@
+#include "device/warp.cuh"
 #include "moe/cuda/launch.h"
 #include "moe/cuda/tiling.cuh"
-#include "device/warp.cuh"
 
 namespace kv::cuda {
 namespace {
@@ -15,7 +15,7 @@ struct Scatter {
   const char* x;
   char* rows;
   int64_t token_stride, row_stride, x_run_stride, row_run_stride;
-  Divisor run_units;
+  FastDivmod run_units;
   TokenTiling tiling;
   IndexTable<2> output_permutation;
   IndexTable<1> input_permutation, rows_in_use;
@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(kThreads) scatter_tokens(const __grid_constant
   const char* source =
       settled(job.x + token * job.token_stride + job.offset_of<Unit>(unit, job.x_run_stride));
   char* column = settled(job.rows + job.offset_of<Unit>(unit, job.row_run_stride));
-  await_inputs();
-  admit_next_kernel();
+  grid_dependency_wait();
+  launch_dependents();
   if (blockIdx.x >= job.token_ctas) return zero_padding<Unit>(job);
 
   Unit value{};
@@ -96,7 +96,7 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
                   rows.strides[0],
                   runs.src_stride,
                   runs.dst_stride,
-                  Divisor::of(uint32_t(run_units))};
+                  FastDivmod::of(uint32_t(run_units))};
   scatter.output_permutation = IndexTable<2>(job.output_permutation);
   scatter.input_permutation = IndexTable<1>(job.input_permutation);
   scatter.rows_in_use = IndexTable<1>(job.expert_offsets);

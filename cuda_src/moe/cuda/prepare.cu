@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "device/launch.cuh"
-#include "runtime/memory.h"
 #include "moe/cuda/launch.h"
 #include "moe/cuda/sort.cuh"
+#include "runtime/memory.h"
 
 namespace kv::cuda {
 namespace {
@@ -45,7 +45,7 @@ struct Sort {
   Tiles tiles;
   RoutingWriter writer;
   uint32_t num_rows, num_strips;
-  Divisor strip_routes;
+  FastDivmod strip_routes;
   SpanCounts spans;
   uint32_t* spilled_counters;  // [CTAs, strips + 2, experts], where shared memory is too small
 };
@@ -57,11 +57,11 @@ __global__ void __launch_bounds__(kThreads, 1) count_routes(const Tiles tiles, u
   const Routes& routes = tiles.routes;
   uint32_t* result = tile_counts + size_t(blockIdx.x) * routes.num_experts;
   uint32_t* counts = kShared ? shared_words : result;
-  if constexpr (!kShared) await_inputs();
+  if constexpr (!kShared) grid_dependency_wait();
   for (uint32_t expert = threadIdx.x; expert < routes.num_experts; expert += kThreads) counts[expert] = 0;
   __syncthreads();
-  if constexpr (kShared) await_inputs();
-  admit_next_kernel();
+  if constexpr (kShared) grid_dependency_wait();
+  launch_dependents();
   tiles.for_each_route(blockIdx.x, [&](uint32_t, uint32_t expert) { atomicAdd(&counts[expert], 1); });
   if constexpr (kShared) {
     __syncthreads();
@@ -88,7 +88,7 @@ __device__ __forceinline__ uint32_t assign_rows(const Sort& sort, uint32_t* coun
       for (uint32_t line = 0; line < lines; ++line) count += counters[line * experts + expert];
     }
     const uint32_t rows = writer.aligned(count), scale_rows = writer.blockscaled(count);
-    const uint32_t rows_end = running_sum(rows, lane), scale_rows_end = running_sum(scale_rows, lane);
+    const uint32_t rows_end = warp_prefix_sum(rows, lane), scale_rows_end = warp_prefix_sum(scale_rows, lane);
     if (lane == 31)
       warp_rows[threadIdx.x / 32] = rows_end, warp_scale_rows[threadIdx.x / 32] = scale_rows_end;
     __syncthreads();
@@ -152,11 +152,11 @@ __global__ void __launch_bounds__(kThreads, 1) place_routes(const __grid_constan
   const uint32_t strip_begin = min(begin + min(warp, sort.num_strips) * sort.strip_routes.value, end);
   const uint32_t strip_end = min(strip_begin + sort.strip_routes.value, end);
 
-  if constexpr (!kShared) await_inputs();
+  if constexpr (!kShared) grid_dependency_wait();
   for (uint32_t i = threadIdx.x; i < num_counters; i += kThreads) counters[i] = 0;
   __syncthreads();
-  if constexpr (kShared) await_inputs();
-  admit_next_kernel();
+  if constexpr (kShared) grid_dependency_wait();
+  launch_dependents();
 
   const FetchedIndex first_id = routes.fetch(strip_begin + threadIdx.x % 32, strip_end);
   if (sort.spans.counts) sort.spans.add_others(blockIdx.x, counters, counters + last_line * experts);
@@ -218,7 +218,7 @@ void moe_prepare(const PrepareJob& job, Launch& launch) {
                   RoutingWriter(job),
                   uint32_t(job.num_rows()),
                   uint32_t(strips),
-                  Divisor::of(uint32_t(strip_routes)),
+                  FastDivmod::of(uint32_t(strip_routes)),
                   SpanCounts(job, tiles),
                   shared ? nullptr : static_cast<uint32_t*>(scratch(launch, ctas * counter_bytes))};
   if (tiles > 1) count_spans(job, launch, sort.tiles.routes, tile_routes);

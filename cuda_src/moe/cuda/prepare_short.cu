@@ -22,7 +22,7 @@ struct ShortSort {
   RoutingWriter writer;
   uint32_t num_rows;
   SpanCounts spans;
-  Divisor span_routes;
+  FastDivmod span_routes;
 };
 
 // One expert's routes in each strip of a tile, a byte each.
@@ -71,8 +71,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   tallies.counts[0][thread] = tallies.counts[1][thread] = 0;
   if (thread < 32) tallies.warp_ends[thread] = tallies.warp_scale_ends[thread] = 0;
   __syncthreads();
-  await_inputs();
-  admit_next_kernel();
+  grid_dependency_wait();
+  launch_dependents();
 
   const FetchedIndex own_id = routes.fetch(begin + thread, end);
   FetchedIndex ids[kBatch];
@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
       atomicAdd(&tallies.warp_ends[lane], all_rows);
       atomicAdd(&tallies.warp_scale_ends[lane], all_scale_rows);
     }
-    tallies.first_rows[thread] = first_row = running_sum(rows, lane) - rows - all_rows;
-    first_scale_row = running_sum(scale_rows, lane) - scale_rows - all_scale_rows;
+    tallies.first_rows[thread] = first_row = warp_prefix_sum(rows, lane) - rows - all_rows;
+    first_scale_row = warp_prefix_sum(scale_rows, lane) - scale_rows - all_scale_rows;
   }
   __syncthreads();
 
@@ -150,7 +150,7 @@ bool try_short_sort(const PrepareJob& job, Launch& launch) {
   const int64_t warps = ceil_div<int64_t>(std::min<int64_t>(useful_threads, kMaxThreads), 32);
   const ShortSort sort{Routes(job, launch), RoutingWriter(job), uint32_t(job.num_rows()),
                        SpanCounts(job, one_launch ? 1 : ceil_div(routes, span_routes)),
-                       Divisor::of(uint32_t(span_routes))};
+                       FastDivmod::of(uint32_t(span_routes))};
   if (!one_launch) count_spans(job, launch, sort.routes, span_routes);
   launch_kernel(launch,
                 one_launch ? sort_short_strips<kOneLaunchStrips> : sort_short_strips<kTwoLaunchStrips>,

@@ -7,9 +7,9 @@
 
 #include <algorithm>
 
-#include "runtime/device.h"
 #include "device/warp.cuh"
 #include "moe/plan.h"
+#include "runtime/device.h"
 
 namespace kv::cuda {
 
@@ -32,14 +32,14 @@ inline int64_t padding_ctas(const PrepareJob& job) {
 struct Routes {
   IndexTable<2> ids;
   IndexTable<1> expert_map;  // its data is null without one
-  Divisor topk;
+  FastDivmod topk;
   uint32_t count, id_limit, num_experts;
   FaultSink faults;
 
   Routes(const PrepareJob& job, const Launch& launch)
       : ids(job.topk_ids),
         expert_map(job.has_expert_map ? IndexTable<1>(job.expert_map) : IndexTable<1>()),
-        topk(Divisor::of(job.num_routes() ? uint32_t(job.topk_ids.shape[1]) : 1)),
+        topk(FastDivmod::of(job.num_routes() ? uint32_t(job.topk_ids.shape[1]) : 1)),
         count(uint32_t(job.num_routes())),
         id_limit(uint32_t(job.id_limit())),
         num_experts(uint32_t(job.num_experts)),
@@ -72,12 +72,12 @@ void count_spans(const PrepareJob& job, Launch& launch, const Routes& routes, in
 struct SpanCounts {
   const uint32_t* counts;  // null where the batch is a single span
   uint32_t num_spans;
-  Divisor experts;
+  FastDivmod experts;
 
   SpanCounts(const PrepareJob& job, int64_t spans)
       : counts(spans > 1 ? static_cast<const uint32_t*>(job.scratch) : nullptr),
         num_spans(uint32_t(spans)),
-        experts(Divisor::of(uint32_t(job.num_experts))) {}
+        experts(FastDivmod::of(uint32_t(job.num_experts))) {}
 
   // Adds up the spans before and after `own`. With few experts, several threads share each expert's spans.
   __device__ __forceinline__ void add_others(uint32_t own, uint32_t* earlier, uint32_t* later) const {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/fast_divmod.h"
 #include "core/error.h"
+#include "core/fast_divmod.h"
 #include "device/launch.cuh"
 
 namespace kv::cuda {
@@ -15,7 +15,7 @@ constexpr int kRouteBatch = 8;
 
 struct TokenTiling {
   uint32_t tokens, units;
-  Divisor ctas_per_row;
+  FastDivmod ctas_per_row;
 
   __device__ __forceinline__ void locate(uint32_t& token, uint32_t& unit) const {
     uint32_t group = blockIdx.x;
@@ -50,7 +50,7 @@ inline Grid tile_tokens(const Launch& launch, TokenTiling& tiling, int64_t token
   const int64_t ctas_per_row = ceil_div<int64_t>(units, row_threads), cta_tokens = threads / row_threads;
   const int64_t ctas = ceil_div(tokens, cta_tokens) * ctas_per_row + extra_ctas;
   if (ctas > kMaxIndex) fail(ErrorKind::kValue, launch.op, "tokens * width is too large for one launch");
-  tiling = {uint32_t(tokens), uint32_t(units), Divisor::of(uint32_t(ctas_per_row))};
+  tiling = {uint32_t(tokens), uint32_t(units), FastDivmod::of(uint32_t(ctas_per_row))};
   return {unsigned(ctas), dim3(row_threads, unsigned(cta_tokens)), 0, true};
 }
 

@@ -2,7 +2,7 @@
 //
 // A CTA is one worker for a few KV heads, with a team of warps for each. Every warp holds all of a sequence's
 // rows, and streams its turn of the key tiles through a ring of its own. Of the CTAs that share a sequence,
-// the last to finish merges their parts.
+// the last to finish merges their splits.
 #pragma once
 
 #include "attention/cuda/sm80/shares.cuh"
@@ -23,7 +23,7 @@ struct DecodeWarp {
       typename Attention::Tile tiles[kStages];
       TableEntries entries[kStages];  // for the tile that each stage takes next
     } ring;
-    RowSums<kRows, kDim> sums;
+    PartialRows<kRows, kDim> acc;
   };
   static_assert(sizeof(Shared) == decode_ring(kDim, kRows, kItemsize).bytes);
 
@@ -35,11 +35,11 @@ struct DecodeWarp {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage)
       loader.look_up(shared.ring.entries[stage], begin + stage * stride);
-    commit_copies();
+    cp_async_commit();
     Attention attention(params, rows);
     typename Attention::Queries queries;
     attention.load_queries(rows, queries);
-    await_copies<0>();
+    cp_async_wait<0>();
 
     // The first lap only fills the ring. One loop for both keeps the code, and so a cold start, short.
     int stage = 0;
@@ -50,7 +50,7 @@ struct DecodeWarp {
       auto& tile = shared.ring.tiles[stage];
       if (key >= begin && key < keys.end) {
         if (kBytes && key == begin && params.problem.dtype == kBFloat16) attention.narrow_queries(queries);
-        await_copies<kStages - 1>();
+        cp_async_wait<kStages - 1>();
         __syncwarp();
         attention.attend(tile, key, rows, [&](int strip, int step) { return queries[strip][step]; });
         __syncwarp();
@@ -60,15 +60,15 @@ struct DecodeWarp {
         loader.template load<kDim, kItemsize>(tile, 0, key + lap, entries, params.config.evicts_first);
         loader.look_up(entries, key + 2 * lap);
       }
-      commit_copies();
+      cp_async_commit();
       stage = stage == kStages - 1 ? 0 : stage + 1;
     }
-    attention.stash(rows, shared.sums);
+    attention.stash(rows, shared.acc);
   }
 };
 
 // Tells the compiler that a value, and so all that follows from it, is the same across the warp.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 template <DType kCache, int kDim, int kRows>
 __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
   using Warp = DecodeWarp<kCache, kDim, kRows>;
   const AttentionProblem& problem = params.problem;
   const DecodeConfig& config = params.config;
-  const Partials& partials = params.partials;
+  const Workspace& workspace = params.workspace;
   int warp = uniform(threadIdx.x / 32), team_warps = 1 << config.team_shift, member = warp & (team_warps - 1);
   uint32_t worker = blockIdx.x, column = config.columns.take_digit(worker);
   int kv_head = (column * config.warps + warp) >> config.team_shift;
@@ -96,23 +96,23 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
     keys.begin += piece.skip << config.granule_shift;
     Warp::run(params, rows, keys, member * Warp::kKeys, team_warps * Warp::kKeys, team[member]);
 
-    // A worker has a slot for a sequence that it continues, and where need be a second for one that it
+    // A worker has a partial for a sequence that it continues, and where need be a second for one that it
     // begins.
-    int num_parts = 1, slot = kNoSlot, base_slot, first_slot;
+    int num_splits = 1, partial = kNoPartial, base_partial, first_partial;
     Arrivals arrivals;
     if (piece.skip || granules_after) {
       int earlier = ceil_div<unsigned>(piece.skip, piece.quota);
-      num_parts += earlier + ceil_div<unsigned>(granules_after, piece.quota);
-      base_slot = kv_head * params.workers + worker - earlier;
-      first_slot = base_slot + (params.splits ? 0 : problem.num_kv_heads * params.workers);
-      slot = earlier ? base_slot + earlier : first_slot;
-      arrivals.open(partials, column * params.workers + worker - earlier);
+      num_splits += earlier + ceil_div<unsigned>(granules_after, piece.quota);
+      base_partial = kv_head * params.workers + worker - earlier;
+      first_partial = base_partial + (params.splits ? 0 : problem.num_kv_heads * params.workers);
+      partial = earlier ? base_partial + earlier : first_partial;
+      arrivals.open(workspace, column * params.workers + worker - earlier);
     }
     __syncthreads();
-    Parts of_team = Parts::of_warps<typename Warp::Shared>(team->sums, team_warps);
-    store_rows<kDim, kMaxDecodeWarps>(params, rows, of_team, {slot}, thread, num_threads);
-    if (num_parts > 1 && arrivals.is_last(partials, num_parts)) {
-      Parts of_workers = Parts::of_slots(partials, first_slot, base_slot, num_parts);
+    Splits of_team = Splits::of_warps<typename Warp::Shared>(team->acc, team_warps);
+    store_rows<kDim, kMaxDecodeWarps>(params, rows, of_team, {partial}, thread, num_threads);
+    if (num_splits > 1 && arrivals.is_last(workspace, num_splits)) {
+      Splits of_workers = Splits::of_partials(workspace, first_partial, base_partial, num_splits);
       store_rows<kDim, kMostRunsInFlight>(params, rows, of_workers, {}, thread, num_threads);
     }
     __syncthreads();

@@ -26,7 +26,7 @@ struct PrefillCta {
       char queries[kPrefillWarps * kWarpRows * 2 * kDim];
       TableEntries entries[kPrefillWarps];
     } inputs;
-    RowSums<kWarpRows, kDim> sums[kPrefillWarps];
+    PartialRows<kWarpRows, kDim> acc[kPrefillWarps];
   };
 };
 
@@ -38,18 +38,18 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
   constexpr int kKeys = Cta::kKeys, kWarpKeys = kKeys / kPrefillWarps, kWarpRows = Cta::kWarpRows;
   static_assert(kPrefillStages == 2);
   const AttentionProblem& problem = params.problem;
-  admit_next_kernel();
+  launch_dependents();
   TileWork work = find_tile(params, kPrefillWarps * kWarpRows, kKeys, params.config.warp_rows);
   if (work.tile.num_rows == 0) return;
 
   auto& shared = *dynamic_shared<typename Cta::Shared>();
-  int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0),
+  int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0),
       first_row = warp * kWarpKeys;
   RowTile rows = problem.narrow(work.tile, warp * kWarpRows, kWarpRows);
   TileLoader<kWarpKeys> loader(params, rows, work.keys.end);
   TableEntries& entries = shared.inputs.entries[warp];
   loader.look_up(entries, work.keys.begin + first_row);
-  commit_copies();
+  cp_async_commit();
   Attention attention(params, rows);
   auto query_address = [&](int strip, int step) {
     uint32_t first =
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
     }
   }
 
-  await_copies<0>();
+  cp_async_wait<0>();
   bool widens = is_8bit(params.cache_dtype);
   int stage = 0;
   // The first round only loads.
@@ -87,27 +87,27 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
         loader.template load<kDim, 2>(next_tile, first_row, ahead + first_row, entries);
       loader.look_up(entries, ahead + kKeys + first_row);
     }
-    commit_copies();
-    if constexpr (kHasGroupProducts) {
+    cp_async_commit();
+    if constexpr (kHasWgmma) {
       if (key >= work.keys.begin)
-        attention.attend_as_group(tile, key, rows, shared_address(shared.inputs.queries));
+        attention.attend_as_warpgroup(tile, key, rows, shared_address(shared.inputs.queries));
     } else if (key >= work.keys.begin && key < problem.keys_of(rows).end) {
       attention.attend(tile, key, rows,
-                       [&](int strip, int step) { return load_matrices<false>(query_address(strip, step)); });
+                       [&](int strip, int step) { return ldmatrix_x4<false>(query_address(strip, step)); });
     }
-    await_copies<0>();
+    cp_async_wait<0>();
     if (widens && ahead < work.keys.end) {
       __syncwarp();
       widen_rows<kType, kWarpKeys>(params, next_tile, first_row);
     }
-    publish_to_products();
+    fence_proxy_async();
     __syncthreads();
   }
 
-  attention.stash(rows, shared.sums[warp]);
+  attention.stash(rows, shared.acc[warp]);
   __syncwarp();
-  Parts own = Parts::of_warps<decltype(shared.sums[0])>(shared.sums[warp], 1);
-  store_rows<kDim, 1>(params, rows, own, {work.slot, warp * kWarpRows}, lane, 32);
+  Splits own = Splits::of_warps<decltype(shared.acc[0])>(shared.acc[warp], 1);
+  store_rows<kDim, 1>(params, rows, own, {work.partial, warp * kWarpRows}, lane, 32);
 }
 
 template <DType kType, int kDim>

@@ -2,7 +2,7 @@
 //
 // The sequences' keys are laid end to end, and each worker takes an equal stretch, so that any mix of lengths
 // keeps all SMs busy. Lengths that are nearly equal need less: each sequence is then cut into the same number
-// of parts, or each worker takes the same number of sequences, and nobody stops for a sliver.
+// of splits, or each worker takes the same number of sequences, and nobody stops for a sliver.
 #pragma once
 
 #include "attention/cuda/epilogue.cuh"
@@ -31,7 +31,7 @@ struct Piece {
 // What is left of a worker's share.
 struct Share {
   int index;  // of the next sequence
-  int skip;   // granules into it; in an even division, parts
+  int skip;   // granules into it; in an even division, splits
   int left;   // granules; in an even division, sequences
   int quota;  // the granules of a whole share; 0 in an even division
 
@@ -47,28 +47,28 @@ struct Share {
   }
 };
 
-// Counts the parts of a split sequence that have been stored, so that the CTA with the last can merge them.
+// Counts the splits of a split sequence that have been stored, so that the CTA with the last can merge them.
 //
 // Scratch memory starts out as anything, and a launch to clear it would cost more than the merge. So a count
-// is valid only under a tag of 54 random bits, which the first part sets and the last one takes away.
+// is valid only under a tag of 54 random bits, which the first split sets and the last one takes away.
 class Arrivals {
  public:
   // Before the stores, which then hide this load.
-  __device__ __forceinline__ void open(const Partials& partials, int index) {
-    word_ = reinterpret_cast<unsigned long long*>(partials.arrivals + index);
+  __device__ __forceinline__ void open(const Workspace& workspace, int index) {
+    word_ = reinterpret_cast<unsigned long long*>(workspace.arrivals + index);
     if (threadIdx.x == 0) seen_ = __ldcg(word_);
   }
 
-  // The whole CTA calls this after its stores. If it is the last, it can then read all parts.
-  __device__ __forceinline__ bool is_last(const Partials& partials, int num_parts) const {
-    if (threadIdx.x == 0 && (seen_ & ~kArrivalCountMask) != partials.tag)
-      atomicCAS(word_, seen_, partials.tag);
+  // The whole CTA calls this after its stores. If it is the last, it can then read all splits.
+  __device__ __forceinline__ bool is_last(const Workspace& workspace, int num_splits) const {
+    if (threadIdx.x == 0 && (seen_ & ~kArrivalCountMask) != workspace.tag)
+      atomicCAS(word_, seen_, workspace.tag);
     __syncthreads();
     bool last = false;
     if (threadIdx.x == 0) {
       uint64_t before;
       asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word_) : "memory");
-      last = (before & kArrivalCountMask) == num_parts - 1;
+      last = (before & kArrivalCountMask) == num_splits - 1;
       if (last) *word_ = 0;
     }
     return __syncthreads_or(last);
@@ -92,8 +92,8 @@ __device__ __forceinline__ void prefetch_indices(const AttentionProblem& problem
 // The whole CTA calls this. Each thread adds up a run of sequences, usually of one.
 __device__ __forceinline__ Share find_share(const TensorParams& params, int worker, int kv_head) {
   const DecodeConfig& config = params.config;
-  uint32_t turn = worker, part = config.even_splits.take_digit(turn);
-  Share even = {int(turn) * config.even_run, int(part), config.even_run, 0};
+  uint32_t turn = worker, split = config.even_splits.take_digit(turn);
+  Share even = {int(turn) * config.even_run, int(split), config.even_run, 0};
   prefetch_indices(params.problem, even.index, kv_head);
   if (params.splits) return even;
 
@@ -111,23 +111,23 @@ __device__ __forceinline__ Share find_share(const TensorParams& params, int work
     int cost = cost_of(next);
     own += cost, largest = max(largest, cost);
   }
-  int2 costs = {__reduce_add_sync(kWholeWarp, own), __reduce_max_sync(kWholeWarp, largest)};
+  int2 costs = {__reduce_add_sync(kAllLanes, own), __reduce_max_sync(kAllLanes, largest)};
   if (lane == 0) warp_costs[warp] = costs;
   __syncthreads();
   costs = lane < config.warps ? warp_costs[lane] : int2{0, 0};
-  int total = __reduce_add_sync(kWholeWarp, costs.x);
+  int total = __reduce_add_sync(kAllLanes, costs.x);
   int quota = max(config.workers.quotient(total + config.workers.value - 1), config.min_quota);
-  int64_t even_cost = int64_t(__reduce_max_sync(kWholeWarp, costs.y)) * config.even_run;
+  int64_t even_cost = int64_t(__reduce_max_sync(kAllLanes, costs.y)) * config.even_run;
   if (even_cost <= int64_t(quota + (quota >> kEvenSlackShift)) * config.even_splits.value) return even;
   if (worker * quota >= total) return {count, 0, 0, quota};
 
   int through = own;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    int earlier = __shfl_up_sync(kWholeWarp, through, distance);
+    int earlier = __shfl_up_sync(kAllLanes, through, distance);
     if (lane >= distance) through += earlier;
   }
-  int skip = worker * quota - __reduce_add_sync(kWholeWarp, lane < warp ? costs.x : 0) - (through - own);
+  int skip = worker * quota - __reduce_add_sync(kAllLanes, lane < warp ? costs.x : 0) - (through - own);
   if (skip >= 0 && skip < own) {
 #pragma unroll 1
     for (int cost; index + 1 < end && skip >= (cost = cost_of(index)); ++index) skip -= cost;

@@ -4,8 +4,8 @@
 #include <type_traits>
 
 #include "attention/cuda/params.cuh"
-#include "device/ptx_sm80.cuh"
 #include "device/number.cuh"
+#include "device/ptx_sm80.cuh"
 
 namespace kv::cuda {
 
@@ -68,8 +68,8 @@ struct TileLoader {
     int key = first_key + threadIdx.x % kWarpKeys;
     const char* from = table_row + problem.block_size.quotient(key) * problem.table.column_bytes;
     uint32_t to = shared_address(&entries.lanes[threadIdx.x % 32]);
-    if (key < end && problem.table.wide) copy_word_async<8>(to, from);
-    if (key < end && !problem.table.wide) copy_word_async<4>(to, from);
+    if (key < end && problem.table.wide) cp_async_word<8>(to, from);
+    if (key < end && !problem.table.wide) cp_async_word<4>(to, from);
   }
 
   // Starts the copies into rows `first_row` on, once look_up()'s have arrived. Where the tile's elements are
@@ -85,7 +85,7 @@ struct TileLoader {
     int64_t id = problem.table.wide ? entries.lanes[lane] : int32_t(entries.lanes[lane]);
     if (int(key) >= end) id = -1;
     bool is_present = uint64_t(id) < uint32_t(problem.num_blocks);
-    uint32_t present = __ballot_sync(kWholeWarp, is_present), token = problem.block_size.take_digit(key);
+    uint32_t present = __ballot_sync(kAllLanes, is_present), token = problem.block_size.take_digit(key);
     if (lane < kWarpKeys / 8)
       reinterpret_cast<uint8_t*>(&tile.present)[first_row / 8 + lane] = present >> 8 * lane;
 
@@ -97,8 +97,7 @@ struct TileLoader {
       return places[rows % 8 / 4] + (part * Tile::kPartBytes + rows / 8 * 8 * Tile::kPitch);
     };
     // Usually the keys are one run in one block, and each lane knows its own addresses.
-    if (kWarpKeys == 16 && kSpread == 1 && params.plain_runs && present == kWholeWarp &&
-        first_key % 16 == 0) {
+    if (kWarpKeys == 16 && kSpread == 1 && params.plain_runs && present == kAllLanes && first_key % 16 == 0) {
       auto copy_run = [&](auto evicts_first) {
 #pragma unroll
         for (int part = 0; part < 2; ++part) {
@@ -107,8 +106,8 @@ struct TileLoader {
           for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
 #pragma unroll
             for (int chunk = 0; chunk < kChunks; chunk += kRowLanes)
-              copy_16_async<evicts_first.value>(Tile::advance(place_of(part, rows), chunk), from + chunk * 16,
-                                                true);
+              cp_async_16<evicts_first.value>(Tile::advance(place_of(part, rows), chunk), from + chunk * 16,
+                                              true);
             from += kRowsAtOnce * params.parts[part].token_bytes;
           }
         }
@@ -123,17 +122,17 @@ struct TileLoader {
 #pragma unroll
       for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
         auto from =
-            reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, source, rows + own_row)) + own_chunk * 16;
+            reinterpret_cast<const char*>(__shfl_sync(kAllLanes, source, rows + own_row)) + own_chunk * 16;
         uint32_t to = place_of(part, rows);
         bool has_row = present >> own_row & 1u << rows;
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += kRowLanes)
-          copy_16_async(Tile::advance(to, chunk * kSpread), from + chunk * 16,
-                        has_row && chunk + own_chunk < chunks);
+          cp_async_16(Tile::advance(to, chunk * kSpread), from + chunk * 16,
+                      has_row && chunk + own_chunk < chunks);
       }
       if (kItemsize == 1 && params.scale_kind == kTokenScales && lane < kWarpKeys) {
-        copy_word_async<4>(shared_address(&tile.scales[part][first_row + lane]),
-                           params.scales[part].at(block, token, kv_head), is_present);
+        cp_async_word<4>(shared_address(&tile.scales[part][first_row + lane]),
+                         params.scales[part].at(block, token, kv_head), is_present);
       }
     }
   }
@@ -171,11 +170,11 @@ __device__ __forceinline__ uint2 widen_bytes(uint32_t bytes) {
 template <class Visit>
 __device__ __forceinline__ void with_byte_format(DType type, Visit visit) {
   if (type == kE4M3)
-    visit(Format<kE4M3>{});
+    visit(TypeTag<kE4M3>{});
   else if (type == kE5M2)
-    visit(Format<kE5M2>{});
+    visit(TypeTag<kE5M2>{});
   else
-    visit(Format<kInt8>{});
+    visit(TypeTag<kInt8>{});
 }
 
 // Turns a warp's rows of 8-bit numbers into kType in place, times their token scales.

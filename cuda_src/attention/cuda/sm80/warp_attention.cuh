@@ -5,8 +5,9 @@
 // registers; a lane then has four neighbouring dims of every 16, and queries and sums follow that order.
 #pragma once
 
-#include "device/ptx_sm90.cuh"
 #include "attention/cuda/epilogue.cuh"
+#include "attention/cuda/sm80/tiles.cuh"
+#include "device/ptx_sm90.cuh"
 
 namespace kv::cuda {
 
@@ -18,13 +19,13 @@ struct WarpAttention {
   using Scores = float[kStrips][kKeys / 8][4];
 
   // The peak may lag this far behind the largest score, which spares most tiles a rescaling of the sums.
-  static constexpr float kPeakSlack = 4;
+  static constexpr float kRescaleThreshold = 4;
   // Weights times token scales must fit float16, so scales count in units of 2^-10 of the largest so far.
   static constexpr int kUnitShift = 10;
 
   const TensorParams& params;
-  float sums[kStrips][kDim / 8][4] = {};
-  float peak[kStrips][2], total[kStrips][2] = {};  // totals are the lane's own until the end
+  float acc[kStrips][kDim / 8][4] = {};
+  float row_max[kStrips][2], row_sum[kStrips][2] = {};  // totals are the lane's own until the end
   float factor[kStrips][2];
   int scale_exponent = kUnitShift + 2;  // biased, of the largest value scale
   KeyRange common;                      // the keys that all rows see
@@ -33,7 +34,9 @@ struct WarpAttention {
     const AttentionProblem& problem = params.problem;
     common = {problem.keys_of(rows, max(rows.num_rows - 1, 0)).begin, problem.keys_of(rows, 0).end};
     float score_factor = problem.score_factor * params.head_scale(0, rows.kv_head);
-    each_row([&](int strip, int half) { peak[strip][half] = kNoPeak, factor[strip][half] = score_factor; });
+    each_row([&](int strip, int half) {
+      row_max[strip][half] = kEmptyRowMax, factor[strip][half] = score_factor;
+    });
   }
 
   // Reads the queries through the packed row mapping. Missing rows and dims are zeros.
@@ -71,7 +74,7 @@ struct WarpAttention {
         float2 x = decode_pair<kBFloat16>(pair);
         largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
       });
-      uint32_t exponent = min(max(bits_of(row_max(largest)) >> 23, 15u), 254u);
+      uint32_t exponent = min(max(bits_of(quad_max(largest)) >> 23, 15u), 254u);
       float up = float_of((268 - exponent) << 23);
       factor[strip][half] *= float_of((exponent - 14) << 23);
       each_pair([&](uint32_t& pair) {
@@ -92,23 +95,23 @@ struct WarpAttention {
   }
 
   // The same for four warps together. `queries` are panels in which warp w has rows 16 * w on of every 64.
-  __device__ __forceinline__ void attend_as_group(const Tile& tile, int first_key, const RowTile& rows,
-                                                  uint32_t queries) {
+  __device__ __forceinline__ void attend_as_warpgroup(const Tile& tile, int first_key, const RowTile& rows,
+                                                      uint32_t queries) {
     using QueryPanels = Panels<Tile::kRowBytes, 4 * kRows>;
-    uint64_t q = describe_panel(queries), k = describe_panel(shared_address(tile.rows[0]));
+    uint64_t q = smem_descriptor(queries), k = smem_descriptor(shared_address(tile.rows[0]));
     Scores scores;
-    open_products();
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kStrips * kSteps; ++i) {
       int strip = i % kStrips, step = i / kStrips;
       uint64_t a = q + (QueryPanels::address(0, 64 * strip, 2 * step) >> 4);
       uint64_t b = k + (Tile::address(0, 0, 2 * step) >> 4);
-      step ? start_scores<kType, true>(scores[strip], a, b) : start_scores<kType, false>(scores[strip], a, b);
+      step ? wgmma_ss<kType, true>(scores[strip], a, b) : wgmma_ss<kType, false>(scores[strip], a, b);
     }
-    commit_products();
-    await_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
 #pragma unroll
-    for (auto& strip : scores) hold(strip);
+    for (auto& strip : scores) fence_registers(strip);
     adjust(tile, first_key, rows, scores);
     weigh(tile, scores);
 
@@ -119,38 +122,38 @@ struct WarpAttention {
       asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
     }
 #pragma unroll
-    for (auto& strip : sums) hold(strip);
-    open_products();
+    for (auto& strip : acc) fence_registers(strip);
+    wgmma_fence();
 #pragma unroll
     for (int keys = 0; keys < kKeys / 16; ++keys) {
 #pragma unroll
       for (int i = 0; i < kStrips * kDim / 64; ++i) {
         int strip = i % kStrips, panel = i / kStrips;
         uint64_t b = k + (Tile::address(Tile::kPartBytes, 16 * keys, 8 * panel) >> 4);
-        start_sums<kType>(sums[strip] + 8 * panel, weights[keys][strip], b);
+        wgmma_rs<kType>(acc[strip] + 8 * panel, weights[keys][strip], b);
       }
     }
-    commit_products();
-    await_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
 #pragma unroll
-    for (auto& strip : sums) hold(strip);
+    for (auto& strip : acc) fence_registers(strip);
   }
 
-  __device__ __forceinline__ void stash(const RowTile& rows, RowSums<kRows, kDim>& to) const {
+  __device__ __forceinline__ void stash(const RowTile& rows, PartialRows<kRows, kDim>& to) const {
     float unit = params.head_scale(1, rows.kv_head);
     if (has_token_scales()) unit = float_of((scale_exponent - kUnitShift) << 23);
     int quarter = threadIdx.x % 4;
     each_row([&](int strip, int half) {
       int row = own_row(strip, half);
-      float sum = total[strip][half];
-      sum += __shfl_xor_sync(kWholeWarp, sum, 1);
-      sum += __shfl_xor_sync(kWholeWarp, sum, 2);
+      float sum = row_sum[strip][half];
+      sum += __shfl_xor_sync(kAllLanes, sum, 1);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
       if (row >= rows.num_rows) return;
-      if (quarter == 0) to.rows[row].peak = peak[strip][half], to.rows[row].total = sum;
+      if (quarter == 0) to.rows[row].row_max = row_max[strip][half], to.rows[row].row_sum = sum;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const float *a = &sums[strip][2 * step][2 * half], *b = &sums[strip][2 * step + 1][2 * half];
-        float* at = &to.rows[row].sums[16 * step];
+        const float *a = &acc[strip][2 * step][2 * half], *b = &acc[strip][2 * step + 1][2 * half];
+        float* at = &to.rows[row].acc[16 * step];
         if constexpr (kBytes) {
           reinterpret_cast<float4*>(at)[quarter] = {a[0] * unit, b[0] * unit, a[1] * unit, b[1] * unit};
         } else {
@@ -180,16 +183,16 @@ struct WarpAttention {
     if constexpr (kBytes)
       with_byte_format(params.cache_dtype, visit);
     else
-      visit(Format<kType>{});
+      visit(TypeTag<kType>{});
   }
 
   static __device__ __forceinline__ int own_row(int strip, int half) {
     return 16 * strip + 8 * half + threadIdx.x % 32 / 4;
   }
 
-  static __device__ __forceinline__ float row_max(float x) {
-    x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));
-    return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));
+  static __device__ __forceinline__ float quad_max(float x) {
+    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+    return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
   }
 
   static __device__ __forceinline__ uint64_t bits_below(int count) {
@@ -211,12 +214,12 @@ struct WarpAttention {
       for (int strip = 0; strip < kStrips; ++strip) q[strip] = query(strip, kBytes ? 2 * pair : pair);
 #pragma unroll
       for (int keys = 0; keys < kKeys / 16; ++keys) {
-        uint4 k = load_matrices<false>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
+        uint4 k = ldmatrix_x4<false>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
         auto multiply = [&](int eighth, int odd_step, uint2 b) {
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
             uint4 a = odd_step ? query(strip, 2 * pair + 1) : q[strip];
-            multiply_add<kType>(scores[strip][2 * keys + eighth], a, b.x, b.y);
+            mma_m16n8k16<kType>(scores[strip][2 * keys + eighth], a, b.x, b.y);
           }
         };
         if constexpr (kBytes) {
@@ -263,30 +266,30 @@ struct WarpAttention {
     float largest[kStrips][2];
     bool outgrown = false;
     each_row([&](int strip, int half) {
-      float& top = largest[strip][half] = peak[strip][half];
-      each_score(scores, strip, half, [&](float score, int) { top = fmaxf(top, score); });
-      outgrown |= top - peak[strip][half] > kPeakSlack;
+      float& new_max = largest[strip][half] = row_max[strip][half];
+      each_score(scores, strip, half, [&](float score, int) { new_max = fmaxf(new_max, score); });
+      outgrown |= new_max - row_max[strip][half] > kRescaleThreshold;
     });
     int exponent = scale_exponent;
     if (has_token_scales()) {
       int own = bits_of(tile.scales[1][threadIdx.x % kKeys]) >> 23 & 0xff;
-      exponent = __reduce_max_sync(kWholeWarp, max(own, exponent));
+      exponent = __reduce_max_sync(kAllLanes, max(own, exponent));
     }
-    if (__any_sync(kWholeWarp, outgrown || exponent != scale_exponent)) {
+    if (__any_sync(kAllLanes, outgrown || exponent != scale_exponent)) {
       each_row([&](int strip, int half) {
-        float top = row_max(largest[strip][half]), kept = fast_exp2(peak[strip][half] - top);
-        peak[strip][half] = top;
-        total[strip][half] *= kept;
-        if constexpr (kBytes) kept *= fast_exp2(float(scale_exponent - exponent));
+        float new_max = quad_max(largest[strip][half]), rescale = fast_exp2(row_max[strip][half] - new_max);
+        row_max[strip][half] = new_max;
+        row_sum[strip][half] *= rescale;
+        if constexpr (kBytes) rescale *= fast_exp2(float(scale_exponent - exponent));
 #pragma unroll
-        for (auto& sum : sums[strip]) sum[2 * half] *= kept, sum[2 * half + 1] *= kept;
+        for (auto& sum : acc[strip]) sum[2 * half] *= rescale, sum[2 * half + 1] *= rescale;
       });
       scale_exponent = exponent;
     }
     each_row([&](int strip, int half) {
       each_score(scores, strip, half, [&](float& score, int) {
-        score = fast_exp2(score - peak[strip][half]);
-        total[strip][half] += score;
+        score = fast_exp2(score - row_max[strip][half]);
+        row_sum[strip][half] += score;
       });
     });
     if (has_token_scales()) {
@@ -317,11 +320,11 @@ struct WarpAttention {
       auto multiply = [&](int eighth, uint32_t b0, uint32_t b1) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip)
-          multiply_add<kType>(sums[strip][eighth], p[strip], b0, b1);
+          mma_m16n8k16<kType>(acc[strip][eighth], p[strip], b0, b1);
       };
 #pragma unroll
       for (int pair = 0; pair < Tile::kRowBytes / 32; ++pair) {
-        uint4 v = load_matrices<true>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
+        uint4 v = ldmatrix_x4<true>(Tile::advance(base, 2 * pair) + keys * 16 * Tile::kPitch);
         if constexpr (kBytes) {
           // A transposed word holds two dims of two keys: the even dims make one product, the odd another.
           uint2 a = widen_bytes<kFormat, true>(v.x), b = widen_bytes<kFormat, true>(v.y);
