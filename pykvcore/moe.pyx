@@ -6,7 +6,7 @@ from libcpp cimport bool as cbool
 from pykvcore._core.arrays cimport dtype_name, integer
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.kvcore cimport (
-    DType, Launch, View, is_8bit, is_convertible, kFloat32, kFloat64, kHost, kInt8, kInt32, kMaxIndex,
+    DType, Launch, View, is_8bit, is_convertible, is_float, kFloat32, kHost, kInt32, kMaxIndex,
     raise_error,
 )
 
@@ -251,7 +251,7 @@ def combine(rows, routing, weights=None, *, out=None, stream=None):
     job.has_weights = weights is not None
     if job.has_weights:
         call.read(weights, "weights", &job.weights)
-        if job.weights.dtype >= kInt8 and job.weights.dtype != kFloat64:
+        if not is_float(job.weights.dtype):
             raise TypeError(f"moe.combine: weights must be floats; got {dtype_name(job.weights.dtype)}")
     plan_combine(job, call.launch.op)
     cdef int64_t[2] shape = [job.output_permutation.shape[0], job.rows.shape[1]]

@@ -155,7 +155,7 @@ BAD_ARGUMENTS = [
     ({"block_table": [[0, 5], [1, 1]]}, IndexError, r"block_table\[0, 1\].*below 5, got 5"),
     ({"block_table": [[0, 1], [-2, 1]]}, IndexError, r"block_table\[1, 0\].*got -2"),
     ({"query_offsets": []}, ValueError, r"query_offsets must be \[batch \+ 1\]"),
-    ({"query_offsets": [0, 2, 1]}, IndexError, r"query_offsets\[2\] must be from 2 to 2, got 1"),
+    ({"query_offsets": [0, 2, 1]}, IndexError, r"query_offsets\[2\] must be from 2 to 2; got 1"),
     ({"query_offsets": [0, 1, 3]}, IndexError, r"query_offsets\[2\].*got 3"),
     ({"window": 0}, ValueError, "window"),
     ({"window": 4, "causal": False}, ValueError, "window needs causal"),

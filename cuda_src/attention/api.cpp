@@ -2,10 +2,16 @@
 
 #include "attention/cpu.h"
 #include "attention/cuda/launch.h"
-#include "runtime/memory.h"
+#include "core/explanation.h"
 #include "runtime/device.h"
+#include "runtime/memory.h"
 
 namespace kv {
+namespace {
+
+const Route kCpuRoute("cpu attention");
+
+}  // namespace
 
 AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& launch) {
   if (launch.device == kHost) return {};
@@ -15,7 +21,10 @@ AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& lau
 
 void paged_attention(AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch) {
   if (call.q.size() == 0) return;
-  if (launch.device == kHost) return cpu::paged_attention(call);
+  if (launch.device == kHost) {
+    if (!explain_route(launch, kCpuRoute)) cpu::paged_attention(call);
+    return;
+  }
   cuda::DeviceScope scope(launch);
   call.block_table = cuda::on_device(launch, call.block_table, "block_table");
   call.seq_lens = cuda::on_device(launch, call.seq_lens, "seq_lens");

@@ -53,7 +53,7 @@ KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num
   }
 }
 
-// sums[row] = sums[row] * kept[row] + weights[row] . values, for kRowGroup rows.
+// acc[row] = acc[row] * rescale[row] + weights[row] . values, for kRowGroup rows.
 KV_VECTORISED void multiply_values(const float* weights, float* values, int width, int num_keys,
                                    const float* rescale, float* acc) {
   for (int dim = 0; dim < width; dim += 2 * kLanes) {
@@ -79,16 +79,14 @@ KV_VECTORISED void multiply_values(const float* weights, float* values, int widt
 // The softmax state of some rows.
 struct PartialRows {
   Matrix acc;
-  std::vector<double> row_max, row_sum;
+  std::vector<SoftmaxState<Exp2, double, double>> states;
 
-  PartialRows(int rows, int dim) : acc(rows, dim), row_max(rows, kEmptyRowMax), row_sum(rows) {}
+  PartialRows(int rows, int dim) : acc(rows, dim), states(rows) {}
 
   void add(PartialRows& other) {
-    for (size_t row = 0; row < row_max.size(); ++row) {
-      double new_max = std::max(row_max[row], other.row_max[row]);
-      float rescale = std::exp2(row_max[row] - new_max), weight = std::exp2(other.row_max[row] - new_max);
-      row_max[row] = new_max;
-      row_sum[row] = row_sum[row] * rescale + other.row_sum[row] * weight;
+    for (size_t row = 0; row < states.size(); ++row) {
+      float rescale = states[row].raise_max(std::max(states[row].row_max, other.states[row].row_max));
+      float weight = states[row].add(other.states[row]);
       for (int dim = 0; dim < acc.width; ++dim)
         acc[row][dim] = acc[row][dim] * rescale + other.acc[row][dim] * weight;
     }
@@ -124,15 +122,17 @@ class Worker {
     const char* rows[2][kTileKeys];
     for (int key = keys.begin; key < keys.end; ++key) {
       uint32_t column = key, token = problem_.block_size.take_digit(column);
-      int64_t block = problem_.table.at(tile.kv_head, tile.sequence, column);
+      int64_t block = problem_.table.load(tile.kv_head, tile.sequence, column);
       if (block < 0 || block >= problem_.num_blocks) continue;
       for (int part = 0; part < 2; ++part) {
         // Scattered rows are too short for the processor to see them coming.
         const char* row = rows[part][count] = layer_.parts[part].address(block, token, tile.kv_head, 0);
-        int bytes = parts_[part].width * bytes_of(layer_.dtype);
+        int bytes = parts_[part].width * bytes_of(layer_.format.dtype);
         for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
       }
-      positions_[count] = key, blocks[count] = int(block), tokens[count++] = token;
+      positions_[count] = key;
+      blocks[count] = int(block);
+      tokens[count++] = token;
     }
     for (int i = 0; i < count; ++i) {
       for (int part = 0; part < 2; ++part) {
@@ -140,12 +140,12 @@ class Worker {
         const Axis& dims = view.axes[kDim];
         float scale = layer_.scale_of(part, blocks[i], tokens[i], tile.kv_head), *to = parts_[part][i];
         if (dims.is_strided()) {
-          decode_row(rows[part][i], dims.step.bytes, layer_.dtype, scale, to, dims.size);
+          decode_row(rows[part][i], dims.step.bytes, layer_.format.dtype, scale, to, dims.size);
           continue;
         }
         for (int64_t dim = 0, run = dims.step.entries ? 1 : dims.split; dim < dims.size; dim += run) {
           const char* from = view.address(blocks[i], tokens[i], tile.kv_head, dim);
-          decode_row(from, dims.step.bytes, layer_.dtype, scale, to + dim, run);
+          decode_row(from, dims.step.bytes, layer_.format.dtype, scale, to + dim, run);
         }
       }
     }
@@ -163,19 +163,15 @@ class Worker {
         continue;
       }
       KeyRange seen = problem_.keys_of(tile, row);
-      double new_max = state.row_max[row];
+      double new_max = state.states[row].row_max;
       for (int key = 0; key < count; ++key) {
         double score = scores[i][key] * problem_.score_factor;
         if (problem_.cap_factor != 0) score = problem_.cap_factor * std::tanh(float(score));
         scores[i][key] = positions_[key] >= seen.begin && positions_[key] < seen.end ? score : -INFINITY;
         new_max = std::max(new_max, scores[i][key]);
       }
-      double row_sum = 0;
-      for (int key = 0; key < count; ++key)
-        row_sum += weights[i][key] = std::exp2(float(scores[i][key] - new_max));
-      rescale[i] = std::exp2(float(state.row_max[row] - new_max));
-      state.row_max[row] = new_max;
-      state.row_sum[row] = state.row_sum[row] * rescale[i] + row_sum;
+      rescale[i] = state.states[row].raise_max(new_max);
+      for (int key = 0; key < count; ++key) weights[i][key] = state.states[row].add(scores[i][key]);
     }
     multiply_values(weights[0], parts_[1][0], parts_[1].width, count, rescale, state.acc[first_row]);
   }
@@ -189,8 +185,9 @@ class Worker {
 void store_rows(const AttentionProblem& problem, const RowTile& tile, PartialRows& state) {
   for (int row = 0; row < tile.num_rows; ++row) {
     RowIndex index = problem.index_of(tile, row);
-    float factor = problem.finish_row(index, state.row_max[row], state.row_sum[row], true),
-          *acc = state.acc[row];
+    const auto& ended = state.states[row];
+    float factor = problem.finish_row(index, {float(ended.row_max), float(ended.row_sum)}, true);
+    float* acc = state.acc[row];
     for (int dim = 0; dim < problem.value_dim; ++dim) acc[dim] *= factor;
     encode_row(acc, 1, problem.out.at(index), problem.out.dim_bytes, problem.dtype, problem.value_dim);
   }

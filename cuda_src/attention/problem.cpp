@@ -7,8 +7,6 @@
 namespace kv {
 namespace {
 
-bool is_float(DType type) { return type == kFloat32 || type == kFloat16 || type == kBFloat16; }
-
 int64_t batch_of(const AttentionCall& call) {
   return call.has_offsets ? call.query_offsets.shape[0] - 1 : call.q.shape[0];
 }
@@ -20,11 +18,11 @@ int64_t max_length_of(const AttentionCall& call) {
 
 void check_cache(const Cache& cache, const char* op) {
   if (cache.num_parts != 2) fail(ErrorKind::kValue, op, "cache must have keys and values, got keys alone");
-  if (!is_convertible(cache.dtype)) {
+  if (!is_convertible(cache.format.dtype)) {
     fail(ErrorKind::kType, op, "cache must be float32, float16, bfloat16, fp8 or int8, got ",
-         name_of(cache.dtype));
+         name_of(cache.format.dtype));
   }
-  if (cache.dtype == kInt8 && cache.scale_kind == kNoScales) {
+  if (!cache.format.has_values()) {
     fail(ErrorKind::kValue, op, "an int8 cache must have scales, got none");
   }
   for (const Part& part : cache.parts) {
@@ -42,7 +40,7 @@ void check_cache(const Cache& cache, const char* op) {
 
 void check_queries(const AttentionCall& call, const char* op) {
   const View& q = call.q;
-  if (!is_float(q.dtype)) {
+  if (!is_compute_type(q.dtype)) {
     fail(ErrorKind::kType, op, "q must be float32, float16 or bfloat16, got ", name_of(q.dtype));
   }
   if (call.has_offsets) {
@@ -71,7 +69,7 @@ void check_queries(const AttentionCall& call, const char* op) {
          shape_text(q), " in ", batch_of(call), " sequences");
   }
   if (!call.has_sinks) return;
-  if (!is_float(call.sinks.dtype)) {
+  if (!is_compute_type(call.sinks.dtype)) {
     fail(ErrorKind::kType, op, "sinks must be float32, float16 or bfloat16, got ", name_of(call.sinks.dtype));
   }
   if (call.sinks.ndim != 1 || call.sinks.shape[0] != heads) {
@@ -103,48 +101,15 @@ void check_tables(const AttentionCall& call, const char* op) {
   }
 }
 
-IndexArray index_array(const View& view, bool has_heads, bool has_columns) {
-  int axis = has_heads;
-  return {view.data, has_heads ? view.strides[0] : 0, view.strides[axis],
-          has_columns && axis + 1 < view.ndim ? view.strides[axis + 1] : 0, view.dtype == kInt64};
-}
-
-void check_host_offsets(const AttentionCall& call, const char* op) {
-  IndexArray offsets = index_array(call.query_offsets, false, false);
-  int64_t previous = 0, total = call.q.shape[0];
-  for (int index = 0; index <= batch_of(call); ++index) {
-    int64_t offset = offsets.at(0, index);
-    if (offset < previous || offset > total) {
-      fail(ErrorKind::kIndex, op, "query_offsets[", index, "] must be from ", previous, " to ", total,
-           ", got ", offset);
-    }
-    previous = offset;
-  }
-}
-
 // The lengths say which entries count, so a host table beside GPU lengths is left to the kernel.
 void check_host_tables(const AttentionCall& call, const char* op) {
-  bool per_head = call.seq_lens.ndim == 2;
-  IndexArray lens = index_array(call.seq_lens, per_head, false);
-  IndexArray table = index_array(call.block_table, per_head, true);
-  int64_t max_length = max_length_of(call), num_blocks = call.cache->size(kBlock);
-  for (int head = 0; head < (per_head ? call.seq_lens.shape[0] : 1); ++head) {
-    for (int sequence = 0; sequence < batch_of(call); ++sequence) {
-      auto place = [&] { return (per_head ? std::to_string(head) + ", " : "") + std::to_string(sequence); };
-      int64_t length = lens.at(head, sequence);
-      if (length < 0 || length > max_length) {
-        fail(ErrorKind::kIndex, op, "seq_lens[", place(), "] must be from 0 to ", max_length,
-             ", which block_table has room for, got ", length);
-      }
-      if (call.block_table.device != kHost) continue;
-      for (int column = 0, end = int(ceil_div(length, call.cache->size(kToken))); column < end; ++column) {
-        int64_t block = table.at(head, sequence, column);
-        if (block < -1 || block >= num_blocks) {
-          fail(ErrorKind::kIndex, op, "block_table[", place(), ", ", column,
-               "] must be -1 or a block id below ", num_blocks, ", got ", block);
-        }
-      }
-    }
+  check_indices(op, "seq_lens", call.seq_lens, IndexRule::lengths(max_length_of(call)));
+  if (call.block_table.device != kHost) return;
+  const IndexArray<2> lens(call.seq_lens);
+  const IndexRule blocks = IndexRule::ids(kBadBlockId, call.cache->size(kBlock));
+  for (int64_t row = 0, batch = batch_of(call); row < call.seq_lens.size(); ++row) {
+    int64_t columns = ceil_div(lens.load(row / batch, row % batch), call.cache->size(kToken));
+    check_indices(op, "block_table", call.block_table, blocks, {row, 0, columns});
   }
 }
 
@@ -160,20 +125,20 @@ void check_attention(const AttentionCall& call, const char* op) {
   check_cache(*call.cache, op);
   check_queries(call, op);
   check_tables(call, op);
-  if (call.has_offsets && call.query_offsets.device == kHost) check_host_offsets(call, op);
+  if (call.has_offsets && call.query_offsets.device == kHost)
+    check_indices(op, "query_offsets", call.query_offsets, IndexRule::offsets(call.q.shape[0]));
   if (call.seq_lens.device == kHost) check_host_tables(call, op);
 }
 
 AttentionProblem describe_attention(const AttentionCall& call) {
   const Cache& cache = *call.cache;
-  bool per_head = call.seq_lens.ndim == 2;
   AttentionProblem problem{};
   problem.q = row_array(call, call.q);
   problem.out = row_array(call, call.out);
   if (call.has_lse) problem.lse = row_array(call, call.lse);
-  problem.table = index_array(call.block_table, per_head, true);
-  problem.lens = index_array(call.seq_lens, per_head, false);
-  if (call.has_offsets) problem.offsets = index_array(call.query_offsets, false, false);
+  problem.table = IndexArray<3>(call.block_table);
+  problem.lens = IndexArray<2>(call.seq_lens);
+  if (call.has_offsets) problem.offsets = IndexArray<1>(call.query_offsets);
   if (call.has_sinks) {
     problem.sinks = call.sinks.data;
     problem.sink_bytes = call.sinks.strides[0];

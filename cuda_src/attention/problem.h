@@ -4,12 +4,10 @@
 // head kv_head * group + r % group. Scores are kept in base 2.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-
+#include "attention/softmax.h"
 #include "core/cache.h"
 #include "core/fast_divmod.h"
-#include "core/fault.h"
+#include "core/index_array.h"
 #include "core/number.h"
 
 namespace kv {
@@ -21,9 +19,6 @@ constexpr int kMaxSplits = 256;  // a larger num_splits counts as this
 
 constexpr float kLog2E = 1.44269504088896341f;
 constexpr float kLn2 = 0.693147180559945309f;
-
-// The peak of a row that has seen no key. It is finite, so that a masked score minus it is not NaN.
-constexpr float kEmptyRowMax = -FLT_MAX;
 
 struct AttentionCall {
   View q, block_table, seq_lens, query_offsets, sinks, out, lse;
@@ -37,20 +32,6 @@ struct AttentionCall {
 
 // Checks the inputs' types and shapes, and the indices that lie on the host.
 void check_attention(const AttentionCall& call, const char* op);
-
-// Indexed [kv_head, sequence, column]; an axis that the array lacks has stride 0.
-struct IndexArray {
-  const char* data;
-  int64_t head_bytes, sequence_bytes, column_bytes;
-  bool wide;
-
-  KV_HD const char* row(int head, int sequence) const {
-    return data + head * head_bytes + sequence * sequence_bytes;
-  }
-  KV_HD int64_t at(int head, int sequence, int column = 0) const {
-    return load_index(row(head, sequence) + column * column_bytes, wide);
-  }
-};
 
 // Some consecutive packed rows of one sequence and KV head.
 struct RowTile {
@@ -100,7 +81,9 @@ struct SilentFaults {
 
 struct AttentionProblem {
   RowArray q, out, lse;  // lse.data may be null
-  IndexArray table, lens, offsets;
+  IndexArray<3> table;   // [kv_head, sequence, column]; with one table for all heads, the first stride is 0
+  IndexArray<2> lens;
+  IndexArray<1> offsets;
   const char* sinks;  // or null
   int64_t sink_bytes;
   DType dtype, sink_dtype;
@@ -120,14 +103,14 @@ struct AttentionProblem {
 
   // Where a ragged sequence starts, before any clamping.
   KV_HD int64_t boundary(int index) const {
-    return index == 0 ? 0 : index > batch + 1 ? num_queries : offsets.at(0, index - 1);
+    return index == 0 ? 0 : index > batch + 1 ? num_queries : offsets.load(index - 1);
   }
 
   // All the rows of a sequence; `index` is below num_sequences().
   template <class Faults>
   KV_HD RowTile rows_of(int index, int kv_head, const Faults& faults) const {
     RowTile tile{ragged ? index - 1 : index, kv_head, 0, num_queries, 0, 0, 0};
-    int64_t length = tile.sequence >= 0 && tile.sequence < batch ? lens.at(kv_head, tile.sequence) : 0;
+    int64_t length = tile.sequence >= 0 && tile.sequence < batch ? lens.load(kv_head, tile.sequence) : 0;
     if (ragged) {
       int64_t begin = boundary(index), end = boundary(index + 1);
       tile.first_query = int(faults.clamped(kBadOffset, begin, 0, num_queries));
@@ -164,10 +147,12 @@ struct AttentionProblem {
     int low = 0, high = num_sequences(), first = 0;
     while (high - low > 1) {
       int middle = low + (high - low) / 2, start = first_tile(middle, tile_rows);
-      if (start <= tile)
-        low = middle, first = start;
-      else
+      if (start <= tile) {
+        low = middle;
+        first = start;
+      } else {
         high = middle;
+      }
     }
     int64_t first_row = int64_t(tile - first) * tile_rows;
     return {low, first_row < kMaxAttentionCount ? int(first_row) : kMaxAttentionCount};
@@ -198,19 +183,18 @@ struct AttentionProblem {
     return {keys_of(tile, 0).begin, keys_of(tile, tile.num_rows - 1).end};
   }
 
-  // Ends a row whose weights, relative to 2^peak, add up to `total`: stores its lse if asked to, and
-  // returns the factor that turns its weighted sums into the result.
-  KV_HD float finish_row(RowIndex row, float row_max, float row_sum, bool stores_lse) const {
+  // Ends a row: adds its sink, stores its lse if asked to, and returns the factor that turns `acc` into the
+  // result.
+  KV_HD float finish_row(RowIndex row, SoftmaxState<Exp2> state, bool stores_lse) const {
     float rescale = 1;
     if (sinks) {
-      float sink = load_number(sinks + row.head * sink_bytes, sink_dtype) * kLog2E,
-            new_max = fmaxf(row_max, sink);
-      rescale = exp2f(row_max - new_max);
-      row_sum = row_sum * rescale + exp2f(sink - new_max);
-      row_max = new_max;
+      float sink = load_number(sinks + row.head * sink_bytes, sink_dtype) * kLog2E;
+      rescale = state.raise_max(fmaxf(state.row_max, sink));
+      state.add(sink);
     }
-    if (stores_lse && lse.data) store_number(lse.at(row), kFloat32, fmaf(row_max, kLn2, logf(row_sum)));
-    return row_sum == 0 ? 0 : rescale / row_sum;
+    if (stores_lse && lse.data)
+      store_number(lse.at(row), kFloat32, fmaf(state.row_max, kLn2, logf(state.row_sum)));
+    return state.row_sum == 0 ? 0 : rescale / state.row_sum;
   }
 };
 
@@ -220,13 +204,11 @@ AttentionProblem describe_attention(const AttentionCall& call);
 // One layer of a cache, for code that takes any layout.
 struct CacheLayer {
   PartView parts[2], scales[2];
-  DType dtype;
-  ScaleKind scale_kind;
-  float scale;
+  Format format;
 
   KV_HD float scale_of(int part, int block, int token, int head) const {
-    if (scale_kind < kStaticScales) return scale;
-    if (scale_kind == kStaticScales) block = token = 0;
+    if (!format.has_scale_arrays()) return format.scale;
+    if (format.has_head_scales()) block = token = 0;
     return load_number(scales[part].address(block, token, head, 0), kFloat32);
   }
 };
@@ -235,10 +217,10 @@ struct CacheLayer {
 template <class ViewOf>
 CacheLayer layer_of(const AttentionCall& call, ViewOf view_of) {
   const Cache& cache = *call.cache;
-  CacheLayer layer{{}, {}, cache.dtype, cache.scale_kind, cache.scale};
+  CacheLayer layer{{}, {}, cache.format};
   for (int part = 0; part < 2; ++part) {
     layer.parts[part] = view_of(cache.parts[part], call.layer);
-    if (cache.has_scale_parts()) layer.scales[part] = view_of(cache.scales[part], call.layer);
+    if (cache.format.has_scale_arrays()) layer.scales[part] = view_of(cache.scales[part], call.layer);
   }
   return layer;
 }

@@ -1,44 +1,50 @@
 #include "copy/api.h"
 
 #include <optional>
-#include <tuple>
 
-#include "core/error.h"
+#include "core/explanation.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 
 namespace kv {
 namespace {
 
-// Copies the moves' GPU lists to the host, where a bad entry gets the treatment that a kernel gives it.
+const Route kDirectWriteRoute("direct write");
+
+// Appends a GPU list's entries, of which a bad one gets the treatment that a kernel gives it.
+void fetch_list(Launch& launch, const Ids& ids, int64_t num_pairs, std::vector<int32_t>& host_ids) {
+  DType type = ids.on_gpu.wide ? kInt64 : kInt32;
+  std::vector<char> raw(num_pairs * bytes_of(type), -1);
+  View there{ids.on_gpu.data, launch.device, type, bytes_of(type), 1, {num_pairs}, {ids.on_gpu.strides[0]}};
+  View here{raw.data(), kHost, type, bytes_of(type), 1, {num_pairs}, {bytes_of(type)}};
+  copy_array(launch, there, here);
+  const IndexArray<1> entries(here);
+  for (int64_t pair = 0; pair < num_pairs; ++pair) {
+    int64_t entry = entries.load(pair);
+    if (!ids.rule.admits(entry)) {
+      cuda::record_fault(launch, ids.rule.kind, entry);
+      entry = ids.rule.kind == kBadTokenCount && entry > 0 ? ids.rule.high : -1;
+    }
+    host_ids.push_back(int32_t(entry));
+  }
+}
+
+// Moves the GPU lists of some moves to the host, each once.
 void fetch_gpu_lists(Launch& launch, std::vector<Move>& moves, int64_t num_pairs,
                      std::vector<int32_t>& host_ids) {
-  std::vector<std::pair<Ids, int64_t>> fetched;
+  std::vector<Ids> fetched;
   for (Move& move : moves) {
     for (Ids& ids : move.lists) {
       if (ids.place != Ids::kOnGpu) continue;
-      auto known = std::find_if(fetched.begin(), fetched.end(), [&](const auto& entry) {
-        const Ids& other = entry.first;
-        return std::tie(other.start, other.stride, other.wide, other.limit, other.kind) ==
-               std::tie(ids.start, ids.stride, ids.wide, ids.limit, ids.kind);
+      auto known = std::find_if(fetched.begin(), fetched.end(), [&](const Ids& other) {
+        return other.on_gpu.data == ids.on_gpu.data && other.on_gpu.same_layout(ids.on_gpu) &&
+               other.rule.kind == ids.rule.kind && other.rule.high == ids.rule.high;
       });
       if (known == fetched.end()) {
-        int bytes = ids.wide ? 8 : 4;
-        std::vector<char> raw(num_pairs * bytes);
-        View there{
-            reinterpret_cast<char*>(ids.start), launch.device, kInt32, bytes, 1, {num_pairs}, {ids.stride}};
-        copy_array(launch, there, {raw.data(), kHost, kInt32, bytes, 1, {num_pairs}, {bytes}});
-        known = fetched.emplace(known, ids, host_ids.size() * sizeof(int32_t));
-        for (int64_t pair = 0; pair < num_pairs; ++pair) {
-          int64_t entry = load_index(&raw[pair * bytes], ids.wide);
-          if (!is_valid_entry(ids, entry)) {
-            cuda::record_fault(launch, ids.kind, entry);
-            entry = ids.kind == kBadTokenCount && entry > 0 ? ids.limit : -1;
-          }
-          host_ids.push_back(int32_t(entry));
-        }
+        known = fetched.insert(known, {Ids::kOnGpu, ids.on_gpu, int64_t(host_ids.size()), ids.rule});
+        fetch_list(launch, ids, num_pairs, host_ids);
       }
-      ids = {Ids::kOnHost, false, known->second, sizeof(int32_t), ids.limit, ids.kind};
+      ids = {Ids::kOnHost, {}, known->first_host_id, ids.rule};
     }
   }
 }
@@ -69,28 +75,27 @@ cuda::HostIds host_ids_of(const PairLists& lists) {
   return {lists.host_ids().data(), lists.host_ids().size()};
 }
 
-int64_t num_slots(const Cache& cache) { return cache.size(kBlock) * cache.size(kToken); }
-
 void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& key, const View& value,
                  const View& slots, Role cache_side) {
   CacheCopy copy;
   Cache &cache = copy.caches[cache_side] = whole, &tokens = copy.caches[1 - cache_side];
   if (layer >= 0) cache.select(kLayer, layer, 1, 1);
   describe_tokens(key, cache.num_parts == 2 ? &value : nullptr, tokens);
-  if (tokens.dtype != cache.dtype) {
+  if (tokens.format.dtype != cache.format.dtype) {
     const char* names[2];
-    names[cache_side] = "cache", names[1 - cache_side] = cache_side == kDst ? "key" : "the result";
+    names[cache_side] = "cache";
+    names[1 - cache_side] = cache_side == kDst ? "key" : "the result";
     copy.converts = needs_conversion(copy.caches[0], copy.caches[1], launch.op, names);
-  } else if (cache.scale_kind == kTokenScales) {
+  } else if (cache.format.has_token_scales()) {
     fail(ErrorKind::kValue, launch.op,
          "a cache with token scales needs tokens of another dtype than its own, since "
          "the bytes mean nothing without the scales; got ",
-         name_of(cache.dtype));
+         name_of(cache.format.dtype));
   } else {
-    cache.scale_kind = kNoScales;
+    cache.format = tokens.format;
   }
   PairLists lists;
-  copy.lists[cache_side] = lists.add(slots, num_slots(cache), kBadSlot, launch.op, "slots");
+  copy.lists[cache_side] = lists.add(slots, IndexRule::ids(kBadSlot, cache.num_slots()), launch.op, "slots");
   copy.num_pairs = slots.shape[0];
   copy.by_token = true;
   copy.zero_missing = cache_side == kSrc;
@@ -112,15 +117,16 @@ void CopyJob::begin(const char* op, bool by_token, const CopyOptions& options) {
 }
 
 int CopyJob::add_ids(const View& view, const Cache& cache, const char* name) {
-  int64_t limit = by_token_ ? num_slots(cache) : cache.size(kBlock);
+  IndexRule rule = by_token_ ? IndexRule::ids(kBadSlot, cache.num_slots())
+                             : IndexRule::ids(kBadBlockId, cache.size(kBlock));
   for (size_t index = 0; view.ndim == 1 && index < id_lists_.size(); ++index) {
     const IdList& known = id_lists_[index];
     if (known.data == view.data && known.stride == view.strides[0] && known.count == view.shape[0] &&
-        known.dtype == view.dtype && known.ids.limit == limit) {
+        known.dtype == view.dtype && known.ids.rule.high == rule.high) {
       return int(index);
     }
   }
-  Ids ids = lists_.add(view, limit, by_token_ ? kBadSlot : kBadBlockId, op_, name);
+  Ids ids = lists_.add(view, rule, op_, name);
   if (!id_lists_.empty() && view.shape[0] != id_lists_[0].count) {
     fail(ErrorKind::kValue, op_, name, " must have as many entries as ", id_lists_[0].name, ", ",
          id_lists_[0].count, "; got ", view.shape[0]);
@@ -130,19 +136,21 @@ int CopyJob::add_ids(const View& view, const Cache& cache, const char* name) {
 }
 
 void CopyJob::limit_tokens(const View& counts, const Cache& cache) {
-  counts_ = lists_.add(counts, cache.size(kToken), kBadTokenCount, op_, "num_tokens");
+  counts_ = lists_.add(counts, IndexRule::token_counts(cache.size(kToken)), op_, "num_tokens");
   num_counts_ = counts.shape[0];
 }
 
-void CopyJob::add_leg(const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head,
-                      int64_t dst_head, int64_t num_heads) {
+void CopyJob::add_caches(const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head,
+                         int64_t dst_head, int64_t num_heads) {
   CacheCopy& copy = copies_.emplace_back();
-  copy.caches[kSrc] = src, copy.caches[kDst] = dst;
+  copy.caches[kSrc] = src;
+  copy.caches[kDst] = dst;
   if (num_heads != src.size(kHead)) copy.caches[kSrc].select(kHead, src_head, 1, num_heads);
   if (num_heads != dst.size(kHead)) copy.caches[kDst].select(kHead, dst_head, 1, num_heads);
   const char* names[] = {"src", "dst"};
   copy.converts = needs_conversion(copy.caches[kSrc], copy.caches[kDst], op_, names);
-  copy.lists[kSrcIds] = id_lists_[src_ids].ids, copy.lists[kDstIds] = id_lists_[dst_ids].ids,
+  copy.lists[kSrcIds] = id_lists_[src_ids].ids;
+  copy.lists[kDstIds] = id_lists_[dst_ids].ids;
   copy.lists[kTokenCounts] = counts_;
   copy.num_pairs = id_lists_[src_ids].count;
   copy.by_token = by_token_;
@@ -186,8 +194,12 @@ void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
 void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                   const View& slots) {
   TokenWrite write;
-  if (!plan_token_write(cache, layer, key, value, slots, write))
-    return move_tokens(launch, cache, layer, key, value, slots, kDst);
+  if (const char* lacking = plan_token_write(cache, layer, key, value, slots, write)) {
+    move_tokens(launch, cache, layer, key, value, slots, kDst);
+    if (cache.device != kHost) explain_reason(launch, "the direct write needs ", lacking);
+    return;
+  }
+  explain_route(launch, kDirectWriteRoute);
   cuda::DeviceScope scope(launch);
   cuda::run_token_write(launch, write);
 }
@@ -208,7 +220,7 @@ void gather_rows(Launch& launch, const View& x, const View& row_map, const View&
   if (x.shape[0] > kMaxIndex)
     fail(ErrorKind::kValue, launch.op, "x may have at most ", kMaxIndex, " rows; got ", x.shape[0]);
   PairLists lists;
-  Ids rows = lists.add(row_map, x.shape[0], kBadRow, launch.op, map_name);
+  Ids rows = lists.add(row_map, IndexRule::ids(kBadRow, x.shape[0]), launch.op, map_name);
   if (out.size() == 0) return;
   View one_row = x;
   one_row.shape[0] = out.shape[0];

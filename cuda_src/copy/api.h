@@ -3,6 +3,7 @@
 
 #include "copy/plan/cache_copy.h"
 #include "copy/plan/pairs.h"
+#include "copy/plan/regions.h"
 #include "copy/router.h"
 
 namespace kv {
@@ -20,8 +21,8 @@ class CopyJob {
   void limit_tokens(const View& counts, const Cache& cache);
 
   // Copies `num_heads` heads from those that start at `src_head` to those that start at `dst_head`.
-  void add_leg(const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head,
-               int64_t dst_head, int64_t num_heads);
+  void add_caches(const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head,
+                  int64_t dst_head, int64_t num_heads);
 
   // Throws if run() would. Returns whether run() has work for the host, which it waits for.
   bool check(Launch& launch);

@@ -1,10 +1,10 @@
 #include "copy/router.h"
 
-#include "core/error.h"
 #include "copy/cpu/copy.h"
-#include "runtime/residence.h"
-#include "runtime/device.h"
 #include "copy/plan/plan.h"
+#include "core/explanation.h"
+#include "runtime/device.h"
+#include "runtime/residence.h"
 
 namespace kv {
 namespace {
@@ -21,6 +21,12 @@ int host_sides(const Move& move) {
   // A move that only computes scales has no destination but them.
   int dst = move.operands[kDst].present ? kDst : kDstScale;
   return (move.operands[kSrc].device == kHost) + (move.operands[dst].device == kHost);
+}
+
+Role host_side(const Move& move) { return move.operands[kSrc].device == kHost ? kSrc : kDst; }
+
+bool has_dma_runs(const Move& move) {
+  return move.work == Work::kBytes && cuda::dma_run_bytes(move) >= kDmaRunBytes;
 }
 
 bool is_staged(const Move& move) {
@@ -67,31 +73,42 @@ bool Router::prepare(Move* moves, size_t count) {
     }
     if (options_.method == Method::kDma) check_dma(*move);
     if (has_ids_at(*move, Ids::kOnHost)) cuda::refuse_capture(launch_, "indices on the host");
-    if (is_staged(*move)) cuda::refuse_capture(launch_, "pageable host memory"), involves_host = true;
+    if (is_staged(*move)) {
+      cuda::refuse_capture(launch_, "pageable host memory");
+      involves_host = true;
+    }
   }
   return involves_host;
 }
 
-Router::Route Router::route_of(const Move& move) const {
-  if (host_sides(move) == 2) return Route::kCpu;
-  if (is_staged(move)) return Route::kStaged;
-  if (options_.method != Method::kAuto) return options_.method == Method::kDma ? Route::kDma : Route::kKernel;
-  if (host_sides(move) == 0 || move.zero_missing || has_ids_at(move, Ids::kOnGpu)) return Route::kKernel;
-  Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
+// What keeps a move across the link from the copy engines, packed or not; null if nothing does.
+const char* Router::dma_obstacle(const Move& move) const {
+  if (move.zero_missing) return "a copy that writes no zeros";
+  if (has_ids_at(move, Ids::kOnGpu)) return "indices on the host";
+  Role host = host_side(move);
   // Plain keys and values are two allocations, which one DMA copy must not span.
   auto joins_parts = [](const MoveAxis& axis) { return axis.joins_parts; };
   if (!move.operands[host].storage && std::any_of(move.axes.begin(), move.axes.end(), joins_parts))
-    return Route::kKernel;
+    return "a cache on the host's side";
   const Operand& host_scales = move.operands[kSrcScale + host];
-  if ((host_scales.present && !host_scales.is_constant()) ||
-      move.count() * move.element_bytes(host) < kLargeCopyBytes || cuda::is_capturing(launch_)) {
-    return Route::kKernel;
-  }
-  if (move.work == Work::kBytes && cuda::dma_run_bytes(move) >= kDmaRunBytes) return Route::kDma;
+  if (host_scales.present && !host_scales.is_constant())
+    return "no conversion with token scales on the host's side";
+  if (move.count() * move.element_bytes(host) < kLargeCopyBytes) return "a copy of 4 MiB or more";
+  if (cuda::is_capturing(launch_)) return "a stream that is not being captured";
+  if (has_dma_runs(move)) return nullptr;
   // Packing takes every SM for a moment, which a bound rules out.
-  bool packs =
-      !options_.max_sms && move.work != Work::kScalesOnly && run_bytes_of(move, host) >= kPackedRunBytes;
-  return packs ? Route::kPacked : Route::kKernel;
+  if (options_.max_sms) return "runs of 256 KiB on both sides, or no max_sms";
+  if (move.work == Work::kScalesOnly || run_bytes_of(move, host) < kPackedRunBytes)
+    return "runs of 64 KiB on the host's side";
+  return nullptr;
+}
+
+Router::Way Router::way_of(const Move& move) const {
+  if (host_sides(move) == 2) return Way::kCpu;
+  if (is_staged(move)) return Way::kStaged;
+  if (options_.method != Method::kAuto) return options_.method == Method::kDma ? Way::kDma : Way::kKernel;
+  if (host_sides(move) == 0 || dma_obstacle(move)) return Way::kKernel;
+  return has_dma_runs(move) ? Way::kDma : Way::kPacked;
 }
 
 int Router::sm_bound(const Move& move) const {
@@ -105,17 +122,19 @@ void Router::run(const Move* moves, size_t count) {
   for (size_t index = 0, end; index < count; index = end) {
     const Move& move = moves[index];
     end = index + 1;
-    Route route = route_of(move);
-    if (route == Route::kCpu) {
-      cpu::run_move(move, ids_.data);
-    } else if (route == Route::kStaged) {
+    Way way = way_of(move);
+    if (way == Way::kCpu) {
+      cpu::run_move(launch_, move, ids_.data);
+    } else if (way == Way::kStaged) {
       cuda::run_staged(launch_, move, ids_, [&](const Move& slice) { run(&slice, 1); });
-    } else if (route == Route::kDma) {
+    } else if (way == Way::kDma) {
       cuda::run_dma(launch_, move, ids_);
-    } else if (route == Route::kKernel || !cuda::run_packed(launch_, move, ids_, pack_buffer_)) {
-      while (end < count && sm_bound(moves[end]) == sm_bound(move) && route_of(moves[end]) == Route::kKernel)
+    } else if (way == Way::kKernel || !cuda::run_packed(launch_, move, ids_, pack_buffer_)) {
+      while (end < count && sm_bound(moves[end]) == sm_bound(move) && way_of(moves[end]) == Way::kKernel)
         ++end;
       cuda::run_kernels(launch_, &move, end - index, ids_, sm_bound(move));
+      if (launch_.explanation && options_.method == Method::kAuto && host_sides(move) == 1)
+        explain_reason(launch_, "the copy engines need ", dma_obstacle(move));
     }
   }
 }

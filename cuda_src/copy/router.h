@@ -24,9 +24,10 @@ class Router {
   void run(const Move* moves, size_t count);
 
  private:
-  enum class Route { kCpu, kStaged, kKernel, kDma, kPacked };
+  enum class Way { kCpu, kStaged, kKernel, kDma, kPacked };
 
-  Route route_of(const Move& move) const;
+  Way way_of(const Move& move) const;
+  const char* dma_obstacle(const Move& move) const;
   int sm_bound(const Move& move) const;
   void check_dma(const Move& move) const;
 

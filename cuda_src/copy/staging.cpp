@@ -2,7 +2,7 @@
 
 #include "copy/cpu/copy.h"
 #include "copy/cuda/copy.h"
-#include "core/error.h"
+#include "core/explanation.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 
@@ -13,6 +13,8 @@ constexpr int64_t kBufferBytes = 16 << 20;
 // Each packing kernel may have to wait for a matrix product to end, so there should be few.
 constexpr int64_t kPackBytes = 128 << 20;
 constexpr int64_t kAlignBytes = 256;
+
+const Route kStagedRoute("staged"), kPackedRoute("packed");
 
 bool is_written(const Move& move, int role) {
   return role == kDst || (role == kDstScale && move.computes_scales());
@@ -40,7 +42,7 @@ Move redirect(Move& on_gpu, int role, char* buffer, int device) {
   bool written = is_written(on_gpu, role);
   Role real = written ? kDst : kSrc, staged = Role(1 - real);
   Move on_cpu;
-  on_cpu.itemsize = on_gpu.element_bytes(role);
+  on_cpu.formats[kSrc].itemsize = on_gpu.element_bytes(role);
   std::copy_n(on_gpu.lists, kNumLists, on_cpu.lists);
   on_cpu.first_pair = on_gpu.first_pair;
   on_cpu.first_token = on_gpu.first_token;
@@ -55,7 +57,7 @@ Move redirect(Move& on_gpu, int role, char* buffer, int device) {
   packed.origin = {reinterpret_cast<int64_t>(buffer), 0};
   on_cpu.operands[real] = on_gpu.operands[role];
   on_cpu.operands[staged] = on_gpu.operands[role] = packed;
-  int64_t stride = on_cpu.itemsize;
+  int64_t stride = on_cpu.element_bytes(kSrc);
   for (MoveAxis& axis : on_gpu.axes) {
     if (!varies_along(role, axis)) continue;
     MoveAxis loop{axis.size, {}, axis.pairs, axis.tokens};
@@ -67,9 +69,9 @@ Move redirect(Move& on_gpu, int role, char* buffer, int device) {
   return on_cpu;
 }
 
-// Slices the outermost axes until each slice fits a buffer.
+// Slices the outermost axes until each slice fits a buffer. An explanation shows the first slice alone.
 template <class Visit>
-void for_each_slice(const Move& move, int64_t buffer_bytes, const Visit& visit) {
+void for_each_slice(const Launch& launch, const Move& move, int64_t buffer_bytes, const Visit& visit) {
   int64_t bytes = staged_bytes(move);
   if (bytes <= buffer_bytes) return visit(move);
   int axis = move.axes.size() - 1;
@@ -81,7 +83,8 @@ void for_each_slice(const Move& move, int64_t buffer_bytes, const Visit& visit) 
   for (int64_t start = 0; start < size; start += steps) {
     Move slice = move;
     slice.slice(axis, start, std::min(steps, size - start));
-    for_each_slice(slice, buffer_bytes, visit);
+    for_each_slice(launch, slice, buffer_bytes, visit);
+    if (launch.explanation) return;
   }
 }
 
@@ -95,11 +98,11 @@ class Stager {
     Stage& stage = stages_[count_++ % 2];
     if (stage.buffer) {
       empty(stage);
-    } else {
+    } else if (!launch_.explanation) {
       launch_.held.push_back(stage.buffer = borrow_pinned(buffer_bytes_, launch_.op));
       stage.done.emplace(launch_.device, launch_.op);
     }
-    char* free_space = stage.buffer.get();
+    char* free_space = launch_.explanation ? placeholder_address() : stage.buffer.get();
     for (int role = 0; role < kNumRoles; ++role) {
       int64_t bytes = staged_bytes(move, role);
       if (!bytes) continue;
@@ -107,11 +110,11 @@ class Stager {
       if (is_written(move, role))
         stage.afterwards.push_back(on_cpu);
       else
-        cpu::run_move(on_cpu, ids_.data);
+        cpu::run_move(launch_, on_cpu, ids_.data);
       free_space += bytes;
     }
     on_gpu_(move);
-    stage.done->record(launch_.stream);
+    if (stage.done) stage.done->record(launch_.stream);
   }
 
   void finish() {
@@ -129,8 +132,8 @@ class Stager {
   };
 
   void empty(Stage& stage) {
-    stage.done->wait();
-    for (const Move& move : stage.afterwards) cpu::run_move(move, ids_.data);
+    if (stage.done) stage.done->wait();
+    for (const Move& move : stage.afterwards) cpu::run_move(launch_, move, ids_.data);
     stage.afterwards.clear();
   }
 
@@ -150,8 +153,10 @@ void run_staged(Launch& launch, const Move& original, const HostIds& ids,
   Move move = original;
   move.sort_axes(move.operands[kSrc].device == kHost ? kSrc : kDst);
   int64_t buffer_bytes = std::min(kBufferBytes, staged_bytes(move));
+  explain_route(launch, kStagedRoute, "through two pinned buffers of ", buffer_bytes, " bytes");
+  explain_reason(launch, "a GPU can't address pageable memory");
   Stager stager(launch, ids, buffer_bytes, on_gpu);
-  for_each_slice(move, buffer_bytes, [&](const Move& slice) { stager.run(slice); });
+  for_each_slice(launch, move, buffer_bytes, [&](const Move& slice) { stager.run(slice); });
   stager.finish();
 }
 
@@ -169,7 +174,8 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
       throw;
     }
   }
-  for_each_slice(move, buffer.bytes, [&](Move slice) {
+  explain_route(launch, kPackedRoute, "through a GPU buffer of ", buffer.bytes, " bytes");
+  for_each_slice(launch, move, buffer.bytes, [&](Move slice) {
     Move across = redirect(slice, host, buffer.data, launch.device);
     if (host == kSrc) run_dma(launch, across, ids);
     run_kernels(launch, &slice, 1, ids, 0);

@@ -55,8 +55,7 @@ PartView host_view(const Part& whole, int64_t layer) {
   if (std::any_of(part.axes, part.axes + kNumAxes, crosses_arrays)) {
     view.table = part.storage->arrays.data();
   } else {
-    view.origin = {reinterpret_cast<int64_t>(part.storage->arrays[part.origin.entries]) + part.origin.bytes,
-                   0};
+    view.origin = {reinterpret_cast<int64_t>(part.address({0, 0})), 0};
   }
   return view;
 }
@@ -64,7 +63,7 @@ PartView host_view(const Part& whole, int64_t layer) {
 void Cache::select(AxisName axis, int64_t start, int64_t pace, int64_t count) {
   for (int part = 0; part < num_parts; ++part) {
     parts[part].select(axis, start, pace, count);
-    if (has_scale_parts()) scales[part].select(axis, start, pace, count);
+    if (format.has_scale_arrays()) scales[part].select(axis, start, pace, count);
   }
 }
 
@@ -77,7 +76,7 @@ bool Cache::same_memory(const Cache& other) const {
 }
 
 float Cache::static_scale(int part, int64_t layer, int64_t head) const {
-  if (scale_kind != kStaticScales) return scale;
+  if (!format.has_head_scales()) return format.scale;
   const Part& table = scales[part];
   Step at = table.origin + table.axes[kLayer].offset(layer) + table.axes[kHead].offset(head);
   return table.storage->constants[at.bytes / sizeof(float)];

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/format.h"
 #include "core/view.h"
 
 namespace kv {
@@ -72,6 +73,13 @@ struct Part {
   Step origin = {0, 0};
   Axis axes[kNumAxes];
 
+  // Where an offset from the origin lies, for a part whose arrays the caller can address.
+  char* address(Step offset) const {
+    Step at = origin + offset;
+    return reinterpret_cast<char*>((storage ? reinterpret_cast<int64_t>(storage->arrays[at.entries]) : 0) +
+                                   at.bytes);
+  }
+
   // Keeps `count` indices of an axis, from `start` on and `pace` apart.
   void select(AxisName axis, int64_t start, int64_t pace, int64_t count);
   bool same_axes(const Part& other) const;
@@ -99,25 +107,15 @@ struct PartView {
 // One layer of a part, for host code. runtime/residence.h has the same for kernels.
 PartView host_view(const Part& part, int64_t layer);
 
-enum ScaleKind : int {
-  kNoScales,      // 1
-  kUniformScale,  // Cache::scale
-  kStaticScales,  // Cache::scales, which vary with layer and head alone
-  kTokenScales,   // Cache::scales, one for each token and head
-};
-
 struct Cache {
   int num_parts = 1;  // 2 with values
   Part parts[2];
-  DType dtype = kFloat32;
-  int itemsize = 4;
+  Format format;
   int device = kHost;
-  ScaleKind scale_kind = kNoScales;
-  float scale = 1;  // 1 unless the kind is kUniformScale
-  Part scales[2];   // float32, with a dim of size 1
+  Part scales[2];  // where the format has scale arrays: float32, with a dim of size 1
 
   int64_t size(AxisName axis) const { return parts[0].axes[axis].size; }
-  bool has_scale_parts() const { return scale_kind >= kStaticScales; }
+  int64_t num_slots() const { return size(kBlock) * size(kToken); }
   void select(AxisName axis, int64_t start, int64_t pace, int64_t count);
   bool same_memory(const Cache& other) const;
 

@@ -19,12 +19,25 @@ enum DType : int {
   kFirstOpaque
 };
 
-KV_HD constexpr bool is_convertible(DType type) { return type <= kInt8; }
-KV_HD constexpr bool is_8bit(DType type) { return type >= kE4M3 && type <= kInt8; }
+KV_HD constexpr bool is_16bit_float(DType type) { return type == kFloat16 || type == kBFloat16; }
+KV_HD constexpr bool is_fp8(DType type) { return type == kE4M3 || type == kE5M2; }
+
+// The types that attention computes in and returns.
+KV_HD constexpr bool is_compute_type(DType type) { return type == kFloat32 || is_16bit_float(type); }
+
+// The types that may have scales.
+KV_HD constexpr bool is_8bit(DType type) { return is_fp8(type) || type == kInt8; }
+
+// The types that core/number.h converts to and from float32.
+KV_HD constexpr bool is_convertible(DType type) { return is_compute_type(type) || is_8bit(type); }
+
+KV_HD constexpr bool is_float(DType type) {
+  return is_compute_type(type) || is_fp8(type) || type == kFloat64;
+}
 
 // Not for opaque types.
 KV_HD constexpr int bytes_of(DType type) {
-  return is_8bit(type) ? 1 : type == kFloat16 || type == kBFloat16 ? 2 : type >= kInt64 ? 8 : 4;
+  return is_8bit(type) ? 1 : is_16bit_float(type) ? 2 : type == kInt64 || type == kFloat64 ? 8 : 4;
 }
 
 const char* name_of(DType type);

@@ -13,14 +13,18 @@ struct Error : std::runtime_error {
   ErrorKind kind;
 };
 
-// Throws "<op>: <parts>". Say which argument, what was expected and what came.
-template <class... Parts>
+template <class... Pieces>
+__attribute__((noinline, cold)) std::string concatenate(const Pieces&... pieces) {
+  std::ostringstream text;
+  ((text << pieces), ...);
+  return text.str();
+}
+
+// Throws "<op>: <pieces>". Say which argument, what was expected and what came.
+template <class... Pieces>
 [[noreturn]] __attribute__((noinline, cold)) void fail(ErrorKind kind, const char* op,
-                                                       const Parts&... parts) {
-  std::ostringstream message;
-  message << op << ": ";
-  (message << ... << parts);
-  throw Error(kind, message.str());
+                                                       const Pieces&... pieces) {
+  throw Error(kind, concatenate(op, ": ", pieces...));
 }
 
 }  // namespace kv

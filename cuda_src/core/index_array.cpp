@@ -1,42 +1,77 @@
 #include "core/index_array.h"
 
-#include <algorithm>
-
 #include "core/error.h"
 
 namespace kv {
+namespace {
 
-void require_axes(const char* op, const char* name, const View& view, const char* axes,
-                  std::initializer_list<int64_t> sizes) {
-  auto matches = [](int64_t expected, int64_t size) { return expected == kAnySize || expected == size; };
-  if (view.ndim == int(sizes.size()) && std::equal(sizes.begin(), sizes.end(), view.shape, matches)) return;
-  std::string expected;
-  for (int64_t size : sizes) {
-    expected += (expected.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
+int64_t num_columns(const View& view) { return view.shape[view.ndim - 1]; }
+int64_t num_rows(const View& view) { return view.size() ? view.size() / num_columns(view) : 0; }
+
+IndexArray<1> row_of(const View& view, int64_t row) {
+  View entries{view.data, view.device, view.dtype, view.itemsize, 1};
+  entries.strides[0] = view.strides[view.ndim - 1];
+  for (int axis = view.ndim - 2; axis >= 0; --axis) {
+    entries.data += row % view.shape[axis] * view.strides[axis];
+    row /= view.shape[axis];
   }
-  fail(ErrorKind::kValue, op, name, " must have shape ", axes, " = (", expected, "); got ", shape_text(view));
+  return IndexArray<1>(entries);
 }
 
-void require_countable(const char* op, const char* what, int64_t count) {
-  if (count > kMaxIndex) fail(ErrorKind::kValue, op, what, " must be at most ", kMaxIndex, "; got ", count);
+std::string place_text(const View& view, int64_t row, int64_t column) {
+  std::string text = concatenate(column);
+  for (int axis = view.ndim - 2; axis >= 0; --axis) {
+    text = concatenate(row % view.shape[axis], ", ", text);
+    row /= view.shape[axis];
+  }
+  return text;
 }
 
-std::vector<int32_t> checked_entries(const char* op, const char* name, const View& view, int64_t limit) {
-  std::vector<int32_t> entries(view.size());
-  if (entries.empty()) return entries;
-  IndexTable<2> table(view);
-  int64_t columns = view.shape[view.ndim - 1], rows = view.size() / columns;
+std::string rule_text(const IndexRule& rule) {
+  if (rule.low >= 0) return concatenate("from ", rule.low, " to ", rule.high);
+  if (rule.high == INT64_MAX) return "-1 or more";
+  const char* article = rule.kind == kBadExpertId || rule.kind == kBadIndex ? "an " : "a ";
+  std::string range = rule.kind == kBadTokenCount ? concatenate(" from 0 up to ", rule.high)
+                                                  : concatenate(" from 0 and below ", rule.high + 1);
+  return concatenate("-1 or ", article, name_of(rule.kind), range);
+}
+
+}  // namespace
+
+void check_indices(const char* op, const char* name, const View& view, IndexRule rule, IndexSpan span,
+                   int32_t* copy) {
+  if (span.begin >= span.end) return;
+  const IndexArray<1> entries = row_of(view, span.row);
+  for (int64_t column = span.begin; column < span.end; ++column) {
+    const int64_t entry = entries.load(column);
+    if (!rule.admits(entry)) {
+      fail(ErrorKind::kIndex, op, name, "[", place_text(view, span.row, column), "] must be ",
+           rule_text(rule), rule.kind == kBadLength ? ", which block_table has room for" : "", "; got ",
+           entry);
+    }
+    if (rule.kind == kBadOffset) rule.low = entry;
+    if (copy) *copy++ = int32_t(entry);
+  }
+}
+
+void check_indices(const char* op, const char* name, const View& view, IndexRule rule, int32_t* copy) {
+  const int64_t rows = num_rows(view), columns = num_columns(view);
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column) {
-      int64_t entry = table.load(row, column);
-      if (entry < -1 || entry >= limit) {
-        fail(ErrorKind::kIndex, op, name, "[", view.ndim == 2 ? std::to_string(row) + ", " : "", column,
-             "] must be -1 or in [0, ", limit, "); got ", entry);
-      }
-      entries[row * columns + column] = int32_t(entry);
+    check_indices(op, name, view, rule, {row, 0, columns}, copy ? copy + row * columns : nullptr);
+  }
+}
+
+void pack_indices(const View& view, char* packed) {
+  if (view.size() && view.is_contiguous()) {
+    memcpy(packed, view.data, view.size() * view.itemsize);
+    return;
+  }
+  for (int64_t row = 0, rows = num_rows(view); row < rows; ++row) {
+    const IndexArray<1> entries = row_of(view, row);
+    for (int64_t column = 0; column < num_columns(view); ++column, packed += view.itemsize) {
+      memcpy(packed, entries.at(column), view.itemsize);
     }
   }
-  return entries;
 }
 
 }  // namespace kv

@@ -1,9 +1,9 @@
-// Index arrays of several axes, as the MoE and sparse back ends read and write them.
+// Block ids, slots, lengths and the like, as every family reads them, and their one check on the host.
 #pragma once
 
-#include <initializer_list>
 #include <vector>
 
+#include "core/fault.h"
 #include "core/view.h"
 
 namespace kv {
@@ -14,20 +14,26 @@ struct FetchedIndex {
   int32_t low = -1, high = -1;
 };
 
-// The address and byte strides of an int32 or int64 array: small enough to be a kernel parameter.
+// The address and byte strides of an int32 or int64 array: small enough to be a kernel parameter. On the host
+// its entries may be misaligned.
 template <int kAxes>
-struct IndexTable {
+struct IndexArray {
   char* data = nullptr;
   int64_t strides[kAxes] = {};
-  bool wide = false;
+  bool wide = false;  // int64
 
-  IndexTable() = default;
+  IndexArray() = default;
 
-  // A view with one axis too few gains one, of stride 0, at `missing_axis`.
-  explicit IndexTable(const View& view, int missing_axis = 0) : data(view.data), wide(view.dtype == kInt64) {
+  // A view with too few axes gains some, of stride 0, from `missing_axis` on.
+  explicit IndexArray(const View& view, int missing_axis = 0) : data(view.data), wide(view.dtype == kInt64) {
     for (int axis = 0, given = 0; axis < kAxes; ++axis) {
-      if (view.ndim == kAxes || axis != missing_axis) strides[axis] = view.strides[given++];
+      if (axis < missing_axis || axis >= missing_axis + kAxes - view.ndim)
+        strides[axis] = view.strides[given++];
     }
+  }
+
+  bool same_layout(const IndexArray& other) const {
+    return wide == other.wide && memcmp(strides, other.strides, sizeof strides) == 0;
   }
 
   template <class... Place>
@@ -41,7 +47,11 @@ struct IndexTable {
 
   template <class... Place>
   KV_HD int64_t load(Place... place) const {
-    return load_index(at(place...), wide);
+    return load_at(at(place...));
+  }
+
+  KV_HD int64_t load_at(const char* address) const {
+    return wide ? read<int64_t>(address) : read<int32_t>(address);
   }
 
   // load() in two steps, for kernels. What was never fetched is -1.
@@ -56,7 +66,15 @@ struct IndexTable {
     return wide ? int64_t(uint64_t(index.high) << 32 | uint32_t(index.low)) : index.low;
   }
 
-  // Results are always int32. On the host they may be misaligned.
+#ifdef __CUDACC__
+  // load_at() through the read-only cache, for indices that nothing writes while the kernel runs.
+  __device__ __forceinline__ int64_t load_constant_at(const char* address) const {
+    return wide ? __ldg(reinterpret_cast<const long long*>(address))
+                : __ldg(reinterpret_cast<const int32_t*>(address));
+  }
+#endif
+
+  // Results are always int32.
   template <class... Place>
   KV_HD void store(int32_t value, Place... place) const {
 #ifdef __CUDA_ARCH__
@@ -65,18 +83,51 @@ struct IndexTable {
     memcpy(at(place...), &value, 4);
 #endif
   }
+
+ private:
+  template <class Integer>
+  static KV_HD Integer read(const char* address) {
+#ifdef __CUDA_ARCH__
+    return *reinterpret_cast<const Integer*>(address);
+#else
+    Integer value;
+    memcpy(&value, address, sizeof value);
+    return value;
+#endif
+  }
 };
 
-// Throws ValueError unless the view has these sizes; kAnySize matches any. `axes` is like "[tokens, topk]".
-constexpr int64_t kAnySize = -1;
-void require_axes(const char* op, const char* name, const View& view, const char* axes,
-                  std::initializer_list<int64_t> sizes);
+// What the entries of an index array may be: from `low` to `high`, both included. A `low` of -1 admits
+// "nothing here".
+struct IndexRule {
+  FaultKind kind;
+  int64_t low, high;
 
-// Throws ValueError if `count` is past kMaxIndex.
-void require_countable(const char* op, const char* what, int64_t count);
+  // Names of things, such as blocks or rows, of which there are `count`.
+  static IndexRule ids(FaultKind kind, int64_t count) { return {kind, -1, count - 1}; }
+  static IndexRule token_counts(int64_t most) { return {kBadTokenCount, -1, most}; }
+  static IndexRule lengths(int64_t most) { return {kBadLength, 0, most}; }
+  // Each is also at least the one before it.
+  static IndexRule offsets(int64_t total) { return {kBadOffset, 0, total}; }
 
-// A host array of one or two axes in row-major order. Throws IndexError unless each entry is -1 or in
-// [0, limit). Working from this copy is safe even if the array changes, or is also a result.
-std::vector<int32_t> checked_entries(const char* op, const char* name, const View& view, int64_t limit);
+  bool admits(int64_t entry) const { return entry >= low && entry <= high; }
+};
+
+// Some entries along an array's last axis. Rows count through the other axes in row-major order.
+struct IndexSpan {
+  int64_t row, begin, end;
+};
+
+// Throws IndexError for the first entry of a host array that breaks the rule. Where `copy` is not null, the
+// entries go there: working from the copy is safe even if the array changes, or is also a result.
+void check_indices(const char* op, const char* name, const View& view, IndexRule rule, IndexSpan span,
+                   int32_t* copy = nullptr);
+
+// The same for all entries, in row-major order.
+void check_indices(const char* op, const char* name, const View& view, IndexRule rule,
+                   int32_t* copy = nullptr);
+
+// Copies the entries of a host array, as they are, into contiguous memory.
+void pack_indices(const View& view, char* packed);
 
 }  // namespace kv

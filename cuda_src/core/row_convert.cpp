@@ -1,7 +1,6 @@
 #include "core/row_convert.h"
 
 #include "core/number.h"
-#include "runtime/threads.h"
 
 namespace kv::cpu {
 namespace {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/error.h"
+
 namespace kv {
 
 int64_t View::lowest_offset() const {
@@ -38,6 +40,21 @@ std::string shape_text(const View& view) {
   std::string text = "(";
   for (int axis = 0; axis < view.ndim; ++axis) text += (axis ? ", " : "") + std::to_string(view.shape[axis]);
   return text + (view.ndim == 1 ? ",)" : ")");
+}
+
+void require_axes(const char* op, const char* name, const View& view, const char* axes,
+                  std::initializer_list<int64_t> sizes) {
+  auto matches = [](int64_t expected, int64_t size) { return expected == kAnySize || expected == size; };
+  if (view.ndim == int(sizes.size()) && std::equal(sizes.begin(), sizes.end(), view.shape, matches)) return;
+  std::string expected;
+  for (int64_t size : sizes) {
+    expected += (expected.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
+  }
+  fail(ErrorKind::kValue, op, name, " must have shape ", axes, " = (", expected, "); got ", shape_text(view));
+}
+
+void require_countable(const char* op, const char* what, int64_t count) {
+  if (count > kMaxIndex) fail(ErrorKind::kValue, op, what, " must be at most ", kMaxIndex, "; got ", count);
 }
 
 }  // namespace kv

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <initializer_list>
 #include <string>
 
 #include "core/dtype.h"
@@ -40,16 +41,12 @@ struct View {
 // As Python prints a tuple: "(3, 4)".
 std::string shape_text(const View& view);
 
-// One int32 or int64 index. On the host it may be misaligned.
-KV_HD int64_t load_index(const char* at, bool wide) {
-#ifdef __CUDA_ARCH__
-  return wide ? *reinterpret_cast<const int64_t*>(at) : *reinterpret_cast<const int32_t*>(at);
-#else
-  int64_t long_index;
-  int32_t short_index;
-  if (wide) return memcpy(&long_index, at, 8), long_index;
-  return memcpy(&short_index, at, 4), short_index;
-#endif
-}
+// Throws ValueError unless the view has these sizes; kAnySize matches any. `axes` is like "[tokens, topk]".
+constexpr int64_t kAnySize = -1;
+void require_axes(const char* op, const char* name, const View& view, const char* axes,
+                  std::initializer_list<int64_t> sizes);
+
+// Throws ValueError if `count` is past kMaxIndex.
+void require_countable(const char* op, const char* what, int64_t count);
 
 }  // namespace kv

@@ -2,33 +2,39 @@
 
 #include <cuda_runtime.h>
 
-#include "runtime/device.h"
+#include "runtime/kernel.h"
 
 namespace kv::cuda {
 
-struct Grid {
-  dim3 ctas;
-  dim3 threads;
-  size_t shared_bytes = 0;
-  // Lets the kernel start while the one before it drains (sm_90 on). It must then call grid_dependency_wait()
-  // before it touches global memory.
-  bool overlaps = false;
-  unsigned cluster_ctas = 1;  // along x; sm_90 on
+template <class Function>
+struct Kernel : KernelState {
+  Kernel(Function function, const char* signature)
+      : KernelState(reinterpret_cast<const void*>(function), signature), function(function) {}
+  Function function;
 };
 
+template <auto kFunction>
+const char* signature_of() {
+  return __PRETTY_FUNCTION__;
+}
+
+template <auto kFunction>
+struct KernelInstance {
+  static inline const Kernel<decltype(kFunction)> instance{kFunction, signature_of<kFunction>()};
+};
+
+// A __global__ function as launch_kernel takes it. Naming one here puts it in kernel_names().
+template <auto kFunction>
+const Kernel<decltype(kFunction)>* kernel() {
+  return &KernelInstance<kFunction>::instance;
+}
+
 // Launches on the call's stream and checks the result. The call's device must be current.
-template <class... Params, class... Args>
-void launch_kernel(const Launch& launch, void (*kernel)(Params...), const Grid& grid, const Args&... args) {
-  if (grid.shared_bytes > 48 * 1024) {
-    // Always the most: with each call's own size, two threads could lower it under each other.
-    cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, kernel), launch.op, "loading a kernel");
-    int most = device_info(launch.device).max_shared_bytes - int(attributes.sharedSizeBytes);
-    if (attributes.maxDynamicSharedSizeBytes < most) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), launch.op,
-            "raising a kernel's shared memory");
-    }
-  }
+template <class Function, class... Args>
+void launch_kernel(const Launch& launch, const Kernel<Function>* kernel, const Grid& grid,
+                   const Args&... args) {
+  if (launch.explanation) return kernel->explain(launch, grid);
+  if (grid.shared_bytes) kernel->allow_shared_memory(launch);
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{
       grid.ctas, grid.threads, grid.shared_bytes, cudaStream_t(launch.stream), attributes, 0};
@@ -40,7 +46,7 @@ void launch_kernel(const Launch& launch, void (*kernel)(Params...), const Grid& 
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {grid.cluster_ctas, 1, 1};
   }
-  check(cudaLaunchKernelEx(&config, kernel, args...), launch.op, "launching a kernel");
+  check(cudaLaunchKernelEx(&config, kernel->function, args...), launch.op, "launching a kernel");
 }
 
 // Waits until the kernels before this one have finished and their writes are visible.

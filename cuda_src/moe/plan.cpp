@@ -50,8 +50,8 @@ RoutingWriter::RoutingWriter(const PrepareJob& job)
       first_product_width(int32_t(job.intermediate_size * (job.gated ? 2 : 1))),
       align(FastDivmod::of(uint32_t(job.align))) {
   if (!hidden_size) return;
-  problem_sizes1 = IndexTable<2>(job.fields[kProblemSizes1]);
-  problem_sizes2 = IndexTable<2>(job.fields[kProblemSizes2]);
+  problem_sizes1 = IndexArray<2>(job.fields[kProblemSizes1]);
+  problem_sizes2 = IndexArray<2>(job.fields[kProblemSizes2]);
 }
 
 namespace {

@@ -53,8 +53,8 @@ int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t*
 
 // Fills a Routing, on the host or in a kernel.
 struct RoutingWriter {
-  IndexTable<1> counts, offsets, blockscale_offsets, input_permutation, row_experts;
-  IndexTable<2> output_permutation, problem_sizes1, problem_sizes2;
+  IndexArray<1> counts, offsets, blockscale_offsets, input_permutation, row_experts;
+  IndexArray<2> output_permutation, problem_sizes1, problem_sizes2;
   int32_t num_experts, hidden_size, intermediate_size, first_product_width;
   FastDivmod align;
 

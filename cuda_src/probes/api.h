@@ -14,7 +14,7 @@ KV_HD uint64_t random_word(uint64_t seed, int64_t index, DType type) {
   };
   constexpr uint64_t kStep = 0x9e3779b97f4a7c15;
   uint64_t state = mix(mix(seed) + uint64_t(index) * kStep);
-  if (type >= kInt8) return state;
+  if (!is_convertible(type) || !is_float(type)) return state;
   return with_number(type, [&](auto number) {
     constexpr int kBits = 8 * sizeof(typename decltype(number)::Bits);
     uint64_t word = 0;

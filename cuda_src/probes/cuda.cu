@@ -1,5 +1,5 @@
 #include "probes/api.h"
-#include "device/launch.cuh"
+#include "runtime/device.h"
 
 namespace kv::cuda {
 namespace {
@@ -38,26 +38,21 @@ __global__ void read_kernel(const uint4* __restrict__ data, int64_t count) {
 
 __global__ void empty_kernel() {}
 
-Launch probe_launch(const char* op, void* stream) {
-  Launch launch;
-  launch.op = op;
-  launch.stream = stream;
-  return launch;
-}
-
 }  // namespace
 
 void fill_random(char* data, int64_t size_bytes, DType type, uint64_t seed, void* stream) {
   if (size_bytes == 0) return;
-  Grid grid{unsigned(ceil_div<int64_t>(size_bytes, 8 * kProbeThreads)), kProbeThreads};
-  launch_kernel(probe_launch("fill_random", stream), fill_kernel, grid, data, size_bytes, type, seed);
+  unsigned ctas = unsigned(ceil_div<int64_t>(size_bytes, 8 * kProbeThreads));
+  fill_kernel<<<ctas, kProbeThreads, 0, cudaStream_t(stream)>>>(data, size_bytes, type, seed);
+  check(cudaGetLastError(), "fill_random", "launching a kernel");
 }
 
 void read_through(const char* data, int64_t size_bytes, void* stream) {
   int64_t count = size_bytes / 16;
   if (count == 0) return;
-  Grid grid{unsigned(ceil_div<int64_t>(count, kProbeThreads * kLoadsInFlight)), kProbeThreads};
-  launch_kernel(probe_launch("read", stream), read_kernel, grid, reinterpret_cast<const uint4*>(data), count);
+  unsigned ctas = unsigned(ceil_div<int64_t>(count, kProbeThreads * kLoadsInFlight));
+  read_kernel<<<ctas, kProbeThreads, 0, cudaStream_t(stream)>>>(reinterpret_cast<const uint4*>(data), count);
+  check(cudaGetLastError(), "read", "launching a kernel");
 }
 
 void launch_empty(void* stream) {

@@ -187,7 +187,10 @@ bool Event::wait_for(int milliseconds) const {
   RelaxedCapture relaxed;
   for (auto start = steady_clock::now();;) {
     cudaError_t status = cudaEventQuery(cudaEvent_t(handle_));
-    if (status != cudaErrorNotReady) return check(status, op_, "waiting for the GPU"), true;
+    if (status != cudaErrorNotReady) {
+      check(status, op_, "waiting for the GPU");
+      return true;
+    }
     auto waited = steady_clock::now() - start;
     if (waited >= milliseconds * 1ms) return false;
     // Spinning ends a short wait promptly; a long one need not take a core.

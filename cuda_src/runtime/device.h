@@ -8,6 +8,9 @@ namespace kv::cuda {
 
 constexpr int kMaxDevices = 64;
 
+// The shared memory that every supported GPU gives one CTA: that of sm_86, sm_89 and sm_120.
+constexpr int kLeastSharedBytes = 99 << 10;
+
 // 0 without a GPU or a driver.
 int device_count();
 

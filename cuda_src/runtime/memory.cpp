@@ -7,7 +7,8 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "copy/cpu/copy.h"
+#include "core/explanation.h"
+#include "core/index_array.h"
 #include "runtime/device.h"
 
 namespace kv::cuda {
@@ -138,6 +139,10 @@ void* memory_pool(int device) {
 }
 
 void* scratch(Launch& launch, size_t bytes) {
+  if (launch.explanation) {
+    launch.explanation->scratch_bytes += bytes;
+    return placeholder_address();
+  }
   DeviceScope scope(launch);
   RelaxedCapture relaxed;
   void* address;
@@ -164,7 +169,10 @@ std::shared_ptr<char> borrow_pinned(size_t wanted_bytes, const char* op) {
     check(try_allocate(kHost, bytes, reinterpret_cast<void**>(&buffer)), op, "allocating a pinned buffer");
   return std::shared_ptr<char>(buffer, [bytes](char* returned) {
     std::unique_lock lock(state.mutex);
-    if (state.stock_bytes + bytes > kStockKeptBytes) return lock.unlock(), discard(kHost, returned, bytes);
+    if (state.stock_bytes + bytes > kStockKeptBytes) {
+      lock.unlock();
+      return discard(kHost, returned, bytes);
+    }
     state.stock.emplace(bytes, returned);
     state.stock_bytes += bytes;
   });
@@ -172,8 +180,14 @@ std::shared_ptr<char> borrow_pinned(size_t wanted_bytes, const char* op) {
 
 namespace {
 
-void* send_up(Launch& launch, std::shared_ptr<char> pinned, size_t bytes) {
+// Scratch memory with the bytes that fill(buffer) has written.
+template <class Fill>
+void* send_up(Launch& launch, size_t bytes, Fill fill) {
+  DeviceScope scope(launch);
   void* address = scratch(launch, bytes);
+  if (launch.explanation || bytes == 0) return address;
+  std::shared_ptr<char> pinned = borrow_pinned(bytes, launch.op);
+  fill(pinned.get());
   launch.held.push_back(pinned);
   check(cudaMemcpyAsync(address, pinned.get(), bytes, cudaMemcpyHostToDevice, cudaStream_t(launch.stream)),
         launch.op, "uploading indices");
@@ -183,24 +197,18 @@ void* send_up(Launch& launch, std::shared_ptr<char> pinned, size_t bytes) {
 }  // namespace
 
 void* upload(Launch& launch, const void* data, size_t bytes) {
-  DeviceScope scope(launch);
-  std::shared_ptr<char> pinned = borrow_pinned(bytes, launch.op);
-  if (bytes) memcpy(pinned.get(), data, bytes);
-  return send_up(launch, pinned, bytes);
+  return send_up(launch, bytes, [&](char* buffer) { memcpy(buffer, data, bytes); });
 }
 
-View on_device(Launch& launch, const View& view, const char* argument) {
-  if (view.device != kHost) return view;
+View on_device(Launch& launch, const View& indices, const char* argument) {
+  if (indices.device != kHost) return indices;
   DeviceScope scope(launch);
   refuse_capture(launch, (std::string(argument) + " on the host").c_str());
-  size_t bytes = view.size() * view.itemsize;
-  std::shared_ptr<char> pinned = borrow_pinned(bytes, launch.op);
-  View packed = view;
+  View packed = indices;
   packed.make_contiguous();
-  packed.data = pinned.get();
-  if (bytes) cpu::run_move(move_between(view, packed), nullptr);
-  packed.data = static_cast<char*>(send_up(launch, pinned, bytes));
   packed.device = launch.device;
+  packed.data = static_cast<char*>(send_up(launch, indices.size() * indices.itemsize,
+                                           [&](char* buffer) { pack_indices(indices, buffer); }));
   return packed;
 }
 

@@ -22,7 +22,8 @@ void unpin(void* address, const char* op);
 // Counts calls of unpin().
 uint64_t unpin_count();
 
-// Uninitialised GPU memory, 256-byte aligned, that lasts until the call ends in stream order.
+// Uninitialised GPU memory, 256-byte aligned, that lasts until the call ends in stream order. An explained
+// call only counts it.
 void* scratch(Launch& launch, size_t bytes);
 
 // A pinned buffer that goes back to a shared stock when its last owner drops it.
@@ -31,9 +32,9 @@ std::shared_ptr<char> borrow_pinned(size_t bytes, const char* op);
 // Host bytes as scratch memory. The source is read before this returns.
 void* upload(Launch& launch, const void* data, size_t bytes);
 
-// A host array as contiguous scratch memory, or a GPU array as it is. Under capture a host array is a
+// Host indices as contiguous scratch memory, or GPU indices as they are. Under capture a host array is a
 // ValueError that names `argument`.
-View on_device(Launch& launch, const View& view, const char* argument);
+View on_device(Launch& launch, const View& indices, const char* argument);
 
 // The stream-ordered pool (a cudaMemPool_t) behind scratch().
 void* memory_pool(int device);

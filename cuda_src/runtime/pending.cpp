@@ -38,7 +38,10 @@ bool finish(Launch& launch, void* owner) {
     for (void* address : launch.scratch) cudaFreeAsync(address, cudaStream_t(launch.stream));
     launch.scratch.clear();
   }
-  if ((!owner && launch.held.empty()) || is_capturing(launch)) return launch.held.clear(), false;
+  if ((!owner && launch.held.empty()) || is_capturing(launch)) {
+    launch.held.clear();
+    return false;
+  }
   Event event(launch.device, launch.op);
   event.record(launch.stream);
   std::lock_guard lock(state.mutex);

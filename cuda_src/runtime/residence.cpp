@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "core/explanation.h"
 #include "runtime/device.h"
 #include "runtime/driver.h"
 #include "runtime/memory.h"
@@ -58,6 +59,7 @@ std::shared_ptr<const void> mirror(const Storage& storage, int device, const cha
 }
 
 const void* held_mirror(Launch& launch, const Storage& storage) {
+  if (launch.explanation) return placeholder_address();
   std::shared_ptr<const void> copy = mirror(storage, launch.device, launch.op);
   if (launch.held.empty() || launch.held.back() != copy) launch.held.push_back(copy);
   return copy.get();
@@ -119,26 +121,6 @@ bool is_pinned(const Storage& storage, std::vector<const char*>* seams) {
   }
   if (seams) seams->insert(seams->end(), residence.seams.begin(), residence.seams.end());
   return residence.pinned;
-}
-
-bool is_pinned(const Move& move, int role, std::vector<const char*>* seams) {
-  const Operand& operand = move.operands[role];
-  if (operand.storage) return is_pinned(*operand.storage, seams);
-  // Without a storage there are one or two plain arrays: keys and values, a step of their axis apart.
-  int64_t begin = operand.origin.bytes, end = begin + move.element_bytes(role), gap = 0;
-  for (const MoveAxis& axis : move.axes) {
-    if (axis.joins_parts)
-      gap = axis.steps[role].bytes;
-    else
-      (axis.steps[role].bytes < 0 ? begin : end) += axis.steps[role].bytes * (axis.size - 1);
-  }
-  for (const Digit& digit : operand.digits)
-    (digit.step.bytes < 0 ? begin : end) += digit.step.bytes * (digit.base - 1);
-  auto pinned = [&](int64_t shift) {
-    return is_pinned(reinterpret_cast<const char*>(begin + shift), reinterpret_cast<const char*>(end + shift),
-                     seams);
-  };
-  return pinned(0) && (!gap || pinned(gap));
 }
 
 }  // namespace kv::cuda

@@ -3,7 +3,6 @@
 
 #include "core/cache.h"
 #include "core/launch.h"
-#include "copy/plan/move.h"
 
 namespace kv::cuda {
 
@@ -21,6 +20,5 @@ PartView device_view(Launch& launch, const Part& part, int64_t layer);
 // each address at which a later one starts.
 bool is_pinned(const char* begin, const char* end, std::vector<const char*>* seams = nullptr);
 bool is_pinned(const Storage& storage, std::vector<const char*>* seams = nullptr);
-bool is_pinned(const Move& move, int role, std::vector<const char*>* seams = nullptr);
 
 }  // namespace kv::cuda

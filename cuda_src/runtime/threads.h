@@ -4,14 +4,6 @@
 
 #include "core/config.h"
 
-// Compiles a function for AVX2 too, and picks when the library loads. Multiplications and additions are
-// never fused unless the code calls fma, so both give the same bits.
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
-#define KV_VECTORISED __attribute__((target_clones("arch=x86-64-v3", "default")))
-#else
-#define KV_VECTORISED
-#endif
-
 namespace kv::cpu {
 
 constexpr int kMaxThreads = 1024;

@@ -28,7 +28,7 @@ cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     cbool is_pinned(const Storage& storage)
 
 
-cdef extern from "copy/plan/regions.h" namespace "kv" nogil:
+cdef extern from "copy/api.h" namespace "kv" nogil:
     cdef struct Region:
         uint64_t address
         uint64_t bytes
@@ -141,7 +141,7 @@ cdef class KVCache:
     @property
     def dtype(self):
         """The name of the element type."""
-        return dtype_name(self.native.dtype)
+        return dtype_name(self.native.format.dtype)
 
     @property
     def device(self):
@@ -269,7 +269,7 @@ cdef class KVCache:
             layout = _layout.block_major(self.order, merged)
         if dtype is None:
             dtype = self.dtype
-        if scales is None and parse_dtype(dtype, "empty_like") == self.native.dtype:
+        if scales is None and parse_dtype(dtype, "empty_like") == self.native.format.dtype:
             scales = "token" if isinstance(self.scales, KVCache) else self.scales
             if isinstance(scales, np.ndarray):
                 scales = _without_repeats(scales)

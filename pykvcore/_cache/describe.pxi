@@ -205,7 +205,7 @@ cdef object _set_static_scales(KVCache cache, object scales, const char* op):
     if values.ndim == 0:
         cache.scales = float(values)
     if table.size == 1:
-        cache.native.scale_kind, cache.native.scale = kUniformScale, table.item()
+        cache.native.format.scale_kind, cache.native.format.scale = kUniformScale, table.item()
         return None
 
     cdef _Store store = _Store.__new__(_Store)
@@ -219,13 +219,13 @@ cdef object _set_static_scales(KVCache cache, object scales, const char* op):
     ]
     for part in range(cache.native.num_parts):
         _fill_part(&cache.native.scales[part], store, _layout.PartLayout(part * part_bytes, 0, factors), op)
-    cache.native.scale_kind = kStaticScales
+    cache.native.format.scale_kind = kStaticScales
     return store
 
 
 cdef int _set_token_scales(KVCache cache, KVCache scales, const char* op) except -1:
     as_cache(scales, op, "scales")
-    if scales.native.dtype != kFloat32:
+    if scales.native.format.dtype != kFloat32:
         raise TypeError(f"{op}: scales must be a float32 cache; got {scales.dtype}")
     sizes = cache._sizes()
     widest = max(cache.head_dim, cache.value_dim or 0)
@@ -243,7 +243,7 @@ cdef int _set_token_scales(KVCache cache, KVCache scales, const char* op) except
         )
     for part in range(cache.native.num_parts):
         cache.native.scales[part] = scales.native.parts[part]
-    cache.native.scale_kind, cache.scales = kTokenScales, scales
+    cache.native.format.scale_kind, cache.scales = kTokenScales, scales
     cache.borrowed &= scales.borrowed and scales.library == cache.library
     cache.read_only = cache.read_only or scales.read_only
     return 0
@@ -275,9 +275,9 @@ cdef int _describe(
         fitted = _layout.fit_pair(layouts, [keys.axes, values.axes], sizes, op)
 
     cache.native.num_parts, cache.native.device = len(fitted), keys.first.device
-    cache.native.itemsize = keys.first.itemsize
-    cache.native.dtype = keys.first.dtype if dtype is None else parse_dtype(dtype, op)
-    if dtype_bytes(cache.native.dtype) != cache.native.itemsize:
+    cache.native.format.itemsize = keys.first.itemsize
+    cache.native.format.dtype = keys.first.dtype if dtype is None else parse_dtype(dtype, op)
+    if dtype_bytes(cache.native.format.dtype) != cache.native.format.itemsize:
         raise ValueError(
             f"{op}: dtype must be as wide as the arrays' {dtype_name(keys.first.dtype)}; got {cache.dtype}"
         )
@@ -291,7 +291,7 @@ cdef int _describe(
 
     keys.storage.always_pinned = values.storage.always_pinned = always_pinned
     stores, scale_memory = [keys, values], None
-    _check_scalable(cache.native.dtype, scales, op)
+    _check_scalable(cache.native.format.dtype, scales, op)
     if isinstance(scales, KVCache):
         _set_token_scales(cache, scales, op)
         scale_memory = (<KVCache>scales).memory

@@ -21,6 +21,7 @@ cdef extern from "core/dtype.h" namespace "kv" nogil:
     const int64_t kMaxIndex
     cbool is_convertible(DType type)
     cbool is_8bit(DType type)
+    cbool is_float(DType type)
 
 
 cdef extern from "core/view.h" namespace "kv" nogil:
@@ -49,12 +50,20 @@ cdef extern from "core/launch.h" namespace "kv" nogil:
         void* stream
 
 
+cdef extern from "core/format.h" namespace "kv" nogil:
+    ctypedef enum ScaleKind:
+        kNoScales, kUniformScale, kStaticScales, kTokenScales
+
+    cdef cppclass Format:
+        DType dtype
+        int itemsize
+        ScaleKind scale_kind
+        float scale
+
+
 cdef extern from "core/cache.h" namespace "kv" nogil:
     ctypedef enum AxisName:
         kLayer, kBlock, kToken, kHead, kDim
-
-    ctypedef enum ScaleKind:
-        kNoScales, kUniformScale, kStaticScales, kTokenScales
 
     cdef struct Step:
         int64_t bytes
@@ -83,11 +92,8 @@ cdef extern from "core/cache.h" namespace "kv" nogil:
     cdef cppclass Cache:
         int num_parts
         Part parts[2]
-        DType dtype
-        int itemsize
+        Format format
         int device
-        ScaleKind scale_kind
-        float scale
         Part scales[2]
         int64_t size(AxisName axis)
         void select(AxisName axis, int64_t start, int64_t pace, int64_t count)

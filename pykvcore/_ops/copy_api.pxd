@@ -19,7 +19,7 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         int add_ids(const View& ids, const Cache& cache, const char* name) except +raise_error
         void limit_tokens(int64_t count)
         void limit_tokens(const View& counts, const Cache& cache) except +raise_error
-        void add_leg(
+        void add_caches(
             const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head, int64_t dst_head,
             int64_t num_heads,
         ) except +raise_error

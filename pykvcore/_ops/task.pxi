@@ -157,7 +157,7 @@ cdef CopyTask _plan_copy(
     src_list = task.add_ids(src_ids, source, _ids_name(by_token, False))
     dst_list = task.add_ids(dst_ids, target, _ids_name(by_token, True))
     task.limit_tokens(num_tokens, source)
-    task.job.add_leg(source.native, target.native, src_list, dst_list, 0, 0, source.native.size(kHead))
+    task.job.add_caches(source.native, target.native, src_list, dst_list, 0, 0, source.native.size(kHead))
     _start(task.call, task.gpus)
     return task
 
@@ -224,7 +224,7 @@ cdef CopyTask _plan_reshard(
     dst_lists = _add_rank_ids(task, dst_ids, targets, _ids_name(by_token, True))
     task.limit_tokens(num_tokens, sources[0])
     for src_rank, dst_rank, src_head, dst_head, count in moves:
-        task.job.add_leg(
+        task.job.add_caches(
             (<KVCache>sources[src_rank]).native, (<KVCache>targets[dst_rank]).native, src_lists[src_rank],
             dst_lists[dst_rank], src_head, dst_head, count,
         )

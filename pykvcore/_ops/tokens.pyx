@@ -151,7 +151,7 @@ def read_tokens(cache, slots, *, layer=None, dtype=None, out=None, stream=None):
     cdef KVCache source = as_cache(cache, "read_tokens", "cache")
     cdef Call call = begin("read_tokens", stream)
     cdef int64_t index = -1 if layer is None else source.layer_index(layer, "read_tokens")
-    cdef DType wanted = kFloat32 if is_8bit(source.native.dtype) else source.native.dtype
+    cdef DType wanted = kFloat32 if is_8bit(source.native.format.dtype) else source.native.format.dtype
     if dtype is not None:
         wanted = parse_dtype(dtype, "read_tokens")
     call.read_cache(source)

@@ -9,6 +9,12 @@
 
 namespace kv::cuda {
 
+struct FastExp2 {
+  static __device__ __forceinline__ float of(float x) { return fast_exp2(x); }
+};
+
+using RowState = SoftmaxState<FastExp2>;
+
 // One warp's softmax state, in shared memory. The padding spreads a fragment's rows over the banks.
 template <int kRows, int kDim>
 struct alignas(16) PartialRows {
@@ -73,7 +79,7 @@ struct RowShare {
   static constexpr int kRuns = kDim / (4 * kLanes), kRunStep = 4 * kLanes;
 
   int row, dim, dims;  // its first dim, and the row's end
-  float row_max = kEmptyRowMax, row_sum = 0;
+  RowState state;
   float4 acc[kRuns] = {};
 
   // Adds the splits in order, with the loads of kBatch in flight together. Runs past the row's end are read
@@ -84,14 +90,14 @@ struct RowShare {
     const float* lead = splits.first + row * splits.row_floats;
 #pragma unroll 1
     for (int left = splits.count; left > 0; left -= kBatch, lead = base += kBatch * splits.step_floats) {
-      float2 weights[kBatch];
+      float2 states[kBatch];
       float4 terms[kBatch][kRuns] = {};
-      float new_max = row_max;
+      float new_max = state.row_max;
 #pragma unroll
       for (int split = 0; split < kBatch; ++split) {
         const float* from = split ? base + split * splits.step_floats : lead;
-        weights[split] = {kEmptyRowMax, 0};
-        if (split == 0 || split < left) weights[split] = *reinterpret_cast<const float2*>(from);
+        states[split] = {kEmptyRowMax, 0};
+        if (split == 0 || split < left) states[split] = *reinterpret_cast<const float2*>(from);
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
           if (split == 0 || split < left)
@@ -100,15 +106,13 @@ struct RowShare {
         }
       }
 #pragma unroll
-      for (float2 weight : weights) new_max = fmaxf(new_max, weight.x);
-      float rescale = fast_exp2(row_max - new_max);
-      row_max = new_max, row_sum *= rescale;
+      for (float2 weight : states) new_max = fmaxf(new_max, weight.x);
+      float rescale = state.raise_max(new_max);
 #pragma unroll
       for (float4& sum : acc) sum = scaled(sum, rescale);
 #pragma unroll
       for (int split = 0; split < kBatch; ++split) {
-        float weight = fast_exp2(weights[split].x - row_max);
-        row_sum = fmaf(weights[split].y, weight, row_sum);
+        float weight = state.add(RowState{states[split].x, states[split].y});
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) add_scaled(acc[run], terms[split][run], weight);
       }
@@ -116,7 +120,7 @@ struct RowShare {
   }
 
   __device__ __forceinline__ void store_partial(float* to, int first_dim) const {
-    if (first_dim + dim == 0) *reinterpret_cast<float2*>(to) = {row_max, row_sum};
+    if (first_dim + dim == 0) *reinterpret_cast<float2*>(to) = {state.row_max, state.row_sum};
     to += kRowHeaderFloats + first_dim + dim;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -127,7 +131,7 @@ struct RowShare {
   __device__ __forceinline__ void store_result(const PassParams& params, RowIndex index,
                                                int first_dim) const {
     const AttentionProblem& problem = params.problem;
-    float factor = problem.finish_row(index, row_max, row_sum, first_dim + dim == 0);
+    float factor = problem.finish_row(index, {state.row_max, state.row_sum}, first_dim + dim == 0);
     char* to = problem.out.at(index) + (first_dim + dim) * problem.out.dim_bytes;
     auto each_run = [&](auto visit) {
 #pragma unroll

@@ -37,7 +37,7 @@ __device__ __forceinline__ Step token_offset(const PartView& part, int block, in
 
 __device__ __forceinline__ void multiply_key(const CacheLayer& layer, const GeneralShared& shared, Step key,
                                              int head_dim, double (&products)[kGeneralRows]) {
-  with_number(layer.dtype, [&](auto number) {
+  with_number(layer.format.dtype, [&](auto number) {
 #pragma unroll 1
     for (int first = 0; first < head_dim; first += kRunTerms) {
       float4 run = {};
@@ -46,7 +46,10 @@ __device__ __forceinline__ void multiply_key(const CacheLayer& layer, const Gene
         float x = load_element(layer.parts[0].address(key + shared.inputs.key_dims[dim]), number);
         add_scaled(run, shared.inputs.queries[dim], x);
       }
-      products[0] += run.x, products[1] += run.y, products[2] += run.z, products[3] += run.w;
+      products[0] += run.x;
+      products[1] += run.y;
+      products[2] += run.z;
+      products[3] += run.w;
     }
   });
 }
@@ -66,6 +69,7 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
   const RowTile& rows = work.tile;
   if (rows.num_rows == 0) return;
 
+  // Widen the queries, and list where each dim of a key and of a value lies.
   auto& shared = *dynamic_shared<GeneralShared>();
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int first_dim = blockIdx.y * kGeneralDims, num_dims = min(kGeneralDims, problem.value_dim - first_dim);
@@ -81,14 +85,14 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
   }
   __syncthreads();
 
-  double row_max[kGeneralRows] = {kEmptyRowMax, kEmptyRowMax, kEmptyRowMax, kEmptyRowMax};
-  float row_sum[kGeneralRows] = {};
+  SoftmaxState<Exp2, double> states[kGeneralRows];
   float4 acc[kLaneDims] = {};
   for (int first = work.keys.begin + warp * 32; first < work.keys.end; first += kGeneralWarps * 32) {
+    // Multiply the lane's key with the queries.
     int key = first + lane, block = -1;
     uint32_t column = key, token = problem.block_size.take_digit(column);
     if (key < work.keys.end) {
-      int64_t id = problem.table.at(rows.kv_head, rows.sequence, column);
+      int64_t id = problem.table.load(rows.kv_head, rows.sequence, column);
       block = params.faults.checked(kBadBlockId, id, problem.num_blocks);
     }
     double products[kGeneralRows] = {};
@@ -102,6 +106,7 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
       value = token_offset(layer.parts[1], block, token, rows.kv_head);
     }
 
+    // Turn the products into weights.
     float weights[kGeneralRows], rescale[kGeneralRows];
 #pragma unroll
     for (int row = 0; row < kGeneralRows; ++row) {
@@ -109,15 +114,15 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
       double score = products[row] * key_scale * problem.score_factor;
       if (problem.cap_factor != 0) score = problem.cap_factor * tanhf(float(score));
       if (block < 0 || key < seen.begin || key >= seen.end) score = -INFINITY;
-      double new_max = across_warp(fmax(score, row_max[row]), [](double a, double b) { return fmax(a, b); });
-      float weight = exp2f(float(score - new_max));
-      rescale[row] = exp2f(float(row_max[row] - new_max));
-      row_max[row] = new_max;
-      row_sum[row] =
-          fmaf(row_sum[row], rescale[row], across_warp(weight, [](float a, float b) { return a + b; }));
+      double new_max =
+          across_warp(fmax(score, states[row].row_max), [](double a, double b) { return fmax(a, b); });
+      rescale[row] = states[row].raise_max(new_max);
+      float weight = states[row].weight(score);
+      states[row].row_sum += across_warp(weight, [](float a, float b) { return a + b; });
       weights[row] = weight * value_scale;
     }
 
+    // Add the values of the keys that are present, one after another.
 #pragma unroll
     for (float4& sum : acc)
       sum = {sum.x * rescale[0], sum.y * rescale[1], sum.z * rescale[2], sum.w * rescale[3]};
@@ -128,7 +133,7 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
         auto of_key = [&](auto x) { return __shfl_sync(kAllLanes, x, __ffs(left) - 1); };
         Step at = {of_key(value.bytes), of_key(value.entries)};
         float4 weight = {of_key(weights[0]), of_key(weights[1]), of_key(weights[2]), of_key(weights[3])};
-        with_number(layer.dtype, [&](auto number) {
+        with_number(layer.format.dtype, [&](auto number) {
 #pragma unroll
           for (int i = 0; i < kLaneDims; ++i) {
             if (lane + 32 * i >= num_dims) break;
@@ -142,14 +147,19 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
     }
   }
 
+  // Join the warps' states in shared memory, and store the rows.
   __syncthreads();
   auto& own = shared.acc[warp];
 #pragma unroll
   for (int row = 0; row < kGeneralRows; ++row) {
-    // The sums make up for the rounding of the peak; but one key's value is left exact.
-    float rounded = float(row_max[row]), residue = float(row_max[row] - rounded);
-    float factor = row_sum[row] == 1 || fabsf(residue) > 1 ? 1 : exp2f(residue);
-    if (lane == 0) own.rows[row].row_max = rounded, own.rows[row].row_sum = row_sum[row] * factor;
+    // The sums make up for the rounding of row_max; but one key's value is left exact.
+    const auto& state = states[row];
+    float rounded = float(state.row_max), residue = float(state.row_max - rounded);
+    float factor = state.row_sum == 1 || fabsf(residue) > 1 ? 1 : exp2f(residue);
+    if (lane == 0) {
+      own.rows[row].row_max = rounded;
+      own.rows[row].row_sum = state.row_sum * factor;
+    }
 #pragma unroll
     for (int i = 0; i < kLaneDims; ++i) {
       float of_rows[] = {acc[i].x, acc[i].y, acc[i].z, acc[i].w};
@@ -167,7 +177,8 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
 void launch_general(const Launch& launch, const PassParams& params, const CacheLayer& layer) {
   const AttentionProblem& problem = params.problem;
   dim3 ctas(params.workers * problem.num_kv_heads, ceil_div(problem.value_dim, kGeneralDims));
-  launch_kernel(launch, attention_general, {ctas, kGeneralWarps * 32, sizeof(GeneralShared)}, params, layer);
+  launch_kernel(launch, kernel<attention_general>(), {ctas, kGeneralWarps * 32, sizeof(GeneralShared)},
+                params, layer);
 }
 
 }  // namespace kv::cuda

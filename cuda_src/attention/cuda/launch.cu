@@ -69,7 +69,7 @@ void merge_splits(const Launch& launch, const AttentionPass& pass, const PassPar
             ceil_div(params.problem.value_dim, kMergeDims));
   Grid grid{ctas, kMergeWarps * 32};
   grid.overlaps = true;
-  launch_kernel(launch, attention_merge_splits, grid, params);
+  launch_kernel(launch, kernel<attention_merge_splits>(), grid, params);
 }
 
 }  // namespace
@@ -84,7 +84,9 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   params.packed_out = has_packed_out(params.problem);
   char* unused = static_cast<char*>(scratch);
   int dim = schedule.tensor_dim;
+  explain_route(launch, kKernelRoute);
   if (dim == 0) {
+    explain_reason(launch, "tensor cores need ", schedule.obstacle);
     begin_pass(schedule.tiled, params, unused);
     launch_general(launch, params, layer);
     return merge_splits(launch, schedule.tiled, params);
@@ -94,18 +96,18 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
     params.parts[part] = token_rows(layer.parts[part]);
     params.scales[part] = token_rows(layer.scales[part]);
   }
-  params.cache_dtype = layer.dtype;
-  params.scale_kind = layer.scale_kind;
-  params.scale = layer.scale;
+  params.format = layer.format;
   params.config = schedule.config;
 
   params.plain_runs = params.problem.block_size.value % 16 == 0 && params.problem.head_dim == dim &&
-                      params.problem.value_dim == dim && layer.scale_kind != kTokenScales;
+                      params.problem.value_dim == dim && !layer.format.has_token_scales();
+  if (params.problem.head_dim != dim || params.problem.value_dim != dim)
+    explain_reason(launch, "heads are padded to ", dim, " numbers");
   bool is_bf16 = params.problem.dtype == kBFloat16;
   if (schedule.decode.workers) {
     begin_pass(schedule.decode, params, unused);
     auto launch_wide = is_bf16 ? launch_decode<kBFloat16> : launch_decode<kFloat16>;
-    (is_8bit(layer.dtype) ? launch_decode<kInt8> : launch_wide)(launch, params, dim);
+    (is_8bit(layer.format.dtype) ? launch_decode<kInt8> : launch_wide)(launch, params, dim);
   }
   if (schedule.tiled.workers) {
     begin_pass(schedule.tiled, params, unused);

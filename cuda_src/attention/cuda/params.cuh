@@ -40,15 +40,14 @@ struct TokenRows {
 
 struct TensorParams : PassParams {
   TokenRows parts[2], scales[2];
-  DType cache_dtype;
-  ScaleKind scale_kind;
-  float scale;
+  Format format;
   DecodeConfig config;
   bool plain_runs;  // blocks are multiples of 16 tokens, with no padded dims and no token scales
 
   // The part of a number's scale that is the same for all tokens.
   __device__ __forceinline__ float head_scale(int part, int head) const {
-    return scale_kind == kStaticScales ? *reinterpret_cast<const float*>(scales[part].at(0, 0, head)) : scale;
+    return format.has_head_scales() ? *reinterpret_cast<const float*>(scales[part].at(0, 0, head))
+                                    : format.scale;
   }
 };
 

@@ -24,22 +24,26 @@ bool has_aligned_rows(const PartView& part, int bytes) {
          is_aligned(kHead);
 }
 
-bool suits_tensor_cores(const AttentionProblem& problem, const CacheLayer& layer) {
-  if (problem.dtype == kFloat32) return false;
-  if (!is_8bit(layer.dtype) && (layer.dtype != problem.dtype || layer.scale_kind != kNoScales)) return false;
+// What the tensor-core kernels need and the call lacks, or null.
+const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLayer& layer) {
+  const Format& format = layer.format;
+  if (!is_16bit_float(problem.dtype)) return "16-bit queries";
+  if (!is_8bit(format.dtype) && (format.dtype != problem.dtype || format.is_scaled()))
+    return "a cache of 8 bits, or of the queries' dtype";
   const RowArray& q = problem.q;
-  if (q.dim_bytes != 2 || !is_multiple(q.data, 4) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 4) {
-    return false;
-  }
-  int itemsize = bytes_of(layer.dtype);
+  if (q.dim_bytes != 2 || !is_multiple(q.data, 4) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 4)
+    return "contiguous queries that are aligned to 4 bytes";
   for (int part = 0; part < 2; ++part) {
     const Axis& dim = layer.parts[part].axes[kDim];
-    if (!dim.is_strided() || dim.step.bytes != itemsize) return false;
-    if (dim.size > kMaxTensorDim || dim.size * itemsize % 16 != 0) return false;
-    if (!has_aligned_rows(layer.parts[part], 16)) return false;
-    if (layer.scale_kind >= kStaticScales && !has_aligned_rows(layer.scales[part], 4)) return false;
+    if (!dim.is_strided() || dim.step.bytes != format.itemsize) return "contiguous keys and values";
+    if (dim.size > kMaxTensorDim || dim.size * format.itemsize % 16 != 0)
+      return "heads of up to 256 numbers and a multiple of 16 bytes";
+    if (!has_aligned_rows(layer.parts[part], 16))
+      return "a layer in one array, with no split axis and heads aligned to 16 bytes";
+    if (format.has_scale_arrays() && !has_aligned_rows(layer.scales[part], 4))
+      return "a layer's scales in one array, with no split axis and aligned to 4 bytes";
   }
-  return true;
+  return nullptr;
 }
 
 // The most keys that the rows of one tile can see.
@@ -82,7 +86,7 @@ int without_idle(int workers, int sequences) {
 void schedule_decode(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu,
                      AttentionSchedule& schedule) {
   DecodeConfig& config = schedule.config;
-  DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->itemsize);
+  DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->format.itemsize);
   int sm_warps = std::min(kMaxDecodeWarps, (gpu.max_shared_bytes - kStaticSharedBytes) / ring.bytes);
   int sequences = problem.num_sequences(), keys = max_keys(problem, config.warp_rows);
   // Short pieces go to smaller CTAs, two to an SM, which cover each other's starts and ends.
@@ -109,7 +113,7 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   config.granule_shift = __builtin_ctz(ring.tile_keys);
   config.thread_run = ceil_div(sequences, config.warps * 32);
   double key_bytes =
-      double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->itemsize;
+      double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->format.itemsize;
   config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
 
   int workers = std::clamp<int>(ctas / config.columns.value, 1, kMaxSplits);
@@ -154,7 +158,8 @@ AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu) {
   AttentionSchedule schedule;
   if (call.q.size() == 0) return schedule;
   AttentionProblem problem = describe_attention(call);
-  if (!suits_tensor_cores(problem, layer_of(call, host_view))) {
+  schedule.obstacle = tensor_core_obstacle(problem, layer_of(call, host_view));
+  if (schedule.obstacle) {
     schedule.tiled = tiled_pass(problem, kGeneralRows, call.num_splits, gpu);
   } else {
     int widest = std::max(problem.head_dim, problem.value_dim), longest = rows_of_longest(problem);

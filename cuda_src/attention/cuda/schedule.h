@@ -62,6 +62,7 @@ struct DecodeConfig {
 
 struct AttentionSchedule {
   int tensor_dim = 0;  // the head size that the tensor-core kernels pad to; 0 for the general kernel
+  const char* obstacle = nullptr;  // with the general kernel, what the others need
   DecodeConfig config = {};
   AttentionPass decode, tiled;  // `tiled` is the prefill or the general kernel
   size_t scratch_bytes = 0;

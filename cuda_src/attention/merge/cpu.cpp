@@ -19,22 +19,22 @@ void merge_attention(const MergePlan& plan) {
     std::vector<float> acc(shape.dim), weighted(shape.dim);
     for (int64_t row = begin; row < end; ++row) {
       auto row_of = [&](int entry) { return shape.row_of(plan.table.data(), entry, uint32_t(row)); };
-      float row_max = -INFINITY, row_sum = 0;
+      SoftmaxState<NaturalExp> state;
       for (int part = 1; part <= shape.num_parts; ++part)
-        row_max = std::max(row_max, load_number(row_of(part).lse, kFloat32));
+        state.row_max = std::max(state.row_max, load_number(row_of(part).lse, kFloat32));
       std::fill(acc.begin(), acc.end(), 0.f);
       for (int part = 1; part <= shape.num_parts; ++part) {
         MergeRow from = row_of(part);
         float lse = load_number(from.lse, kFloat32);
         if (lse == -INFINITY) continue;
-        float weight = std::exp(lse - row_max);
-        row_sum += weight;
+        float weight = state.add(lse);
         decode_row(from.out, from.dim_bytes, shape.dtype, weight, weighted.data(), shape.dim);
         for (int64_t dim = 0; dim < shape.dim; ++dim) acc[dim] += weighted[dim];
       }
       MergeRow to = row_of(0);
-      encode_row(acc.data(), row_sum == 0 ? 1 : row_sum, to.out, to.dim_bytes, shape.dtype, shape.dim);
-      store_number(to.lse, kFloat32, row_max + std::log(row_sum));
+      encode_row(acc.data(), state.row_sum == 0 ? 1 : state.row_sum, to.out, to.dim_bytes, shape.dtype,
+                 shape.dim);
+      store_number(to.lse, kFloat32, state.row_max + std::log(state.row_sum));
     }
   });
 }

@@ -74,28 +74,28 @@ __global__ void __launch_bounds__(kWarps * 32)
   auto lse_of = [](const MergeRow& part) {
     return kPacked ? *reinterpret_cast<const float*>(part.lse) : load_number(part.lse, kFloat32);
   };
-  float row_max = -INFINITY, row_sum = 0;
-  for (int part = 1; part <= shape.num_parts; ++part) row_max = fmaxf(row_max, lse_of(row_of(part)));
+  SoftmaxState<NaturalExp> state;
+  for (int part = 1; part <= shape.num_parts; ++part)
+    state.row_max = fmaxf(state.row_max, lse_of(row_of(part)));
   MergeRow to = row_of(0);
-  // Lane 0 needs the total for the lse even if there are no dims.
+  // Lane 0 needs row_sum for the lse even if there are no dims.
   for (int64_t dim = lane * 4; dim < shape.dim || dim == 0; dim += 128) {
     float4 sum = {};
-    row_sum = 0;
+    state.row_sum = 0;
     for (int part = 1; part <= shape.num_parts; ++part) {
       MergeRow from = row_of(part);
       float lse = lse_of(from);
       if (lse == -INFINITY) continue;
-      float weight = expf(lse - row_max);
+      float weight = state.add(lse);
       float4 x = load_four<kPacked>(shape, from, dim);
-      row_sum += weight;
       sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z),
              fmaf(x.w, weight, sum.w)};
     }
-    float divisor = row_sum == 0 ? 1 : row_sum;
+    float divisor = state.row_sum == 0 ? 1 : state.row_sum;
     store_four<kPacked>(shape, to, dim, {sum.x / divisor, sum.y / divisor, sum.z / divisor, sum.w / divisor});
   }
   __syncwarp();
-  if (lane == 0) store_number(to.lse, kFloat32, row_max + logf(row_sum));
+  if (lane == 0) store_number(to.lse, kFloat32, state.row_max + logf(state.row_sum));
 }
 
 }  // namespace
@@ -108,11 +108,13 @@ void merge_attention(const MergePlan& plan, Launch& launch) {
   for (size_t first = 0; first < count; first += kInlineWords) {
     unsigned taken = unsigned(std::min<size_t>(kInlineWords, count - first));
     std::copy_n(&plan.table[first], taken, words.at);
-    if (stored) launch_kernel(launch, store_words, {1, taken}, words, stored + first);
+    if (stored) launch_kernel(launch, kernel<store_words>(), {1, taken}, words, stored + first);
   }
   Grid grid{ceil_div<unsigned>(plan.shape.num_rows, kWarps), kWarps * 32};
-  launch_kernel(launch, plan.packed ? merge_parts<true> : merge_parts<false>, grid, plan.shape, words,
-                stored);
+  if (!plan.packed)
+    explain_reason(launch, "wide accesses need contiguous, aligned rows of a multiple of 4 dims");
+  launch_kernel(launch, plan.packed ? kernel<merge_parts<true>>() : kernel<merge_parts<false>>(), grid,
+                plan.shape, words, stored);
 }
 
 }  // namespace kv::cuda

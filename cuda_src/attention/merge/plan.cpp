@@ -56,7 +56,7 @@ View check_merge(const MergeCall& call, const char* op) {
          count_of(call.lses));
   }
   View out = part_of(call.outs, 0), lse = out;
-  if (out.dtype != kFloat32 && out.dtype != kFloat16 && out.dtype != kBFloat16) {
+  if (!is_compute_type(out.dtype)) {
     fail(ErrorKind::kType, op, "outs must be float32, float16 or bfloat16, got ", name_of(out.dtype));
   }
   if (out.ndim == 0) fail(ErrorKind::kValue, op, "each of outs must be [..., dim], got shape ()");

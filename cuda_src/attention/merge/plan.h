@@ -1,9 +1,9 @@
 // merge_attention as both back ends see it: a table of addresses and strides, with one entry for each part.
 #pragma once
 
-#include <cmath>
 #include <vector>
 
+#include "attention/softmax.h"
 #include "core/fast_divmod.h"
 #include "core/number.h"
 #include "core/view.h"

@@ -1,16 +1,26 @@
 #include "attention/sparse_table/api.h"
 
 #include "attention/sparse_table/cpu.h"
-#include "runtime/memory.h"
-#include "runtime/device.h"
 #include "attention/sparse_table/cuda.h"
+#include "core/explanation.h"
+#include "runtime/device.h"
+#include "runtime/memory.h"
 
 namespace kv {
+namespace {
+
+const Route kCpuRoute("cpu sparse table");
+
+}  // namespace
 
 void sparse_block_table(SparseJob& job, Launch& launch) {
   check_host_inputs(job, launch.op);
   if (job.lens.size() == 0) return;
-  if (launch.device == kHost) return cpu::sparse_block_table(job);
+  if (launch.device == kHost) {
+    if (!explain_route(launch, kCpuRoute)) cpu::sparse_block_table(job);
+    return;
+  }
+  explain_route(launch, kKernelRoute);
   cuda::DeviceScope scope(launch);
   job.block_table = cuda::on_device(launch, job.block_table, "block_table");
   job.seq_lens = cuda::on_device(launch, job.seq_lens, "seq_lens");

@@ -51,6 +51,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_co
   if constexpr (kShared) grid_dependency_wait();
   launch_dependents();
 
+  // Ask for the length, the first picks and the first table entries together.
   FetchedIndex given_length, given_begin, given_end;
   plan.seq_lens.fetch(given_length, sequence);
   uint32_t begin = 0, end = plan.num_picks;
@@ -88,6 +89,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_co
   };
   fetch_entries(strip_begin);
 
+  // Mark the picked cells.
   for (uint32_t first = begin + threadIdx.x; first < end; fetch_picks(first += kBatch * blockDim.x)) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -101,6 +103,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_co
   }
   __syncthreads();
 
+  // Count the picked blocks of each warp's strip.
   auto is_picked = [&](uint32_t block, uint32_t limit) {
     if (block >= limit) return false;
     if (plan.cell_size.value == plan.block_size.value) return bitmap.has(block);
@@ -115,6 +118,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) shorten_tables(const __grid_co
   if (lane == 0) warp_counts[warp] = count;
   __syncthreads();
 
+  // Copy their entries, then fill the rest of the row with -1.
   const WarpOffset offset = offset_of_warp(warp_counts);
   uint32_t next_place = offset.before;
   for (uint32_t first = strip_begin; first < strip_end; fetch_entries(first += 32 * kBatch)) {
@@ -152,10 +156,14 @@ void sparse_block_table(const SparseJob& job, Launch& launch) {
                   fault_sink(launch)};
   const size_t bitmap_bytes = size_t{4} * Bitmap::words_for(shorten.plan.width);
   const bool shared = bitmap_bytes <= kMaxSharedBitmapBytes;
-  if (!shared) shorten.spilled_bitmaps = static_cast<uint32_t*>(scratch(launch, ctas * bitmap_bytes));
-  auto kernel = !shared ? shorten_tables<kLongBatch, false> : shorten_tables<kLongBatch, true>;
-  if (shared && most_items <= threads) kernel = shorten_tables<1, true>;
-  launch_kernel(launch, kernel, {unsigned(ctas), threads, shared ? bitmap_bytes : 0, true}, shorten);
+  auto chosen =
+      most_items <= threads ? kernel<shorten_tables<1, true>>() : kernel<shorten_tables<kLongBatch, true>>();
+  if (!shared) {
+    explain_reason(launch, "a bitmap of ", shorten.plan.width, " blocks doesn't fit in shared memory");
+    shorten.spilled_bitmaps = static_cast<uint32_t*>(scratch(launch, ctas * bitmap_bytes));
+    chosen = kernel<shorten_tables<kLongBatch, false>>();
+  }
+  launch_kernel(launch, chosen, {unsigned(ctas), threads, shared ? bitmap_bytes : 0, true}, shorten);
 }
 
 }  // namespace kv::cuda

@@ -10,21 +10,12 @@ namespace {
 int64_t longest_sequence(const SparseJob& job) { return std::min(job.width() * job.block_size, kMaxIndex); }
 
 void check_lengths_and_entries(const SparseJob& job, const SparsePlan& plan, const char* op) {
-  for (int64_t sequence = 0; sequence < job.batch(); ++sequence) {
-    const int64_t length = plan.seq_lens.load(sequence);
-    if (length < 0 || length > plan.max_length) {
-      fail(ErrorKind::kIndex, op, "seq_lens[", sequence, "] must be in [0, ", plan.max_length,
-           "], the tokens that block_table can hold; got ", length);
-    }
-    if (job.block_table.device != kHost) continue;
-    for (uint32_t plane = 0; plane < plan.planes; ++plane) {
-      for (int64_t block = 0, blocks = ceil_div(length, job.block_size); block < blocks; ++block) {
-        const int64_t entry = plan.block_table.load(sequence, plane, block);
-        if (entry >= -1 && entry <= kMaxIndex) continue;
-        fail(ErrorKind::kIndex, op, "block_table entry ", block, " of sequence ", sequence,
-             " must be -1 or in [0, ", kMaxIndex, "]; got ", entry);
-      }
-    }
+  check_indices(op, "seq_lens", job.seq_lens, IndexRule::lengths(plan.max_length));
+  if (job.block_table.device != kHost) return;
+  const IndexRule any_block = IndexRule::ids(kBadBlockId, kMaxIndex + 1);
+  for (int64_t row = 0; row < job.batch() * plan.planes; ++row) {
+    const int64_t blocks = ceil_div(plan.seq_lens.load(row / plan.planes), job.block_size);
+    check_indices(op, "block_table", job.block_table, any_block, {row, 0, blocks});
   }
 }
 
@@ -57,27 +48,14 @@ void check_host_inputs(const SparseJob& job, const char* op) {
 
   int64_t begin = 0, end = plan.num_picks;
   if (job.has_offsets && job.offsets.device == kHost) {
-    end = 0;
-    for (int64_t i = 0; i <= job.batch(); ++i) {
-      const int64_t offset = plan.offsets.load(i);
-      if (offset < end || offset > plan.num_picks) {
-        fail(ErrorKind::kIndex, op, "offsets[", i, "] must be in [", end, ", ", plan.num_picks, "]; got ",
-             offset);
-      }
-      if (i == 0) begin = offset;
-      end = offset;
-    }
+    check_indices(op, "offsets", job.offsets, IndexRule::offsets(plan.num_picks));
+    begin = plan.offsets.load(0);
+    end = plan.offsets.load(job.batch());
   }
 
   if (job.indices.device != kHost || job.indices.size() == 0) return;
-  for (int64_t head = 0; head < job.num_heads(); ++head) {
-    for (int64_t sequence = 0; sequence < (job.has_offsets ? 1 : job.batch()); ++sequence) {
-      for (int64_t pick = begin; pick < end; ++pick) {
-        const int64_t index = plan.indices.load(head, sequence, pick);
-        if (index < -1)
-          fail(ErrorKind::kIndex, op, "indices must be -1 or more; got ", index, " for head ", head);
-      }
-    }
+  for (int64_t row = 0; row < job.indices.size() / plan.num_picks; ++row) {
+    check_indices(op, "indices", job.indices, {kBadIndex, -1, INT64_MAX}, {row, begin, end});
   }
 }
 
@@ -85,7 +63,7 @@ SparsePlan::SparsePlan(const SparseJob& job)
     : block_table(job.block_table, 1),
       seq_lens(job.seq_lens),
       indices(job.indices, 1),
-      offsets(job.has_offsets ? IndexTable<1>(job.offsets) : IndexTable<1>()),
+      offsets(job.has_offsets ? IndexArray<1>(job.offsets) : IndexArray<1>()),
       table(job.table, 2),
       lens(job.lens),
       planes(job.block_table.ndim - 1),

@@ -32,12 +32,12 @@ struct CellRange {
 };
 
 struct SparsePlan {
-  IndexTable<3> block_table;  // [batch, plane, width], a plane being the K or the V entries
-  IndexTable<1> seq_lens;
-  IndexTable<3> indices;  // [head, batch, pick]; with offsets, every sequence sees all the picks
-  IndexTable<1> offsets;  // its data is null without any
-  IndexTable<4> table;
-  IndexTable<2> lens;
+  IndexArray<3> block_table;  // [batch, plane, width], a plane being the K or the V entries
+  IndexArray<1> seq_lens;
+  IndexArray<3> indices;  // [head, batch, pick]; with offsets, every sequence sees all the picks
+  IndexArray<1> offsets;  // its data is null without any
+  IndexArray<4> table;
+  IndexArray<2> lens;
   uint32_t planes, width, max_length, num_picks;
   FastDivmod block_size, granularity, cell_size;
 

@@ -1,10 +1,10 @@
 #include <array>
 
-#include "core/number.h"
 #include "copy/cpu/copy.h"
+#include "copy/plan/lines.h"
+#include "core/number.h"
 #include "core/row_convert.h"
 #include "runtime/threads.h"
-#include "copy/plan/lines.h"
 
 namespace kv::cpu {
 namespace {
@@ -15,7 +15,7 @@ constexpr int64_t kGrainElements = kGrainBytes / 8;
 float scale_at(const Move& move, const Line& line, int side, int64_t item) {
   int role = kSrcScale + side;
   return move.operands[role].present ? load_number(line.at[role] + item * line.strides[role], kFloat32)
-                                     : move.scales[side];
+                                     : move.formats[side].scale;
 }
 
 void convert_line(const Move& move, const Line& line) {
@@ -26,10 +26,10 @@ void convert_line(const Move& move, const Line& line) {
     if (line.zeros)
       std::fill_n(buffer, count, 0.f);
     else
-      decode_row(line.at[kSrc] + item * line.strides[kSrc], line.strides[kSrc], move.types[kSrc],
+      decode_row(line.at[kSrc] + item * line.strides[kSrc], line.strides[kSrc], move.formats[kSrc].dtype,
                  scale_at(move, line, kSrc, item), buffer, count);
     encode_row(buffer, scale_at(move, line, kDst, item), line.at[kDst] + item * line.strides[kDst],
-               line.strides[kDst], move.types[kDst], count);
+               line.strides[kDst], move.formats[kDst].dtype, count);
   }
 }
 
@@ -60,15 +60,16 @@ void quantise_rows(const Plan& plan, const int32_t* host_ids) {
       for (int64_t row = 0; row < line.count; ++row) {
         auto at = [&](int role) { return line.at[role] + row * line.strides[role]; };
         for (size_t index = 0; index < starts.size(); ++index) {
-          decode_row(at(kSrc) + starts[index][kSrc], segment.steps[kSrc].bytes, move.types[kSrc],
+          decode_row(at(kSrc) + starts[index][kSrc], segment.steps[kSrc].bytes, move.formats[kSrc].dtype,
                      scale_at(move, line, kSrc, row), &values[index * segment.size], segment.size);
         }
-        float scale = std::max(largest_finite(values.data(), row_elements) / largest_of(move.types[kDst]),
-                               kSmallestScale);
+        float scale =
+            std::max(largest_finite(values.data(), row_elements) / largest_of(move.formats[kDst].dtype),
+                     kSmallestScale);
         store_number(at(kDstScale), kFloat32, scale);
         for (size_t index = 0; move.work == Work::kQuantise && index < starts.size(); ++index) {
           encode_row(&values[index * segment.size], scale, at(kDst) + starts[index][kDst],
-                     segment.steps[kDst].bytes, move.types[kDst], segment.size);
+                     segment.steps[kDst].bytes, move.formats[kDst].dtype, segment.size);
         }
       }
     });

@@ -1,7 +1,8 @@
 #include "copy/cpu/copy.h"
 
-#include "runtime/threads.h"
 #include "copy/plan/lines.h"
+#include "core/explanation.h"
+#include "runtime/threads.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -17,7 +18,10 @@ constexpr int64_t kStreamingTotalBytes = 8 << 20;
 constexpr int64_t kStreamingRunBytes = 256;
 
 #ifdef __x86_64__
-const bool has_streaming_stores = (__builtin_cpu_init(), __builtin_cpu_supports("avx2"));
+const bool has_streaming_stores = [] {
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx2");
+}();
 
 __attribute__((target("avx2"))) inline void stream_line(char* dst, const char* src) {
   __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(src));
@@ -146,11 +150,23 @@ void run_tiles(const Plan& plan, const int32_t* host_ids) {
   });
 }
 
+const Route kRunsRoute("cpu runs"), kTilesRoute("cpu tiles"), kConvertRoute("cpu convert"),
+    kQuantiseRoute("cpu quantise");
+
+const Route& route_of(const Plan& plan) {
+  if (plan.shape == Shape::kElements) return plan.move.computes_scales() ? kQuantiseRoute : kConvertRoute;
+  return plan.shape == Shape::kRuns ? kRunsRoute : kTilesRoute;
+}
+
 }  // namespace
 
-void run_move(const Move& move, const int32_t* host_ids) {
+void run_move(const Launch& launch, const Move& move, const int32_t* host_ids) {
   Plan plan;
   make_plan(move, kEngine, plan);
+  if (launch.explanation) {
+    explain_route(launch, route_of(plan), plan_text(plan));
+    return;
+  }
   if (plan.shape == Shape::kRuns)
     run_runs(plan, host_ids);
   else if (plan.shape == Shape::kElements)

@@ -58,22 +58,22 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 }  // namespace
 
 void launch_runs(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, int width_bytes) {
-  auto wide = grid.bounded   ? copy_runs<uint4, kBoundedRuns.items>
-              : grid.streams ? copy_runs<uint4, kWideRuns.items, true>
-                             : copy_runs<uint4, kWideRuns.items>;
-  auto kernel = width_bytes == 16  ? wide
-                : width_bytes == 8 ? copy_runs<uint2>
-                : width_bytes == 4 ? copy_runs<uint32_t>
-                : width_bytes == 2 ? copy_runs<uint16_t>
-                                   : copy_runs<uint8_t>;
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params);
+  auto wide = grid.bounded   ? kernel<copy_runs<uint4, kBoundedRuns.items>>()
+              : grid.streams ? kernel<copy_runs<uint4, kWideRuns.items, true>>()
+                             : kernel<copy_runs<uint4, kWideRuns.items>>();
+  auto chosen = width_bytes == 16  ? wide
+                : width_bytes == 8 ? kernel<copy_runs<uint2>>()
+                : width_bytes == 4 ? kernel<copy_runs<uint32_t>>()
+                : width_bytes == 2 ? kernel<copy_runs<uint16_t>>()
+                                   : kernel<copy_runs<uint8_t>>();
+  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params);
 }
 
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {
-  auto kernel = tiling.element_bytes == 1   ? copy_tiles<uint8_t, uint2>
-                : tiling.element_bytes == 2 ? copy_tiles<uint16_t, uint4>
-                                            : copy_tiles<uint32_t, uint4>;
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params, tiling);
+  auto chosen = tiling.element_bytes == 1   ? kernel<copy_tiles<uint8_t, uint2>>()
+                : tiling.element_bytes == 2 ? kernel<copy_tiles<uint16_t, uint4>>()
+                                            : kernel<copy_tiles<uint32_t, uint4>>();
+  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params, tiling);
 }
 
 }  // namespace kv::cuda

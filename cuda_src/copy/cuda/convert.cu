@@ -17,9 +17,10 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     float scales[kItems][2];
 #pragma unroll
     for (int turn = 0; turn < kItems; ++turn) {
-      scales[turn][kSrc] = conversion.scales[kSrc], scales[turn][kDst] = conversion.scales[kDst];
+      scales[turn][kSrc] = conversion.formats[kSrc].scale;
+      scales[turn][kDst] = conversion.formats[kDst].scale;
       if (turn >= cursor.turns || cursor.zeros) continue;
-      items[turn].load(cursor.item(params, kSrc, turn), conversion.types[kSrc]);
+      items[turn].load(cursor.item(params, kSrc, turn), conversion.formats[kSrc].dtype);
       if (kSrcBytes <= 1 && conversion.has_scales[kSrc]) {
         scales[turn][kSrc] = Source::load_scale(cursor.item(params, kSrcScale, turn));
       }
@@ -31,9 +32,12 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     for (int turn = 0; turn < kItems; ++turn) {
       if (turn >= cursor.turns) break;
       float values[Source::kElements];
-      dequantise(items[turn], conversion.types[kSrc], scales[turn][kSrc], values);
-      if constexpr (kDstBytes <= 1) divider.set_scale(scales[turn][kDst]), divider.divide(values);
-      Item<kDstBytes>::store(cursor.item(params, kDst, turn), conversion.types[kDst], values);
+      dequantise(items[turn], conversion.formats[kSrc].dtype, scales[turn][kSrc], values);
+      if constexpr (kDstBytes <= 1) {
+        divider.set_scale(scales[turn][kDst]);
+        divider.divide(values);
+      }
+      Item<kDstBytes>::store(cursor.item(params, kDst, turn), conversion.formats[kDst].dtype, values);
     }
   });
 }
@@ -42,21 +46,22 @@ template <int kSrcBytes>
 auto kernel_to(int dst_bytes) {
   // Equal widths of 4 bytes are one type, and so never converted.
   constexpr int kWidest = kSrcBytes == 4 ? 2 : 4;
-  return dst_bytes == 1   ? convert<kSrcBytes, 1>
-         : dst_bytes == 2 ? convert<kSrcBytes, 2>
-                          : convert<kSrcBytes, kWidest>;
+  return dst_bytes == 1   ? kernel<convert<kSrcBytes, 1>>()
+         : dst_bytes == 2 ? kernel<convert<kSrcBytes, 2>>()
+                          : kernel<convert<kSrcBytes, kWidest>>();
 }
 
 }  // namespace
 
 void launch_convert(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
                     const Conversion& conversion) {
-  int src_bytes = bytes_of(conversion.types[kSrc]), dst_bytes = bytes_of(conversion.types[kDst]);
-  auto kernel = !conversion.vectors ? convert<0, 0>
+  int src_bytes = bytes_of(conversion.formats[kSrc].dtype),
+      dst_bytes = bytes_of(conversion.formats[kDst].dtype);
+  auto chosen = !conversion.vectors ? kernel<convert<0, 0>>()
                 : src_bytes == 1    ? kernel_to<1>(dst_bytes)
                 : src_bytes == 2    ? kernel_to<2>(dst_bytes)
                                     : kernel_to<4>(dst_bytes);
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params, conversion);
+  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params, conversion);
 }
 
 }  // namespace kv::cuda

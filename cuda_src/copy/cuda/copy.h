@@ -3,9 +3,9 @@
 
 #include <functional>
 
-#include "core/launch.h"
 #include "copy/plan/move.h"
 #include "copy/plan/token_write.h"
+#include "core/launch.h"
 
 namespace kv::cuda {
 
@@ -15,6 +15,9 @@ struct HostIds {
   size_t count = 0;
   const int32_t* uploaded = nullptr;
 };
+
+// Whether a GPU can address all of a host operand; `seams` as in runtime/residence.h.
+bool is_pinned(const Move& move, int role, std::vector<const char*>* seams = nullptr);
 
 // By kernels, on at most `max_sms` SMs unless that is 0. Neighbouring moves of one shape share a launch.
 // No operand may be pageable.

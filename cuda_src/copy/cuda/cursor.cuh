@@ -34,9 +34,13 @@ struct Cursor {
 // Calls visit(role) for the data, and for scales if there are any.
 template <int kRoles, class Visit>
 __device__ __forceinline__ void for_each_role(const CopyParams<kRoles>& params, Visit visit) {
-  visit(kSrc), visit(kDst);
+  visit(kSrc);
+  visit(kDst);
   if constexpr (kRoles > 2) {
-    if (params.has_scales) visit(kSrcScale), visit(kDstScale);
+    if (params.has_scales) {
+      visit(kSrcScale);
+      visit(kDstScale);
+    }
   }
 }
 
@@ -45,11 +49,9 @@ __device__ __forceinline__ int64_t read_list(const CopyParams<kRoles>& params, i
                                              uint32_t pair) {
   using IdList = typename CopyParams<kRoles>::IdList;
   const IdList& ids = params.lists[list];
-  if (ids.form == IdList::kAbsent) return 0;
-  if (ids.form == IdList::kInline) return params.inline_ids[uint32_t(start) + pair];
-  int64_t address = start + pair * ids.stride;
-  return ids.form == IdList::kInt64 ? __ldg(reinterpret_cast<const long long*>(address))
-                                    : __ldg(reinterpret_cast<const int32_t*>(address));
+  if (ids.place == IdList::kAbsent) return 0;
+  if (ids.place == IdList::kInline) return params.inline_ids[uint32_t(start) + pair];
+  return ids.array.load_constant_at(reinterpret_cast<const char*>(start + pair * ids.array.strides[0]));
 }
 
 __device__ __forceinline__ int64_t read_table(char* const* table, int32_t entry) {
@@ -60,6 +62,7 @@ __device__ __forceinline__ int64_t read_table(char* const* table, int32_t entry)
 template <int kRoles>
 __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_t unit,
                                        Cursor<kRoles>& cursor) {
+  // Spell the unit's number: its piece, its chunk of the long axis, and the outer axes.
   const auto& piece =
       params.pieces[CopyParams<kRoles>::kMaxPieces > 1 ? params.num_pieces.take_digit(unit) : 0];
   int32_t start = params.num_chunks.take_digit(unit) * params.chunk_items;
@@ -86,6 +89,7 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   for (int list = 0; list < kNumLists; ++list) ids[list] = read_list(params, piece.lists[list], list, pair);
   for_each_role(params, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
 
+  // Spell this thread's place in its group: the short axes, then the long one.
   uint32_t member = threadIdx.x & ((1 << params.group_bits) - 1);
   int32_t stop = min(params.long_axis.size, start + params.chunk_items);
 #pragma unroll
@@ -100,6 +104,7 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   }
   start += member;
 
+  // Check the ids, and cut the chunk at the pair's token count.
   cursor.zeros = false;
   if (uint64_t(ids[kSrc]) >= uint32_t(params.lists[kSrc].limit) ||
       uint64_t(ids[kDst]) >= uint32_t(params.lists[kDst].limit)) {
@@ -111,7 +116,7 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
     ids[kSrc] = 0;
   }
   if (params.skip_equal_ids && int32_t(ids[kSrc]) == int32_t(ids[kDst])) return false;
-  if (params.lists[kTokenCounts].form != CopyParams<kRoles>::IdList::kAbsent) {
+  if (params.lists[kTokenCounts].place != CopyParams<kRoles>::IdList::kAbsent) {
     int32_t left = int32_t(params.faults.clamped(kBadTokenCount, ids[kTokenCounts], -1,
                                                  params.lists[kTokenCounts].limit)) -
                    token;
@@ -122,6 +127,7 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   }
   cursor.turns = (stop - start + (1 << params.long_axis.bits) - 1) >> params.long_axis.bits;
 
+  // Add the ids' digits, which may pick other arrays than those read above.
   for_each_role(params, [&](int role) {
     uint32_t rest = uint32_t(ids[role & 1]);
     auto add = [&](uint32_t digit, const auto& place) {

@@ -4,14 +4,16 @@
 #include "copy/cuda/copy.h"
 #include "copy/plan/lines.h"
 #include "copy/plan/plan.h"
+#include "core/explanation.h"
 #include "runtime/device.h"
-#include "runtime/residence.h"
 
 namespace kv::cuda {
 namespace {
 
 // Bounds the host's lists, and lets the engines start while later runs are being listed.
 constexpr size_t kBatchCopies = 2048;
+
+const Route kDmaRoute("dma");
 
 Engine engine_for(const Move& move) {
   return {move.operands[kSrc].device == kHost ? kSrc : kDst, 0, 0, true};
@@ -31,7 +33,9 @@ class Batcher {
       return;
     }
     close_copy();
-    open_dst_ = dst, open_src_ = src, open_bytes_ = bytes;
+    open_dst_ = dst;
+    open_src_ = src;
+    open_bytes_ = bytes;
     std::copy_n(entries, 2, open_entries_);
   }
 
@@ -49,8 +53,12 @@ class Batcher {
   void close_copy() {
     while (open_bytes_) {
       size_t bytes = bytes_before_seam(open_dst_, bytes_before_seam(open_src_, open_bytes_));
-      dsts_.push_back(open_dst_), srcs_.push_back(open_src_), sizes_.push_back(bytes);
-      open_dst_ += bytes, open_src_ += bytes, open_bytes_ -= bytes;
+      dsts_.push_back(open_dst_);
+      srcs_.push_back(open_src_);
+      sizes_.push_back(bytes);
+      open_dst_ += bytes;
+      open_src_ += bytes;
+      open_bytes_ -= bytes;
       if (sizes_.size() == kBatchCopies) submit();
     }
   }
@@ -64,7 +72,9 @@ class Batcher {
               launch_.op, "a DMA copy");
       }
     }
-    dsts_.clear(), srcs_.clear(), sizes_.clear();
+    dsts_.clear();
+    srcs_.clear();
+    sizes_.clear();
   }
 
   // False if the driver has no batched copy.
@@ -79,8 +89,10 @@ class Batcher {
     size_t first = 0;
     cudaError_t status = cudaMemcpyBatchAsync(dsts_.data(), srcs_.data(), sizes_.data(), sizes_.size(),
                                               &attributes, &first, 1, stream);
-    if (status == cudaErrorNotSupported || status == cudaErrorCallRequiresNewerDriver)
-      return cudaGetLastError(), false;
+    if (status == cudaErrorNotSupported || status == cudaErrorCallRequiresNewerDriver) {
+      cudaGetLastError();
+      return false;
+    }
     check(status, launch_.op, "a batch of DMA copies");
     if (legacy) order_streams(launch_.device, stream, launch_.device, callers, launch_.op);
     return true;
@@ -106,12 +118,13 @@ int64_t dma_run_bytes(const Move& move) {
 }
 
 void run_dma(Launch& launch, const Move& move, const HostIds& ids) {
+  Plan plan;
+  make_plan(move, engine_for(move), plan);
+  if (explain_route(launch, kDmaRoute, "copies of ", plan.run_bytes, " bytes or more")) return;
   std::vector<const char*> seams;
   for (Role role : {kSrc, kDst}) {
     if (move.operands[role].device == kHost) is_pinned(move, role, &seams);
   }
-  Plan plan;
-  make_plan(move, engine_for(move), plan);
   Batcher batcher(launch, std::move(seams));
   for_each_line(plan.move, ids.data, 0, 0, count_items(plan.move, 0), [&](const Line& line) {
     for (int64_t item = 0; item < line.count; ++item) {

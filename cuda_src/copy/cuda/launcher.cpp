@@ -1,8 +1,9 @@
-// From cuts to kernel launches.
+// From thread maps to kernel launches.
 #include "copy/cuda/copy.h"
 
 #include "copy/cuda/params.h"
 #include "copy/cuda/thread_map.h"
+#include "core/explanation.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/residence.h"
@@ -48,7 +49,7 @@ void describe_ids(const Move& move, const HostIds& host_ids, CopyParams<kRoles>&
   params.skip_equal_ids = move.skip_equal_ids;
   params.has_scales = move.operands[kSrcScale].present || move.operands[kDstScale].present;
   params.ids_pick_arrays = false;
-  params.id_kind = move.lists[move.lists[kSrcIds].place == Ids::kAbsent ? kDstIds : kSrcIds].kind;
+  params.id_kind = move.lists[move.lists[kSrcIds].place == Ids::kAbsent ? kDstIds : kSrcIds].rule.kind;
   for (int role = 0; role < kRoles; ++role) {
     int place = params.num_digits[role] = move.operands[role].digits.size();
     params.digits[role][0] = {};
@@ -61,13 +62,14 @@ void describe_ids(const Move& move, const HostIds& host_ids, CopyParams<kRoles>&
   bool inlined = host_ids.count <= kMaxInlineIds;
   for (int list = 0; list < kNumLists; ++list) {
     const Ids& ids = move.lists[list];
-    // An absent list reads as id 0, which must pass the check.
+    auto& described = params.lists[list];
+    described = {IdList::kInMemory, int32_t(ids.rule.high + (list != kTokenCounts)), ids.on_gpu};
     if (ids.place == Ids::kAbsent)
-      params.lists[list] = {IdList::kAbsent, 1, 0};
+      described = {IdList::kAbsent, 1};  // it reads as id 0, which must pass the check
     else if (ids.place == Ids::kOnHost && inlined)
-      params.lists[list] = {IdList::kInline, int32_t(ids.limit), 0};
-    else
-      params.lists[list] = {ids.wide ? IdList::kInt64 : IdList::kInt32, int32_t(ids.limit), ids.stride};
+      described.place = IdList::kInline;
+    else if (ids.place == Ids::kOnHost)
+      described.array.strides[0] = sizeof(int32_t);
   }
   if (inlined) std::copy_n(host_ids.data, host_ids.count, params.inline_ids);
 }
@@ -111,8 +113,7 @@ class Launcher {
     open(params, map);
     add_piece(params, move);
     Conversion conversion{move.work,
-                          {move.types[0], move.types[1]},
-                          {move.scales[0], move.scales[1]},
+                          {move.formats[kSrc], move.formats[kDst]},
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
                           map.plan.vector_elements > 1};
     if (!move.computes_scales()) return launch_convert(launch_, close(params, map.plan), params, conversion);
@@ -143,18 +144,16 @@ class Launcher {
       else if (operand.storage)
         piece.tables[role] = device_table(launch_, *operand.storage) + operand.origin.entries;
     }
-    for (int list = 0; list < kNumLists; ++list) {
-      const Ids& ids = move.lists[list];
-      piece.lists[list] = ids.start;
-      if (ids.place != Ids::kOnHost) continue;
-      if (ids_.count <= kMaxInlineIds) {
-        piece.lists[list] /= sizeof(int32_t);
-        continue;
-      }
-      if (!ids_.uploaded)
-        ids_.uploaded = static_cast<const int32_t*>(upload(launch_, ids_.data, ids_.count * sizeof(int32_t)));
-      piece.lists[list] += reinterpret_cast<int64_t>(ids_.uploaded);
-    }
+    for (int list = 0; list < kNumLists; ++list) piece.lists[list] = start_of(move.lists[list]);
+  }
+
+  // An address on the GPU, or an index into the inline ids.
+  int64_t start_of(const Ids& ids) {
+    if (ids.place != Ids::kOnHost) return reinterpret_cast<int64_t>(ids.on_gpu.data);
+    if (ids_.count <= kMaxInlineIds) return ids.first_host_id;
+    if (!ids_.uploaded)
+      ids_.uploaded = static_cast<const int32_t*>(upload(launch_, ids_.data, ids_.count * sizeof(int32_t)));
+    return reinterpret_cast<int64_t>(ids_.uploaded + ids.first_host_id);
   }
 
   template <int kRoles>
@@ -162,9 +161,20 @@ class Launcher {
     params.num_pieces = FastDivmod::of(num_pieces_);
     params.num_units *= num_pieces_;
     num_pieces_ = 0;
+    if (launch_.explanation) explain(plan);
     unsigned threads = is_bounded() ? kMaxCtaThreads : tuning_for(plan, false).cta_threads;
     unsigned ctas = ceil_div(params.num_units, threads >> params.group_bits);
     return {is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas, threads, is_bounded()};
+  }
+
+  void explain(const Plan& plan) const {
+    explain_route(launch_, kKernelRoute, plan_text(plan),
+                  is_bounded() ? concatenate(", on ", max_sms_, " SMs") : "");
+    if (plan.shape == Shape::kRuns && plan.width_bytes < 16)
+      explain_reason(launch_, "16-byte accesses need runs and strides that are multiples of 16 bytes");
+    if (plan.shape == Shape::kElements && plan.vector_elements == 1)
+      explain_reason(launch_, "vectors need ", kVectorElements,
+                     " contiguous, aligned elements on both sides");
   }
 
   Launch& launch_;

@@ -1,9 +1,9 @@
 // A plan as the copy kernels take it.
 //
-// A group of 2^group_bits neighbouring threads takes one unit. The low bits of a lane count up to two short
-// axes. Its other bits, and then the thread's own turns, count along one long axis, of which a unit covers a
-// chunk. The unit's number spells the piece, the chunk and every other axis. So a thread divides and looks up
-// once, and from there its items lie a fixed step apart.
+// A group of 2^group_bits neighbouring threads takes one unit. The low bits of a member's number count up to
+// two short axes. Its other bits, and then the thread's own turns, count along one long axis, of which a unit
+// covers a chunk. The unit's number spells the piece, the chunk and every other axis. So a thread divides and
+// looks up once, and from there its items lie a fixed step apart.
 //
 // Pieces are moves of one shape that share a launch, such as the ranks of a reshard. They alternate fastest,
 // so that the heads of one token are read at the same time.
@@ -26,7 +26,7 @@ struct CopyParams {
 
   struct Inner {
     int32_t size, tokens;
-    int32_t bits;  // of the lane
+    int32_t bits;  // of a member's number
     int32_t bytes[kRoles];
   };
   struct Outer {
@@ -41,9 +41,9 @@ struct CopyParams {
     int64_t bytes;
   };
   struct IdList {
-    enum Form : int32_t { kAbsent, kInline, kInt32, kInt64 } form;
-    int32_t limit;
-    int64_t stride;
+    enum Place : int32_t { kAbsent, kInline, kInMemory } place;
+    int32_t limit;        // ids lie below it; token counts may equal it
+    IndexArray<1> array;  // without its address, which each piece has
   };
   struct Piece {
     int64_t origins[kRoles];
@@ -76,9 +76,8 @@ struct Tiling {
 
 struct Conversion {
   Work work;
-  DType types[2];
-  float scales[2];
-  bool has_scales[2];
+  Format formats[2];
+  bool has_scales[2];  // in arrays
   bool vectors;
   uint32_t row_units;  // where scales are computed: the units of a row, which one group takes in turn
 };

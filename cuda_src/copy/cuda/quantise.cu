@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
   const uint32_t group = 0xffffffff >> (32 - lanes) << (threadIdx.x & 31 & -lanes);
 
   for_each_unit(params, [&](uint32_t row) {
-    float largest = 0, src_scale = conversion.scales[kSrc], values[Source::kElements];
+    float largest = 0, src_scale = conversion.formats[kSrc].scale, values[Source::kElements];
     Cursor<4> cursor;
     Divider divider;
     Source items[kItems];
@@ -30,12 +30,13 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
       if (conversion.has_scales[kSrc]) src_scale = Source::load_scale(cursor.at[kSrcScale]);
 #pragma unroll
       for (int turn = 0; turn < kItems; ++turn) {
-        if (turn < cursor.turns) items[turn].load(cursor.item(params, kSrc, turn), conversion.types[kSrc]);
+        if (turn < cursor.turns)
+          items[turn].load(cursor.item(params, kSrc, turn), conversion.formats[kSrc].dtype);
       }
 #pragma unroll
       for (int turn = 0; turn < kItems; ++turn) {
         if (turn >= cursor.turns || step >= row_units) break;
-        dequantise(items[turn], conversion.types[kSrc], src_scale, values);
+        dequantise(items[turn], conversion.formats[kSrc].dtype, src_scale, values);
 #pragma unroll
         for (float value : values) {
           if (fabsf(value) < float_of(kInfinityBits)) largest = fmaxf(largest, fabsf(value));
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
         for (uint32_t distance = lanes / 2; distance; distance /= 2) {
           largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
         }
-        float scale = fmaxf(__fdiv_rn(largest, largest_of(conversion.types[kDst])), kSmallestScale);
+        float scale = fmaxf(__fdiv_rn(largest, largest_of(conversion.formats[kDst].dtype)), kSmallestScale);
         if ((threadIdx.x & (lanes - 1)) == 0) Target::store_scale(cursor.at[kDstScale], scale);
         if (conversion.work == Work::kScalesOnly) return;
         divider.set_scale(scale);
@@ -54,9 +55,9 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 #pragma unroll
       for (int turn = 0; turn < kItems; ++turn) {
         if (turn >= cursor.turns) break;
-        dequantise(items[turn], conversion.types[kSrc], src_scale, values);
+        dequantise(items[turn], conversion.formats[kSrc].dtype, src_scale, values);
         divider.divide(values);
-        Target::store(cursor.item(params, kDst, turn), conversion.types[kDst], values);
+        Target::store(cursor.item(params, kDst, turn), conversion.formats[kDst].dtype, values);
       }
     }
   });
@@ -66,12 +67,12 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 
 void launch_quantise(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
                      const Conversion& conversion) {
-  int src_bytes = bytes_of(conversion.types[kSrc]);
-  auto kernel = !conversion.vectors ? quantise<0>
-                : src_bytes == 1    ? quantise<1>
-                : src_bytes == 2    ? quantise<2>
-                                    : quantise<4>;
-  launch_kernel(launch, kernel, {grid.ctas, grid.threads}, params, conversion);
+  int src_bytes = bytes_of(conversion.formats[kSrc].dtype);
+  auto chosen = !conversion.vectors ? kernel<quantise<0>>()
+                : src_bytes == 1    ? kernel<quantise<1>>()
+                : src_bytes == 2    ? kernel<quantise<2>>()
+                                    : kernel<quantise<4>>();
+  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params, conversion);
 }
 
 }  // namespace kv::cuda

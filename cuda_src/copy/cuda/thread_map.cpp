@@ -25,7 +25,8 @@ void plan_items(const Move& original, Plan& plan) {
 
 bool stays_in_group(const Move& move, const MoveAxis& axis) { return move.computes_scales() && axis.in_row; }
 
-// Brings the innermost axes that lanes can count to the front, and returns how many there are: at least one.
+// Brings the innermost axes that a group's threads can count to the front, and returns how many there are: at
+// least one.
 int gather_inner_axes(Move& move) {
   auto fits = [](Step step) { return std::abs(step.bytes) <= INT32_MAX; };
   int count = 0;
@@ -40,30 +41,55 @@ int gather_inner_axes(Move& move) {
   return count;
 }
 
-// Takes the widest group that is well used, or failing that the best used.
-void choose_group(ThreadMap& map, bool bounded) {
-  const Plan& plan = map.plan;
-  const int num_inner = gather_inner_axes(map.plan.move);
-  const auto& axes = plan.move.axes;
-  const Tuning tuning = tuning_for(plan, bounded);
-  const int64_t turns = tuning.items * (bounded || plan.move.count() >= kManyItems ? tuning.rounds : 1);
-  double best_use = 0;
-  for (int group_bits = tuning.group_bits; group_bits >= 0; --group_bits) {
-    int64_t short_items = 1;
-    for (int num_short = 0, bits = group_bits; num_short < num_inner && bits >= 0; ++num_short) {
-      int64_t size = axes[num_short].size, chunk = turns << bits;
-      double use = double(short_items * size) / double(ceil_div(size, chunk) * (turns << group_bits));
-      if (use > best_use && (group_bits >= kFewestGroupBits || short_items * size <= 1 << group_bits)) {
-        best_use = use;
-        map.num_short = num_short, map.group_bits = group_bits, map.along_bits = bits,
-        map.chunk_items = chunk;
-        if (use >= kGoodUse) return;
-      }
-      if (group_bits > kWarpBits) break;
-      short_items *= size;
-      bits -= bits_for(size);
+// One way to lay a group of threads over the inner axes.
+struct GroupShape {
+  int group_bits, num_short, along_bits;
+  int64_t chunk_items;
+  double use;  // the share of its threads' turns that have an item
+};
+
+// The group in which the first `num_short` axes are short and the next is long. Its use is 0 if there is
+// none.
+GroupShape shape_group(const Move& move, int group_bits, int num_short, int64_t turns) {
+  GroupShape shape{group_bits, num_short, group_bits};
+  int64_t short_items = 1;
+  for (int axis = 0; axis < num_short; ++axis) {
+    short_items *= move.axes[axis].size;
+    shape.along_bits -= bits_for(move.axes[axis].size);
+    if (shape.along_bits < 0) return shape;
+  }
+  const int64_t long_items = move.axes[num_short].size, items = short_items * long_items;
+  // A group narrower than a cache line is only for what it covers in one turn.
+  if (group_bits < kFewestGroupBits && items > 1 << group_bits) return shape;
+  shape.chunk_items = turns << shape.along_bits;
+  shape.use = double(items) / double(ceil_div(long_items, shape.chunk_items) * (turns << group_bits));
+  return shape;
+}
+
+// The widest group that is well used, or failing that the best used.
+GroupShape best_group(const Move& move, int num_inner, int widest_bits, int64_t turns) {
+  GroupShape best{};
+  for (int group_bits = widest_bits; group_bits >= 0; --group_bits) {
+    const int most_short = group_bits > kWarpBits ? 0 : num_inner - 1;
+    for (int num_short = 0; num_short <= most_short; ++num_short) {
+      const GroupShape shape = shape_group(move, group_bits, num_short, turns);
+      if (shape.use >= kGoodUse) return shape;
+      if (shape.use > best.use) best = shape;
     }
   }
+  return best;
+}
+
+void choose_group(ThreadMap& map, bool bounded) {
+  Move& move = map.plan.move;
+  const int num_inner = gather_inner_axes(move);
+  const Tuning tuning = tuning_for(map.plan, bounded);
+  const int64_t turns = tuning.items * (bounded || move.count() >= kManyItems ? tuning.rounds : 1);
+  const GroupShape shape = best_group(move, num_inner, tuning.group_bits, turns);
+  map.num_short = shape.num_short;
+  map.group_bits = shape.group_bits;
+  map.along_bits = shape.along_bits;
+  map.chunk_items = shape.chunk_items;
 }
 
 // The axis to halve if a kernel can't take the map, else -1.
@@ -81,6 +107,7 @@ int axis_to_halve(const ThreadMap& map) {
   return longest < 0 ? map.num_short : longest;
 }
 
+// Chooses the group, and halves the move until a kernel can take each half.
 void fit(ThreadMap& map, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
   Move& move = map.plan.move;
   move.drop_unit_axes();
@@ -110,32 +137,43 @@ void map_threads(const Move& move, bool bounded, const std::function<void(const 
   fit(map, bounded, emit);
 }
 
+namespace {
+
+bool same_items(const Plan& a, const Plan& b) {
+  return a.shape == b.shape && a.run_bytes == b.run_bytes && a.width_bytes == b.width_bytes &&
+         a.reads_lines == b.reads_lines &&
+         (a.shape != Shape::kTiles || std::equal(a.tile_strides, a.tile_strides + 2, b.tile_strides));
+}
+
+bool same_axis(const MoveAxis& a, const MoveAxis& b) {
+  return a.size == b.size && a.pairs == b.pairs && a.tokens == b.tokens &&
+         std::equal(a.steps, a.steps + 2, b.steps);
+}
+
+bool same_kind_of_list(const Ids& a, const Ids& b) {
+  return a.place == b.place && a.on_gpu.same_layout(b.on_gpu) && a.rule.high == b.rule.high;
+}
+
+bool same_digits(const Operand& a, const Operand& b) {
+  auto same_digit = [](const Digit& x, const Digit& y) { return x.base == y.base && x.step == y.step; };
+  return a.device == b.device &&
+         std::equal(a.digits.begin(), a.digits.end(), b.digits.begin(), b.digits.end(), same_digit);
+}
+
+bool same_loops(const Move& a, const Move& b) {
+  return a.first_pair == b.first_pair && a.first_token == b.first_token &&
+         a.skip_equal_ids == b.skip_equal_ids &&
+         std::equal(a.axes.begin(), a.axes.end(), b.axes.begin(), b.axes.end(), same_axis) &&
+         std::equal(a.lists, a.lists + kNumLists, b.lists, same_kind_of_list) &&
+         std::equal(a.operands, a.operands + 2, b.operands, same_digits);
+}
+
+}  // namespace
+
 bool same_shape(const ThreadMap& a, const ThreadMap& b) {
-  const Plan &p = a.plan, &q = b.plan;
-  const Move &m = p.move, &n = q.move;
-  if (m.work != Work::kBytes || a.num_short != b.num_short || a.group_bits != b.group_bits ||
-      a.chunk_items != b.chunk_items || p.shape != q.shape || p.run_bytes != q.run_bytes ||
-      p.width_bytes != q.width_bytes || p.reads_lines != q.reads_lines ||
-      (p.shape == Shape::kTiles && !std::equal(p.tile_strides, p.tile_strides + 2, q.tile_strides)) ||
-      m.first_pair != n.first_pair || m.first_token != n.first_token ||
-      m.skip_equal_ids != n.skip_equal_ids) {
-    return false;
-  }
-  auto same_axis = [](const MoveAxis& x, const MoveAxis& y) {
-    return x.size == y.size && x.pairs == y.pairs && x.tokens == y.tokens &&
-           std::equal(x.steps, x.steps + 2, y.steps);
-  };
-  auto same_list = [](const Ids& x, const Ids& y) {
-    return x.place == y.place && x.wide == y.wide && x.stride == y.stride && x.limit == y.limit;
-  };
-  auto same_operand = [](const Operand& x, const Operand& y) {
-    return x.device == y.device &&
-           std::equal(x.digits.begin(), x.digits.end(), y.digits.begin(), y.digits.end(),
-                      [](const Digit& c, const Digit& d) { return c.base == d.base && c.step == d.step; });
-  };
-  return std::equal(m.axes.begin(), m.axes.end(), n.axes.begin(), n.axes.end(), same_axis) &&
-         std::equal(m.lists, m.lists + kNumLists, n.lists, same_list) &&
-         std::equal(m.operands, m.operands + 2, n.operands, same_operand);
+  return a.plan.move.work == Work::kBytes && b.plan.move.work == Work::kBytes && a.num_short == b.num_short &&
+         a.group_bits == b.group_bits && a.chunk_items == b.chunk_items && same_items(a.plan, b.plan) &&
+         same_loops(a.plan.move, b.plan.move);
 }
 
 }  // namespace kv::cuda

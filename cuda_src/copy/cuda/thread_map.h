@@ -1,4 +1,4 @@
-// Cuts a move into the lanes, turns and units of params.h.
+// Divides a move into the groups, turns and units of params.h.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@ struct ThreadMap {
   Plan plan;
   int num_short;
   int group_bits;
-  int along_bits;       // the lane bits that count along the long axis
+  int along_bits;       // the bits of a member's number that count along the long axis
   int64_t chunk_items;  // of the long axis, in one unit
 
   const MoveAxis& long_axis() const { return plan.move.axes[num_short]; }
@@ -20,11 +20,11 @@ struct ThreadMap {
   double num_units() const;
 };
 
-// The lane bits that an axis of this size takes.
+// The bits that an axis of this size takes.
 inline int bits_for(int64_t size) { return size <= 1 ? 0 : 64 - __builtin_clzll(size - 1); }
 
-// Emits the cuts of a move: one, unless it is too large for a kernel's 32-bit counters or has too many axes.
-// `bounded` says that few SMs will run it.
+// Emits the thread maps of a move: one, unless it is too large for a kernel's 32-bit counters or has too many
+// axes. `bounded` says that few SMs will run it.
 void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit);
 
 // Whether two byte moves differ only in where they start, so that they can be pieces of one launch.

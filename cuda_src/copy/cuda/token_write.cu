@@ -13,14 +13,17 @@ __global__ void __launch_bounds__(kTokenWriteThreads)
   const TokenWrite::Part& part = write.parts[blockIdx.y];
   uint32_t token = blockIdx.x * kTokenWriteThreads + threadIdx.x;
   if (token >= part.num_threads) return;
+
+  // Ask for the slot and the items.
   uint32_t place = part.places.take_digit(token) * kTokenItemBytes, head = part.heads.take_digit(token);
-  int64_t slot = load_index(write.slots + token * write.slot_bytes, write.wide_slots);
+  int64_t slot = write.slots.load(token);
   const char* from = part.src + token * part.src_token_bytes + head * part.src_head_bytes + place;
   Item<2> items[kTokenTurns];
 #pragma unroll
   for (int turn = 0; turn < kTokenTurns; ++turn) items[turn].load(from + turn * part.src_turn_bytes, kFrom);
   __syncwarp();  // or the compiler moves loads behind the slot's check
 
+  // Convert the items if need be, and store them in the slot.
   if (faults.checked(kBadSlot, slot, write.num_slots) < 0) return;
   uint32_t block = uint32_t(slot), in_block = write.block_size.take_digit(block);
   char* to = part.dst + block * part.dst_block_bytes + in_block * part.dst_token_bytes +
@@ -43,20 +46,20 @@ __global__ void __launch_bounds__(kTokenWriteThreads)
 
 template <DType kFrom>
 auto kernel_to(DType type) {
-  return type == kE4M3   ? write_token_items<kFrom, kE4M3>
-         : type == kE5M2 ? write_token_items<kFrom, kE5M2>
-                         : write_token_items<kFrom, kInt8>;
+  return type == kE4M3   ? kernel<write_token_items<kFrom, kE4M3>>()
+         : type == kE5M2 ? kernel<write_token_items<kFrom, kE5M2>>()
+                         : kernel<write_token_items<kFrom, kInt8>>();
 }
 
 }  // namespace
 
 void run_token_write(Launch& launch, const TokenWrite& write) {
-  auto kernel = write.src_type == write.dst_type ? write_token_items<kInt8, kInt8>
+  auto chosen = write.src_type == write.dst_type ? kernel<write_token_items<kInt8, kInt8>>()
                 : write.src_type == kBFloat16    ? kernel_to<kBFloat16>(write.dst_type)
                                                  : kernel_to<kFloat16>(write.dst_type);
   uint32_t threads = std::max(write.parts[0].num_threads, write.parts[write.num_parts - 1].num_threads);
   Grid grid{dim3(ceil_div(threads, kTokenWriteThreads), write.num_parts), kTokenWriteThreads};
-  launch_kernel(launch, kernel, grid, write, fault_sink(launch));
+  launch_kernel(launch, chosen, grid, write, fault_sink(launch));
 }
 
 }  // namespace kv::cuda

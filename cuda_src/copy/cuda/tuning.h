@@ -8,20 +8,20 @@ namespace kv::cuda {
 struct Tuning {
   int items;       // that a thread keeps in flight
   int rounds;      // of them for each lookup, where there are threads to spare
-  int group_bits;  // the widest group
+  int group_bits;  // the widest group has 2^this threads
   int cta_threads;
 };
 
 // A bounded launch puts one CTA on each of its SMs, and needs all the loads in flight that it can get.
 constexpr int kMaxCtaThreads = 1024;
-constexpr Tuning kBoundedRuns = {4, 2, 5, kMaxCtaThreads};
+constexpr Tuning kBoundedRuns = {.items = 4, .rounds = 2, .group_bits = 5, .cta_threads = kMaxCtaThreads};
 
-constexpr Tuning kWideRuns = {2, 2, 7, 128};
-constexpr Tuning kNarrowRuns = {8, 2, 5, 128};
-constexpr Tuning kTiles = {1, 2, 5, 128};
-constexpr Tuning kConvert = {4, 2, 5, 128};
-// A row's lanes must lie in one warp, and its items stay in registers.
-constexpr Tuning kQuantise = {4, 1, 5, 128};
+constexpr Tuning kWideRuns = {.items = 2, .rounds = 2, .group_bits = 7, .cta_threads = 128};
+constexpr Tuning kNarrowRuns = {.items = 8, .rounds = 2, .group_bits = 5, .cta_threads = 128};
+constexpr Tuning kTiles = {.items = 1, .rounds = 2, .group_bits = 5, .cta_threads = 128};
+constexpr Tuning kConvert = {.items = 4, .rounds = 2, .group_bits = 5, .cta_threads = 128};
+// A row's group must lie in one warp, and its items stay in registers.
+constexpr Tuning kQuantise = {.items = 4, .rounds = 1, .group_bits = 5, .cta_threads = 128};
 
 constexpr unsigned kTokenWriteThreads = 64;
 
@@ -31,9 +31,9 @@ constexpr int64_t kStreamedBytes = 64 << 20;
 constexpr int64_t kManyItems = 1 << 21;
 // A group that is wider than a warp pays only along one long run.
 constexpr int kWarpBits = 5;
-// Eight 16-byte lanes fill a cache line.
+// Eight threads of 16 bytes fill a cache line.
 constexpr int kFewestGroupBits = 3;
-// A shape that keeps this share of its lanes and turns busy is taken without looking further.
+// A shape that keeps this share of its threads and turns busy is taken without looking further.
 constexpr double kGoodUse = 0.8;
 // Where the sides' orders differ, two sectors of one side are visited at a time.
 constexpr int64_t kPatchBytes = 64, kPatchItems = 16;

@@ -3,8 +3,6 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "core/error.h"
-
 namespace kv {
 namespace {
 
@@ -34,11 +32,11 @@ void append_digits(const Axis& axis, InlineVector<Digit, kMaxDigits>& digits) {
 class MoveBuilder {
  public:
   // With `values`, which must have the keys' axes, a move covers both.
-  MoveBuilder(const CacheCopy& copy, const Parts& parts, const Parts* values, Work work, int itemsize,
-              std::vector<Move>& moves)
+  MoveBuilder(const CacheCopy& copy, const Parts& parts, const Parts* values, Work work,
+              const Format (&formats)[2], std::vector<Move>& moves)
       : copy_(copy), parts_(parts), moves_(moves) {
     move_.work = work;
-    move_.itemsize = itemsize;
+    std::copy_n(formats, 2, move_.formats);
     move_.zero_missing = copy.zero_missing;
     move_.skip_equal_ids = copy.caches[0].same_memory(copy.caches[1]);
     std::copy_n(copy.lists, kNumLists, move_.lists);
@@ -47,8 +45,6 @@ class MoveBuilder {
     kv_axis.joins_parts = true;
     for (int role = 0; role < kNumRoles; ++role) {
       const Cache& cache = copy.caches[role & 1];
-      move_.types[role & 1] = cache.dtype;
-      move_.scales[role & 1] = cache.scale;
       if (!parts[role]) continue;
       const Part& part = *parts[role];
       Operand& operand = move_.operands[role];
@@ -164,16 +160,18 @@ bool join(const Part& keys, const Part& values, Part& joined) {
   return true;
 }
 
-void append_part(const CacheCopy& copy, const Parts& parts, const Parts* values, Work work, int itemsize,
-                 std::vector<Move>& moves) {
+void append_part(const CacheCopy& copy, const Parts& parts, const Parts* values, Work work,
+                 const Format (&formats)[2], std::vector<Move>& moves) {
   int64_t src_split = parts[kSrc]->axes[kDim].split, dst_split = parts[kDst]->axes[kDim].split;
   if (work == Work::kQuantise && src_split && dst_split && src_split % dst_split && dst_split % src_split) {
     // No one move holds a whole row, so the scales are computed first, over the source's own rows.
     Parts measured = {parts[kSrc], parts[kSrc], parts[kSrcScale], parts[kDstScale]}, measured_values = {};
-    if (values)
-      std::copy_n(*values, kNumRoles, measured_values), measured_values[kDst] = measured_values[kSrc];
+    if (values) {
+      std::copy_n(*values, kNumRoles, measured_values);
+      measured_values[kDst] = measured_values[kSrc];
+    }
     size_t first = moves.size();
-    MoveBuilder(copy, measured, values ? &measured_values : nullptr, Work::kScalesOnly, itemsize, moves)
+    MoveBuilder(copy, measured, values ? &measured_values : nullptr, Work::kScalesOnly, formats, moves)
         .cover_from(0);
     for (size_t index = first; index < moves.size(); ++index) {
       moves[index].operands[kDst] = Operand();
@@ -181,29 +179,30 @@ void append_part(const CacheCopy& copy, const Parts& parts, const Parts* values,
     }
     work = Work::kConvert;
   }
-  MoveBuilder(copy, parts, values, work, itemsize, moves).cover_from(0);
+  MoveBuilder(copy, parts, values, work, formats, moves).cover_from(0);
 }
 
-void append_parts(const CacheCopy& copy, const Parts& keys, const Parts& values, Work work, int itemsize,
-                  std::vector<Move>& moves) {
-  if (copy.caches[0].num_parts == 1) return append_part(copy, keys, nullptr, work, itemsize, moves);
+void append_parts(const CacheCopy& copy, const Parts& keys, const Parts& values, Work work,
+                  const Format (&formats)[2], std::vector<Move>& moves) {
+  if (copy.caches[0].num_parts == 1) return append_part(copy, keys, nullptr, work, formats, moves);
   bool alike = true;
   for (int role = 0; role < kNumRoles; ++role) {
     alike = alike && (!keys[role] ||
                       (keys[role]->storage == values[role]->storage && keys[role]->same_axes(*values[role])));
   }
-  if (alike) return append_part(copy, keys, &values, work, itemsize, moves);
+  if (alike) return append_part(copy, keys, &values, work, formats, moves);
   Part src, dst;
   if (work == Work::kBytes && join(*keys[kSrc], *values[kSrc], src) &&
       join(*keys[kDst], *values[kDst], dst)) {
-    return append_part(copy, {&src, &dst}, nullptr, work, itemsize, moves);
+    return append_part(copy, {&src, &dst}, nullptr, work, formats, moves);
   }
-  append_part(copy, keys, nullptr, work, itemsize, moves);
-  append_part(copy, values, nullptr, work, itemsize, moves);
+  append_part(copy, keys, nullptr, work, formats, moves);
+  append_part(copy, values, nullptr, work, formats, moves);
 }
 
 bool equal_static_scales(const Cache& src, const Cache& dst) {
-  if (!src.has_scale_parts() && !dst.has_scale_parts()) return src.scale == dst.scale;
+  if (!src.format.has_head_scales() && !dst.format.has_head_scales())
+    return src.format.scale == dst.format.scale;
   for (int part = 0; part < src.num_parts; ++part) {
     for (int64_t layer = 0; layer < src.size(kLayer); ++layer) {
       for (int64_t head = 0; head < src.size(kHead); ++head) {
@@ -217,25 +216,11 @@ bool equal_static_scales(const Cache& src, const Cache& dst) {
 }  // namespace
 
 bool needs_conversion(const Cache& src, const Cache& dst, const char* op, const char* const names[2]) {
-  const Cache* caches[] = {&src, &dst};
-  if (src.dtype == dst.dtype) {
-    int with_token_scales = (src.scale_kind == kTokenScales) + (dst.scale_kind == kTokenScales);
+  if (src.format.dtype == dst.format.dtype) {
+    int with_token_scales = src.format.has_token_scales() + dst.format.has_token_scales();
     if (with_token_scales == 2 || (with_token_scales == 0 && equal_static_scales(src, dst))) return false;
   }
-  for (int side = 0; side < 2; ++side) {
-    const Cache& cache = *caches[side];
-    if (!is_convertible(cache.dtype)) {
-      fail(ErrorKind::kType, op, names[0], " and ", names[1], " differ in dtype, so ", names[side],
-           " must be float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 or int8; got ",
-           name_of(cache.dtype));
-    }
-  }
-  for (int side = 0; side < 2; ++side) {
-    if (caches[side]->dtype == kInt8 && caches[side]->scale_kind == kNoScales) {
-      fail(ErrorKind::kValue, op, "converting ", side ? "to" : "from", " int8 needs scales, but ",
-           names[side], " has none");
-    }
-  }
+  check_conversion(src.format, dst.format, op, names);
   return true;
 }
 
@@ -243,23 +228,24 @@ void append_moves(const CacheCopy& copy, std::vector<Move>& moves) {
   if (copy.num_pairs == 0) return;
   const Cache &src = copy.caches[0], &dst = copy.caches[1];
   auto scales = [&](const Cache& cache, int part) {
-    return copy.converts && cache.has_scale_parts() ? &cache.scales[part] : nullptr;
+    return copy.converts && cache.format.has_scale_arrays() ? &cache.scales[part] : nullptr;
   };
-  Work work = !copy.converts                   ? Work::kBytes
-              : dst.scale_kind == kTokenScales ? Work::kQuantise
-                                               : Work::kConvert;
+  Work work = !copy.converts                  ? Work::kBytes
+              : dst.format.has_token_scales() ? Work::kQuantise
+                                              : Work::kConvert;
+  const Format formats[] = {src.format, dst.format};
   append_parts(copy, {&src.parts[0], &dst.parts[0], scales(src, 0), scales(dst, 0)},
-               {&src.parts[1], &dst.parts[1], scales(src, 1), scales(dst, 1)}, work, src.itemsize, moves);
-  if (!copy.converts && src.scale_kind == kTokenScales) {
+               {&src.parts[1], &dst.parts[1], scales(src, 1), scales(dst, 1)}, work, formats, moves);
+  if (!copy.converts && src.format.has_token_scales()) {
+    const Format scale = Format::plain(kFloat32, sizeof(float)), scale_formats[] = {scale, scale};
     append_parts(copy, {&src.scales[0], &dst.scales[0]}, {&src.scales[1], &dst.scales[1]}, Work::kBytes,
-                 sizeof(float), moves);
+                 scale_formats, moves);
   }
 }
 
 void describe_tokens(const View& key, const View* value, Cache& cache) {
   cache.num_parts = value ? 2 : 1;
-  cache.dtype = key.dtype;
-  cache.itemsize = key.itemsize;
+  cache.format = Format::plain(key.dtype, key.itemsize);
   cache.device = key.device;
   for (int index = 0; index < cache.num_parts; ++index) {
     const View& view = index ? *value : key;

@@ -48,7 +48,7 @@ void for_each_line(const Move& move, const int32_t* host_ids, int first_axis, in
     }
     auto listed = [&](List list, int64_t otherwise) {
       const Ids& ids = move.lists[list];
-      return ids.place == Ids::kAbsent ? otherwise : host_ids[ids.start / 4 + pair];
+      return ids.place == Ids::kAbsent ? otherwise : host_ids[ids.first_host_id + pair];
     };
     int64_t ids[2] = {listed(kSrcIds, 0), listed(kDstIds, 0)},
             tokens_left = listed(kTokenCounts, INT32_MAX) - token;

@@ -54,7 +54,7 @@ void Move::sort_axes(Role lead) {
 
 Move move_between(const View& src, const View& dst) {
   Move move;
-  move.itemsize = src.itemsize;
+  move.formats[kSrc] = move.formats[kDst] = Format::plain(src.dtype, src.itemsize);
   for (Role role : {kSrc, kDst}) {
     const View& view = role == kSrc ? src : dst;
     move.operands[role].present = true;

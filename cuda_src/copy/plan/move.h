@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/cache.h"
-#include "core/fault.h"
+#include "core/index_array.h"
 #include "core/inline_vector.h"
 
 namespace kv {
@@ -17,14 +17,13 @@ enum Role : int { kSrc, kDst, kSrcScale, kDstScale, kNumRoles };
 // The lists with one entry for each pair.
 enum List : int { kSrcIds, kDstIds, kTokenCounts, kNumLists };
 
+// One of those lists.
 struct Ids {
   enum Place : int { kAbsent, kOnHost, kOnGpu };
   Place place = kAbsent;
-  bool wide = false;   // int64, not int32
-  int64_t start = 0;   // an address on the GPU; on the host a byte offset into the call's checked int32 ids
-  int64_t stride = 0;  // bytes
-  int64_t limit = 0;   // ids lie below it; token counts may equal it
-  FaultKind kind = kBadBlockId;
+  IndexArray<1> on_gpu;
+  int64_t first_host_id = 0;  // where it starts among the call's checked int32 ids
+  IndexRule rule = {kBadBlockId, -1, -1};
 };
 
 // An id is a number whose digits each count a step: a slot, say, is a token and a block.
@@ -73,9 +72,7 @@ enum class Work {
 
 struct Move {
   Work work = Work::kBytes;
-  int itemsize = 1;  // for kBytes
-  DType types[2] = {kFloat32, kFloat32};
-  float scales[2] = {1, 1};  // where that side has no scale operand
+  Format formats[2];  // of the source and the destination; a byte move needs only the source's itemsize
   Operand operands[kNumRoles];
   Ids lists[kNumLists];
   int64_t first_pair = 0, first_token = 0;
@@ -86,7 +83,7 @@ struct Move {
   int num_roles() const { return work == Work::kBytes ? 2 : kNumRoles; }
   bool computes_scales() const { return work == Work::kQuantise || work == Work::kScalesOnly; }
   int element_bytes(int role) const {
-    return work == Work::kBytes ? itemsize : role >= kSrcScale ? 4 : bytes_of(types[role]);
+    return role >= kSrcScale ? sizeof(float) : formats[work == Work::kBytes ? kSrc : role].itemsize;
   }
   int64_t count() const;  // of elements
 

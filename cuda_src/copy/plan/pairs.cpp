@@ -29,34 +29,24 @@ class IdSet {
 
 }  // namespace
 
-Ids PairLists::add(const View& list, int64_t limit, FaultKind kind, const char* op, const char* name) {
+Ids PairLists::add(const View& list, IndexRule rule, const char* op, const char* name) {
   if (list.ndim != 1) fail(ErrorKind::kValue, op, name, " must have one axis; got shape ", shape_text(list));
   int64_t count = list.shape[0];
   if (count > kMaxIndex)
     fail(ErrorKind::kValue, op, name, " may hold at most ", kMaxIndex, " entries; got ", count);
-  bool wide = list.dtype == kInt64;
-  if (list.device != kHost)
-    return {Ids::kOnGpu, wide, reinterpret_cast<int64_t>(list.data), list.strides[0], limit, kind};
+  if (list.device != kHost) return {Ids::kOnGpu, IndexArray<1>(list), 0, rule};
 
-  size_t first = host_ids_.size();
-  Ids ids{Ids::kOnHost, false, int64_t(first * sizeof(int32_t)), sizeof(int32_t), limit, kind};
+  int64_t first = host_ids_.size();
   host_ids_.resize(first + count);
-  for (int64_t index = 0; index < count; ++index) {
-    int64_t entry = load_index(list.data + index * list.strides[0], wide);
-    if (!is_valid_entry(ids, entry)) {
-      fail(ErrorKind::kIndex, op, name, "[", index, "] must be -1 or a ", name_of(kind),
-           kind == kBadTokenCount ? " from 0 up to " : " from 0 and below ", limit, "; got ", entry);
-    }
-    host_ids_[first + index] = int32_t(entry);
-  }
-  return ids;
+  check_indices(op, name, list, rule, {0, 0, count}, host_ids_.data() + first);
+  return {Ids::kOnHost, {}, first, rule};
 }
 
 void PairLists::check_conflicts(const Ids (&lists)[kNumLists], int64_t num_pairs, bool same_cache,
                                 const char* op) const {
   if (num_pairs < 2 || lists[kSrcIds].place != Ids::kOnHost || lists[kDstIds].place != Ids::kOnHost) return;
   auto entries = [&](List list) {
-    return lists[list].place == Ids::kOnHost ? &host_ids_[lists[list].start / 4] : nullptr;
+    return lists[list].place == Ids::kOnHost ? &host_ids_[lists[list].first_host_id] : nullptr;
   };
   const int32_t *src = entries(kSrcIds), *dst = entries(kDstIds), *counts = entries(kTokenCounts);
   auto copies = [&](int64_t pair) {

@@ -9,8 +9,8 @@ namespace kv {
 
 class PairLists {
  public:
-  // A one-dimensional list of ids below `limit`, or of token counts up to it. Host entries are checked here.
-  Ids add(const View& list, int64_t limit, FaultKind kind, const char* op, const char* name);
+  // A one-dimensional list of ids or token counts. Host entries are checked here.
+  Ids add(const View& list, IndexRule rule, const char* op, const char* name);
 
   // Throws ValueError if the pairs, all on the host, write a block twice, or in one cache write a block that
   // another pair reads.
@@ -22,10 +22,5 @@ class PairLists {
  private:
   std::vector<int32_t> host_ids_;
 };
-
-// Whether an entry of a list is in range or -1.
-inline bool is_valid_entry(const Ids& ids, int64_t entry) {
-  return entry >= -1 && entry < ids.limit + (ids.kind == kBadTokenCount);
-}
 
 }  // namespace kv

@@ -1,5 +1,7 @@
 #include "copy/plan/plan.h"
 
+#include "core/error.h"
+
 namespace kv {
 namespace {
 
@@ -105,9 +107,9 @@ void visit_in_patches(Move& move, const Engine& engine, int64_t item_bytes) {
 void plan_bytes(Plan& plan, const Engine& engine) {
   Move& move = plan.move;
   plan.shape = Shape::kRuns;
-  plan.run_bytes = move.itemsize;
-  if (move.axes.size() && is_contiguous(move.axes[0], kSrc, move.itemsize) &&
-      is_contiguous(move.axes[0], kDst, move.itemsize)) {
+  plan.run_bytes = move.element_bytes(kSrc);
+  if (move.axes.size() && is_contiguous(move.axes[0], kSrc, plan.run_bytes) &&
+      is_contiguous(move.axes[0], kDst, plan.run_bytes)) {
     plan.run_bytes *= move.axes[0].size;
     move.axes.erase(0);
   }
@@ -157,6 +159,17 @@ void make_plan(const Move& original, const Engine& engine, Plan& plan) {
     plan_bytes(plan, engine);
   else
     plan_elements(plan);
+}
+
+std::string plan_text(const Plan& plan) {
+  const Move& move = plan.move;
+  if (plan.shape == Shape::kRuns)
+    return concatenate("runs of ", plan.run_bytes, " bytes, aligned to ", plan.width_bytes);
+  if (plan.shape == Shape::kTiles)
+    return concatenate("tiles of ", plan.tile_side, " x ", plan.tile_side, " elements of ", plan.run_bytes,
+                       " bytes");
+  return concatenate(format_text(move.formats[kSrc]), " to ", format_text(move.formats[kDst]),
+                     move.work == Work::kScalesOnly ? ", the scales alone" : "");
 }
 
 namespace {

@@ -44,6 +44,9 @@ constexpr int tile_side_for(int64_t element_bytes) {
 
 void make_plan(const Move& move, const Engine& engine, Plan& plan);
 
+// For kv.explain.
+std::string plan_text(const Plan& plan);
+
 // How many bytes of one pair are contiguous on one side, whatever the other does.
 int64_t run_bytes_of(const Move& move, Role role);
 

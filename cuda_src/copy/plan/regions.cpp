@@ -19,7 +19,7 @@ struct Run {
 
 // The data storage whose arrays hold a part's token scales, entry for entry; or null.
 const Storage* host_of_scales(const Cache& cache, int part) {
-  if (cache.scale_kind != kTokenScales) return nullptr;
+  if (!cache.format.has_token_scales()) return nullptr;
   const Storage &data = *cache.parts[part].storage, &scales = *cache.scales[part].storage;
   if (data.arrays.size() != scales.arrays.size()) return nullptr;
   for (size_t entry = 0; entry < data.arrays.size(); ++entry) {
@@ -35,7 +35,7 @@ const Storage* host_of_scales(const Cache& cache, int part) {
 
 std::vector<Region> list_regions(const Cache& cache, const View& block_ids, const char* op) {
   PairLists lists;
-  Ids ids = lists.add(block_ids, cache.size(kBlock), kBadBlockId, op, "block_ids");
+  Ids ids = lists.add(block_ids, IndexRule::ids(kBadBlockId, cache.size(kBlock)), op, "block_ids");
 
   // A block's runs are those of a copy from it to itself.
   CacheCopy copy{{cache, cache}, {ids, ids}, 1, false, cache.size(kToken)};
@@ -52,7 +52,10 @@ std::vector<Region> list_regions(const Cache& cache, const View& block_ids, cons
     const Storage* storage = moves[index].operands[kDst].storage;
     for (int part = 0; part < cache.num_parts; ++part) {
       const Storage* data = storage == cache.scales[part].storage ? host_of_scales(cache, part) : nullptr;
-      if (data) storage = data, inline_scales = true;
+      if (data) {
+        storage = data;
+        inline_scales = true;
+      }
     }
     storages.push_back(storage);
   }

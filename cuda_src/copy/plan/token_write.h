@@ -6,6 +6,7 @@
 
 #include "core/cache.h"
 #include "core/fast_divmod.h"
+#include "core/index_array.h"
 
 namespace kv {
 
@@ -25,18 +26,14 @@ struct TokenWrite {
   };
 
   Part parts[2];
-  const char* slots;
-  int64_t slot_bytes;
-  bool wide_slots;
+  IndexArray<1> slots;
   int num_parts, num_slots;
   FastDivmod block_size;
   DType src_type, dst_type;  // equal, or of 16 and 8 bits
 };
 
-// For write_tokens' checked arguments. False unless they are one layer on one GPU, each head is aligned items
-// on both sides that divide into turns, and any conversion is from 16 to 8 bits with one scale for keys and
-// one for values.
-bool plan_token_write(const Cache& cache, int64_t layer, const View& key, const View& value,
-                      const View& slots, TokenWrite& write);
+// For write_tokens' checked arguments. Returns null, or else what the direct write needs and they lack.
+const char* plan_token_write(const Cache& cache, int64_t layer, const View& key, const View& value,
+                             const View& slots, TokenWrite& write);
 
 }  // namespace kv

@@ -28,7 +28,7 @@ struct Matrix {
 struct Gather {
   Matrix rows, weights, y;  // the weights' data is null without any
   TokenTiling tiling;
-  IndexTable<2> output_permutation;
+  IndexArray<2> output_permutation;
   uint32_t topk, num_rows, passes, pass_units;
   FaultSink faults;
 };
@@ -90,7 +90,8 @@ struct VectorUnit {
       } else {
         pair = decode_pair<kType>(words[i / 2]);
       }
-      values[i] = pair.x, values[i + 1] = pair.y;
+      values[i] = pair.x;
+      values[i + 1] = pair.y;
     }
   }
 
@@ -123,13 +124,13 @@ struct ScalarUnit {
   }
 };
 
-struct Route {
+struct WeightedRow {
   int32_t row;
   float weight;
 };
 
 // A missing route adds 0 * 0, which changes no sum: starting from +0, none is ever -0.
-__device__ __forceinline__ Route fetch_route(const Gather& job, uint32_t token, uint32_t choice) {
+__device__ __forceinline__ WeightedRow fetch_route(const Gather& job, uint32_t token, uint32_t choice) {
   if (token >= job.tiling.tokens || choice >= job.topk) return {-1, 0};
   FetchedIndex fetched;
   job.output_permutation.fetch(fetched, token, choice);
@@ -140,7 +141,7 @@ __device__ __forceinline__ Route fetch_route(const Gather& job, uint32_t token, 
 
 // Adds a batch of routes, of which each thread has fetched one, with all their loads in flight together.
 template <class Unit>
-__device__ __forceinline__ void add_routes(const Matrix& rows, const char* column, Route own,
+__device__ __forceinline__ void add_routes(const Matrix& rows, const char* column, WeightedRow own,
                                            float (&sums)[Unit::kColumns]) {
   typename Unit::Bits batch[kRouteBatch] = {};
 #pragma unroll
@@ -169,14 +170,14 @@ __global__ void __launch_bounds__(Unit::kColumns > 8 ? kResidentThreads / 2 : kR
   grid_dependency_wait();
   launch_dependents();
 
-  const Route first_route = fetch_route(job, token, threadIdx.x % kRouteBatch);
+  const WeightedRow first_route = fetch_route(job, token, threadIdx.x % kRouteBatch);
 #pragma unroll 1
   for (uint32_t pass = 0; pass < job.passes; ++pass, unit += job.pass_units) {
     // Threads past the row's end repeat its last unit, which spares each load a test.
     const uint32_t first_column = min(unit, job.tiling.units - 1) * Unit::kColumns;
     const char* column = settled(job.rows.data + first_column * job.rows.column_stride);
     float sums[Unit::kColumns] = {};
-    Route route = first_route;
+    WeightedRow route = first_route;
 #pragma unroll 1
     for (uint32_t next = kRouteBatch;; next += kRouteBatch) {
       add_routes<Unit>(job.rows, column, route, sums);
@@ -192,10 +193,14 @@ __global__ void __launch_bounds__(Unit::kColumns > 8 ? kResidentThreads / 2 : kR
 
 template <template <DType> class Unit>
 auto kernel_for(DType type) {
-  static constexpr void (*kernels[])(Gather) = {sum_rows<Unit<kFloat32>>,  sum_rows<Unit<kFloat16>>,
-                                                sum_rows<Unit<kBFloat16>>, sum_rows<Unit<kE4M3>>,
-                                                sum_rows<Unit<kE5M2>>,     sum_rows<Unit<kInt8>>};
-  return kernels[type];
+  switch (type) {
+    case kFloat16: return kernel<sum_rows<Unit<kFloat16>>>();
+    case kBFloat16: return kernel<sum_rows<Unit<kBFloat16>>>();
+    case kE4M3: return kernel<sum_rows<Unit<kE4M3>>>();
+    case kE5M2: return kernel<sum_rows<Unit<kE5M2>>>();
+    case kInt8: return kernel<sum_rows<Unit<kInt8>>>();
+    default: return kernel<sum_rows<Unit<kFloat32>>>();
+  }
 }
 
 // Whether each row is contiguous and can be cut into aligned pieces of `columns` elements.
@@ -226,8 +231,13 @@ void moe_combine(const CombineJob& job, Launch& launch) {
   const View &rows = job.rows, &y = job.y;
   const int columns = 16 / rows.itemsize;
   const bool vectors = !is_8bit(y.dtype) && has_vectors(rows, columns) && has_vectors(y, columns);
+  if (!vectors) {
+    explain_reason(
+        launch,
+        "16-byte loads need contiguous, aligned rows of whole vectors, and a result of 16 or 32 bits");
+  }
   Gather gather{Matrix(rows), job.has_weights ? Matrix(job.weights) : Matrix{}, Matrix(y)};
-  gather.output_permutation = IndexTable<2>(job.output_permutation);
+  gather.output_permutation = IndexArray<2>(job.output_permutation);
   gather.topk = uint32_t(job.output_permutation.shape[1]);
   gather.num_rows = uint32_t(rows.shape[0]);
   gather.faults = fault_sink(launch);

@@ -17,8 +17,8 @@ struct Scatter {
   int64_t token_stride, row_stride, x_run_stride, row_run_stride;
   FastDivmod run_units;
   TokenTiling tiling;
-  IndexTable<2> output_permutation;
-  IndexTable<1> input_permutation, rows_in_use;
+  IndexArray<2> output_permutation;
+  IndexArray<1> input_permutation, rows_in_use;
   uint32_t topk, num_rows, token_ctas, scan_rows;
   FaultSink faults;
 
@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(kThreads) scatter_tokens(const __grid_constant
   launch_dependents();
   if (blockIdx.x >= job.token_ctas) return zero_padding<Unit>(job);
 
+  // Read the unit, then store it to the rows of each batch of routes.
   Unit value{};
   if (has_unit)
     value = __ldcs(reinterpret_cast<const Unit*>(source));  // read once, so first out of the cache
@@ -97,9 +98,9 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
                   runs.src_stride,
                   runs.dst_stride,
                   FastDivmod::of(uint32_t(run_units))};
-  scatter.output_permutation = IndexTable<2>(job.output_permutation);
-  scatter.input_permutation = IndexTable<1>(job.input_permutation);
-  scatter.rows_in_use = IndexTable<1>(job.expert_offsets);
+  scatter.output_permutation = IndexArray<2>(job.output_permutation);
+  scatter.input_permutation = IndexArray<1>(job.input_permutation);
+  scatter.rows_in_use = IndexArray<1>(job.expert_offsets);
   scatter.rows_in_use.data = scatter.rows_in_use.at(job.expert_offsets.shape[0] - 1);
   scatter.topk = uint32_t(job.output_permutation.shape[1]);
   scatter.num_rows = uint32_t(num_rows);
@@ -110,10 +111,12 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
       tile_tokens(launch, scatter.tiling, x.shape[0], runs.count * run_units, kThreads, padding_ctas);
   scatter.token_ctas = uint32_t(grid.ctas.x - padding_ctas);
 
-  static constexpr void (*kernels[])(Scatter) = {scatter_tokens<uint8_t>, scatter_tokens<uint16_t>,
-                                                 scatter_tokens<uint32_t>, scatter_tokens<uint2>,
-                                                 scatter_tokens<uint4>};
-  launch_kernel(launch, kernels[unit_log2], grid, scatter);
+  if (unit_log2 < 4)
+    explain_reason(launch, "rows and their strides are aligned to ", 1 << unit_log2, " bytes, not 16");
+  const auto by_width = {kernel<scatter_tokens<uint8_t>>(), kernel<scatter_tokens<uint16_t>>(),
+                         kernel<scatter_tokens<uint32_t>>(), kernel<scatter_tokens<uint2>>(),
+                         kernel<scatter_tokens<uint4>>()};
+  launch_kernel(launch, by_width.begin()[unit_log2], grid, scatter);
 }
 
 }  // namespace kv::cuda

@@ -89,8 +89,10 @@ __device__ __forceinline__ uint32_t assign_rows(const Sort& sort, uint32_t* coun
     }
     const uint32_t rows = writer.aligned(count), scale_rows = writer.blockscaled(count);
     const uint32_t rows_end = warp_prefix_sum(rows, lane), scale_rows_end = warp_prefix_sum(scale_rows, lane);
-    if (lane == 31)
-      warp_rows[threadIdx.x / 32] = rows_end, warp_scale_rows[threadIdx.x / 32] = scale_rows_end;
+    if (lane == 31) {
+      warp_rows[threadIdx.x / 32] = rows_end;
+      warp_scale_rows[threadIdx.x / 32] = scale_rows_end;
+    }
     __syncthreads();
     const WarpOffset offset = offset_of_warp(warp_rows), scale_offset = offset_of_warp(warp_scale_rows);
     if (expert < experts) {
@@ -158,6 +160,7 @@ __global__ void __launch_bounds__(kThreads, 1) place_routes(const __grid_constan
   if constexpr (kShared) grid_dependency_wait();
   launch_dependents();
 
+  // Count each expert's routes in the earlier tiles, in each strip of this one, and in the later tiles.
   const FetchedIndex first_id = routes.fetch(strip_begin + threadIdx.x % 32, strip_end);
   if (sort.spans.counts) sort.spans.add_others(blockIdx.x, counters, counters + last_line * experts);
   // A single tile has no table of counts, so the CTAs that help with its padding count it too.
@@ -167,6 +170,7 @@ __global__ void __launch_bounds__(kThreads, 1) place_routes(const __grid_constan
   });
   __syncthreads();
 
+  // Turn the counts into rows, place this tile's routes, and mark the padding.
   const uint32_t used_rows = assign_rows(sort, counters);
   if (warp < sort.num_strips)
     place_strip(sort, strip_begin, strip_end, first_id, counters + (1 + warp) * experts);
@@ -196,7 +200,7 @@ size_t moe_prepare_scratch_bytes(const PrepareJob& job) {
 void count_spans(const PrepareJob& job, Launch& launch, const Routes& routes, int64_t span_routes) {
   const bool shared = lines_that_fit(job, launch) > 0;
   const unsigned spans = unsigned(ceil_div(job.num_routes(), span_routes));
-  launch_kernel(launch, shared ? count_routes<true> : count_routes<false>,
+  launch_kernel(launch, shared ? kernel<count_routes<true>>() : kernel<count_routes<false>>(),
                 {spans, kThreads, shared ? size_t(4 * job.num_experts) : 0, true},
                 Tiles{routes, uint32_t(span_routes)}, static_cast<uint32_t*>(job.scratch));
 }
@@ -208,6 +212,8 @@ void moe_prepare(const PrepareJob& job, Launch& launch) {
   const int64_t useful_strips =
       std::clamp<int64_t>(kMaxCounters / job.num_experts, kMinStrips, kThreads / 32);
   const bool shared = strips_that_fit > 0;
+  if (!shared)
+    explain_reason(launch, "the counters of ", job.num_experts, " experts don't fit in shared memory");
   const int64_t strips = shared ? std::min({steps, strips_that_fit, useful_strips}) : kSpilledStrips;
   const int64_t strip_routes = 32 * ceil_div(steps, strips), tile_routes = strips * strip_routes;
   const int64_t tiles = std::max<int64_t>(ceil_div(job.num_routes(), tile_routes), 1);
@@ -222,7 +228,7 @@ void moe_prepare(const PrepareJob& job, Launch& launch) {
                   SpanCounts(job, tiles),
                   shared ? nullptr : static_cast<uint32_t*>(scratch(launch, ctas * counter_bytes))};
   if (tiles > 1) count_spans(job, launch, sort.tiles.routes, tile_routes);
-  launch_kernel(launch, shared ? place_routes<true> : place_routes<false>,
+  launch_kernel(launch, shared ? kernel<place_routes<true>>() : kernel<place_routes<false>>(),
                 {ctas, kThreads, shared ? counter_bytes : 0, true}, sort);
 }
 

@@ -74,6 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   grid_dependency_wait();
   launch_dependents();
 
+  // Count each expert's routes before this tile, and from it on.
   const FetchedIndex own_id = routes.fetch(begin + thread, end);
   FetchedIndex ids[kBatch];
   auto fetch_ids = [&](uint32_t first) {
@@ -94,6 +95,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
     first += kBatch * blockDim.x;
     if (first < span_end) fetch_ids(first);
   }
+
+  // Rank this thread's route among those of its expert in its strip.
   int32_t expert = -1, rank = 0;
   if (begin + 32 * warp < end) {
     expert = routes.expert_of<true>(own_id);
@@ -103,6 +106,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   }
   __syncthreads();
 
+  // Sum the experts' rows: within each warp, and then over the warps.
   uint32_t count = 0, first_row = 0, first_scale_row = 0;
   if (32 * warp < routes.num_experts) {
     count = tallies.counts[0][thread] + tallies.counts[1][thread];
@@ -118,6 +122,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   }
   __syncthreads();
 
+  // Write the route, the experts' fields and the padding.
   auto next_row_of = [&](uint32_t id) {
     return tallies.warp_ends[id / 32] + tallies.first_rows[id] + tallies.counts[0][id];
   };
@@ -141,7 +146,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
 
 bool try_short_sort(const PrepareJob& job, Launch& launch) {
   const int64_t routes = job.num_routes();
-  if (routes > kMaxSpans * kSpanRoutes || job.num_experts > kMaxThreads) return false;
+  if (routes > kMaxSpans * kSpanRoutes || job.num_experts > kMaxThreads) {
+    explain_reason(launch, "the short sort takes up to ", kMaxSpans * kSpanRoutes, " routes and ",
+                   kMaxThreads, " experts");
+    return false;
+  }
   const bool one_launch = routes <= kOneLaunchRoutes;
   const int64_t span_routes = one_launch ? std::max<int64_t>(routes, 1) : kSpanRoutes;
   const int64_t tile_routes = 32 * (one_launch ? kOneLaunchStrips : kTwoLaunchStrips);
@@ -153,7 +162,8 @@ bool try_short_sort(const PrepareJob& job, Launch& launch) {
                        FastDivmod::of(uint32_t(span_routes))};
   if (!one_launch) count_spans(job, launch, sort.routes, span_routes);
   launch_kernel(launch,
-                one_launch ? sort_short_strips<kOneLaunchStrips> : sort_short_strips<kTwoLaunchStrips>,
+                one_launch ? kernel<sort_short_strips<kOneLaunchStrips>>()
+                           : kernel<sort_short_strips<kTwoLaunchStrips>>(),
                 {unsigned(ctas), unsigned(32 * warps), 0, true}, sort);
   return true;
 }

@@ -30,15 +30,15 @@ inline int64_t padding_ctas(const PrepareJob& job) {
 }
 
 struct Routes {
-  IndexTable<2> ids;
-  IndexTable<1> expert_map;  // its data is null without one
+  IndexArray<2> ids;
+  IndexArray<1> expert_map;  // its data is null without one
   FastDivmod topk;
   uint32_t count, id_limit, num_experts;
   FaultSink faults;
 
   Routes(const PrepareJob& job, const Launch& launch)
       : ids(job.topk_ids),
-        expert_map(job.has_expert_map ? IndexTable<1>(job.expert_map) : IndexTable<1>()),
+        expert_map(job.has_expert_map ? IndexArray<1>(job.expert_map) : IndexArray<1>()),
         topk(FastDivmod::of(job.num_routes() ? uint32_t(job.topk_ids.shape[1]) : 1)),
         count(uint32_t(job.num_routes())),
         id_limit(uint32_t(job.id_limit())),

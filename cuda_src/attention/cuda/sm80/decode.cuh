@@ -124,7 +124,7 @@ void launch_decode_shape(const Launch& launch, const TensorParams& params) {
   const DecodeConfig& config = params.config;
   size_t shared_bytes = config.warps * sizeof(typename DecodeWarp<kCache, kDim, kRows>::Shared);
   Grid grid{params.workers * config.columns.value, config.warps * 32u, shared_bytes};
-  launch_kernel(launch, attention_decode<kCache, kDim, kRows>, grid, params);
+  launch_kernel(launch, kernel<attention_decode<kCache, kDim, kRows>>(), grid, params);
 }
 
 template <DType kCache>

@@ -50,6 +50,8 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
   TableEntries& entries = shared.inputs.entries[warp];
   loader.look_up(entries, work.keys.begin + first_row);
   cp_async_commit();
+
+  // Put the queries in shared memory, while the first table entries arrive.
   Attention attention(params, rows);
   auto query_address = [&](int strip, int step) {
     uint32_t first =
@@ -68,12 +70,15 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
         return reinterpret_cast<uint32_t*>(shared.inputs.queries +
                                            Cta::QueryPanels::address(0, row, 2 * step + chunk))[lane % 4];
       };
-      pair(0, 0) = q.x, pair(1, 0) = q.y, pair(0, 1) = q.z, pair(1, 1) = q.w;
+      pair(0, 0) = q.x;
+      pair(1, 0) = q.y;
+      pair(0, 1) = q.z;
+      pair(1, 1) = q.w;
     }
   }
 
   cp_async_wait<0>();
-  bool widens = is_8bit(params.cache_dtype);
+  bool widens = is_8bit(params.format.dtype);
   int stage = 0;
   // The first round only loads.
 #pragma unroll 1
@@ -104,6 +109,7 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
     __syncthreads();
   }
 
+  // Pass the fragments through shared memory, so that rows are stored whole.
   attention.stash(rows, shared.acc[warp]);
   __syncwarp();
   Splits own = Splits::of_warps<decltype(shared.acc[0])>(shared.acc[warp], 1);
@@ -112,9 +118,10 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
 
 template <DType kType, int kDim>
 void launch_prefill_shape(const Launch& launch, const TensorParams& params) {
+  static_assert(sizeof(typename PrefillCta<kType, kDim>::Shared) <= kLeastSharedBytes);
   Grid grid{unsigned(params.workers * params.problem.num_kv_heads), kPrefillWarps * 32,
             sizeof(typename PrefillCta<kType, kDim>::Shared)};
-  launch_kernel(launch, attention_prefill<kType, kDim>, grid, params);
+  launch_kernel(launch, kernel<attention_prefill<kType, kDim>>(), grid, params);
 }
 
 template <DType kType>

@@ -42,7 +42,8 @@ struct Share {
       return {skip * each, each, each};
     }
     Piece piece = {skip, min(granules + config.start_cost - skip, left), quota};
-    skip = 0, left -= piece.take;
+    skip = 0;
+    left -= piece.take;
     return piece;
   }
 };
@@ -83,10 +84,10 @@ class Arrivals {
 // cache.
 __device__ __forceinline__ void prefetch_indices(const AttentionProblem& problem, int index, int kv_head) {
   constexpr int kEntriesApart = 16;
-  if (threadIdx.x < problem.batch) prefetch_to_l2(problem.lens.row(kv_head, threadIdx.x));
+  if (threadIdx.x < problem.batch) prefetch_to_l2(problem.lens.at(kv_head, threadIdx.x));
   uint32_t sequence = index - problem.ragged, column = threadIdx.x * kEntriesApart;
   if (sequence < problem.batch && column < problem.block_size.quotient(problem.max_length))
-    prefetch_to_l2(problem.table.row(kv_head, sequence) + column * problem.table.column_bytes);
+    prefetch_to_l2(problem.table.at(kv_head, sequence, 0) + column * problem.table.strides[2]);
 }
 
 // The whole CTA calls this. Each thread adds up a run of sequences, usually of one.
@@ -109,7 +110,8 @@ __device__ __forceinline__ Share find_share(const TensorParams& params, int work
 #pragma unroll 1
   for (int next = index; next < end; ++next) {
     int cost = cost_of(next);
-    own += cost, largest = max(largest, cost);
+    own += cost;
+    largest = max(largest, cost);
   }
   int2 costs = {__reduce_add_sync(kAllLanes, own), __reduce_max_sync(kAllLanes, largest)};
   if (lane == 0) warp_costs[warp] = costs;
@@ -121,12 +123,7 @@ __device__ __forceinline__ Share find_share(const TensorParams& params, int work
   if (even_cost <= int64_t(quota + (quota >> kEvenSlackShift)) * config.even_splits.value) return even;
   if (worker * quota >= total) return {count, 0, 0, quota};
 
-  int through = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    int earlier = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane >= distance) through += earlier;
-  }
+  int through = warp_prefix_sum(own, lane);
   int skip = worker * quota - __reduce_add_sync(kAllLanes, lane < warp ? costs.x : 0) - (through - own);
   if (skip >= 0 && skip < own) {
 #pragma unroll 1

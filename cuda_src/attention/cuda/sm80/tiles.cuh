@@ -59,14 +59,14 @@ struct TileLoader {
 
   __device__ __forceinline__ TileLoader(const TensorParams& params, const RowTile& tile, int end)
       : params(params),
-        table_row(params.problem.table.row(tile.kv_head, tile.sequence)),
+        table_row(params.problem.table.at(tile.kv_head, tile.sequence, 0)),
         kv_head(tile.kv_head),
         end(end) {}
 
   __device__ __forceinline__ void look_up(TableEntries& entries, int first_key) const {
     const AttentionProblem& problem = params.problem;
     int key = first_key + threadIdx.x % kWarpKeys;
-    const char* from = table_row + problem.block_size.quotient(key) * problem.table.column_bytes;
+    const char* from = table_row + problem.block_size.quotient(key) * problem.table.strides[2];
     uint32_t to = shared_address(&entries.lanes[threadIdx.x % 32]);
     if (key < end && problem.table.wide) cp_async_word<8>(to, from);
     if (key < end && !problem.table.wide) cp_async_word<4>(to, from);
@@ -130,7 +130,7 @@ struct TileLoader {
           cp_async_16(Tile::advance(to, chunk * kSpread), from + chunk * 16,
                       has_row && chunk + own_chunk < chunks);
       }
-      if (kItemsize == 1 && params.scale_kind == kTokenScales && lane < kWarpKeys) {
+      if (kItemsize == 1 && params.format.has_token_scales() && lane < kWarpKeys) {
         cp_async_word<4>(shared_address(&tile.scales[part][first_row + lane]),
                          params.scales[part].at(block, token, kv_head), is_present);
       }
@@ -181,12 +181,12 @@ __device__ __forceinline__ void with_byte_format(DType type, Visit visit) {
 template <DType kType, int kWarpKeys, class Tile>
 __device__ __forceinline__ void widen_rows(const TensorParams& params, Tile& tile, int first_row) {
   constexpr int kPairs = Tile::kRowBytes / 32;
-  with_byte_format(params.cache_dtype, [&](auto format) {
+  with_byte_format(params.format.dtype, [&](auto format) {
 #pragma unroll 1
     for (int item = threadIdx.x % 32; item < 2 * kWarpKeys * kPairs; item += 32) {
       int row = first_row + item % kWarpKeys, pair = item / kWarpKeys % kPairs,
           part = item / (kWarpKeys * kPairs);
-      float scale = params.scale_kind == kTokenScales ? tile.scales[part][row] : 1;
+      float scale = params.format.has_token_scales() ? tile.scales[part][row] : 1;
       auto convert = [scale](uint32_t halves) {
         float2 x = decode_pair<kFloat16>(halves);
         return encode_pair<kType>(x.x * scale, x.y * scale);

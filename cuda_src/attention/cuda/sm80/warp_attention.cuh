@@ -18,14 +18,14 @@ struct WarpAttention {
   using Queries = uint4[kStrips][kSteps];
   using Scores = float[kStrips][kKeys / 8][4];
 
-  // The peak may lag this far behind the largest score, which spares most tiles a rescaling of the sums.
+  // row_max may lag this far behind the largest score, which spares most tiles a rescaling of the sums.
   static constexpr float kRescaleThreshold = 4;
   // Weights times token scales must fit float16, so scales count in units of 2^-10 of the largest so far.
   static constexpr int kUnitShift = 10;
 
   const TensorParams& params;
   float acc[kStrips][kDim / 8][4] = {};
-  float row_max[kStrips][2], row_sum[kStrips][2] = {};  // totals are the lane's own until the end
+  RowState states[kStrips][2];  // each row_sum is the lane's own until the end
   float factor[kStrips][2];
   int scale_exponent = kUnitShift + 2;  // biased, of the largest value scale
   KeyRange common;                      // the keys that all rows see
@@ -34,9 +34,7 @@ struct WarpAttention {
     const AttentionProblem& problem = params.problem;
     common = {problem.keys_of(rows, max(rows.num_rows - 1, 0)).begin, problem.keys_of(rows, 0).end};
     float score_factor = problem.score_factor * params.head_scale(0, rows.kv_head);
-    each_row([&](int strip, int half) {
-      row_max[strip][half] = kEmptyRowMax, factor[strip][half] = score_factor;
-    });
+    each_row([&](int strip, int half) { factor[strip][half] = score_factor; });
   }
 
   // Reads the queries through the packed row mapping. Missing rows and dims are zeros.
@@ -67,7 +65,10 @@ struct WarpAttention {
     each_row([&](int strip, int half) {
       auto each_pair = [&](auto visit) {
 #pragma unroll
-        for (uint4& q : queries[strip]) visit(half ? q.y : q.x), visit(half ? q.w : q.z);
+        for (uint4& q : queries[strip]) {
+          visit(half ? q.y : q.x);
+          visit(half ? q.w : q.z);
+        }
       };
       float largest = 0;
       each_pair([&](uint32_t pair) {
@@ -145,11 +146,14 @@ struct WarpAttention {
     int quarter = threadIdx.x % 4;
     each_row([&](int strip, int half) {
       int row = own_row(strip, half);
-      float sum = row_sum[strip][half];
+      float sum = states[strip][half].row_sum;
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
       if (row >= rows.num_rows) return;
-      if (quarter == 0) to.rows[row].row_max = row_max[strip][half], to.rows[row].row_sum = sum;
+      if (quarter == 0) {
+        to.rows[row].row_max = states[strip][half].row_max;
+        to.rows[row].row_sum = sum;
+      }
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const float *a = &acc[strip][2 * step][2 * half], *b = &acc[strip][2 * step + 1][2 * half];
@@ -181,7 +185,7 @@ struct WarpAttention {
   template <class Visit>
   __device__ __forceinline__ void with_format(Visit visit) const {
     if constexpr (kBytes)
-      with_byte_format(params.cache_dtype, visit);
+      with_byte_format(params.format.dtype, visit);
     else
       visit(TypeTag<kType>{});
   }
@@ -200,7 +204,7 @@ struct WarpAttention {
   }
 
   __device__ __forceinline__ bool has_token_scales() const {
-    return kBytes && params.scale_kind == kTokenScales;
+    return kBytes && params.format.has_token_scales();
   }
 
   template <DType kFormat, class Query>
@@ -261,14 +265,14 @@ struct WarpAttention {
     });
   }
 
-  // From scores to weights, moving the peaks if they have to.
+  // From scores to weights, raising row_max if it has to.
   __device__ __forceinline__ void weigh(const Tile& tile, Scores& scores) {
     float largest[kStrips][2];
     bool outgrown = false;
     each_row([&](int strip, int half) {
-      float& new_max = largest[strip][half] = row_max[strip][half];
+      float& new_max = largest[strip][half] = states[strip][half].row_max;
       each_score(scores, strip, half, [&](float score, int) { new_max = fmaxf(new_max, score); });
-      outgrown |= new_max - row_max[strip][half] > kRescaleThreshold;
+      outgrown |= new_max - states[strip][half].row_max > kRescaleThreshold;
     });
     int exponent = scale_exponent;
     if (has_token_scales()) {
@@ -277,20 +281,18 @@ struct WarpAttention {
     }
     if (__any_sync(kAllLanes, outgrown || exponent != scale_exponent)) {
       each_row([&](int strip, int half) {
-        float new_max = quad_max(largest[strip][half]), rescale = fast_exp2(row_max[strip][half] - new_max);
-        row_max[strip][half] = new_max;
-        row_sum[strip][half] *= rescale;
+        float rescale = states[strip][half].raise_max(quad_max(largest[strip][half]));
         if constexpr (kBytes) rescale *= fast_exp2(float(scale_exponent - exponent));
 #pragma unroll
-        for (auto& sum : acc[strip]) sum[2 * half] *= rescale, sum[2 * half + 1] *= rescale;
+        for (auto& sum : acc[strip]) {
+          sum[2 * half] *= rescale;
+          sum[2 * half + 1] *= rescale;
+        }
       });
       scale_exponent = exponent;
     }
     each_row([&](int strip, int half) {
-      each_score(scores, strip, half, [&](float& score, int) {
-        score = fast_exp2(score - row_max[strip][half]);
-        row_sum[strip][half] += score;
-      });
+      each_score(scores, strip, half, [&](float& score, int) { score = states[strip][half].add(score); });
     });
     if (has_token_scales()) {
       float per_unit = float_of((254 + kUnitShift - exponent) << 23);

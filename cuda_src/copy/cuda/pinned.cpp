@@ -1,0 +1,26 @@
+#include "copy/cuda/copy.h"
+#include "runtime/residence.h"
+
+namespace kv::cuda {
+
+bool is_pinned(const Move& move, int role, std::vector<const char*>* seams) {
+  const Operand& operand = move.operands[role];
+  if (operand.storage) return is_pinned(*operand.storage, seams);
+  // Without a storage there are one or two plain arrays: keys and values, a step of their axis apart.
+  int64_t begin = operand.origin.bytes, end = begin + move.element_bytes(role), gap = 0;
+  for (const MoveAxis& axis : move.axes) {
+    if (axis.joins_parts)
+      gap = axis.steps[role].bytes;
+    else
+      (axis.steps[role].bytes < 0 ? begin : end) += axis.steps[role].bytes * (axis.size - 1);
+  }
+  for (const Digit& digit : operand.digits)
+    (digit.step.bytes < 0 ? begin : end) += digit.step.bytes * (digit.base - 1);
+  auto pinned = [&](int64_t shift) {
+    return is_pinned(reinterpret_cast<const char*>(begin + shift), reinterpret_cast<const char*>(end + shift),
+                     seams);
+  };
+  return pinned(0) && (!gap || pinned(gap));
+}
+
+}  // namespace kv::cuda

@@ -1,0 +1,42 @@
+// What a cache's bytes mean: a type of number, and how the numbers are scaled.
+#pragma once
+
+#include <string>
+
+#include "core/dtype.h"
+
+namespace kv {
+
+enum ScaleKind : int {
+  kNoScales,      // 1
+  kUniformScale,  // Format::scale
+  kStaticScales,  // an array that varies with layer and head alone
+  kTokenScales,   // an array with one for each token and head, written with the numbers
+};
+
+// A number is its stored value times its scale. Code asks these questions, and leaves `scale_kind` to those
+// who build a format.
+struct Format {
+  DType dtype = kFloat32;
+  int itemsize = 4;
+  ScaleKind scale_kind = kNoScales;
+  float scale = 1;  // 1 unless the kind is kUniformScale
+
+  static Format plain(DType dtype, int itemsize) { return {dtype, itemsize}; }
+
+  KV_HD bool is_scaled() const { return scale_kind != kNoScales; }
+  KV_HD bool has_head_scales() const { return scale_kind == kStaticScales; }
+  KV_HD bool has_token_scales() const { return scale_kind == kTokenScales; }
+  KV_HD bool has_scale_arrays() const { return has_head_scales() || has_token_scales(); }
+
+  // Whether the bytes stand for real numbers. Those of int8 do so only with scales.
+  bool has_values() const { return is_convertible(dtype) && (dtype != kInt8 || is_scaled()); }
+};
+
+// Throws unless numbers can be converted from the first format to the second. `names` are their arguments.
+void check_conversion(const Format& src, const Format& dst, const char* op, const char* const names[2]);
+
+// Such as "int8 with token scales".
+std::string format_text(const Format& format);
+
+}  // namespace kv
