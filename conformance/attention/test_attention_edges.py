@@ -152,7 +152,7 @@ BAD_ARGUMENTS = [
     ({"seq_lens": [1, -2]}, IndexError, r"seq_lens\[1\].*got -2"),
     ({"seq_lens": [49, 1]}, IndexError, r"seq_lens\[0\] must be from 0 to 48.*got 49"),
     ({"block_table": [[0, 1]]}, ValueError, r"block_table must be \[batch, width\].*\(1, 2\)"),
-    ({"block_table": [[0, 5], [1, 1]]}, IndexError, r"block_table\[0, 1\].*below 5, got 5"),
+    ({"block_table": [[0, 5], [1, 1]]}, IndexError, r"block_table\[0, 1\].*below 5; got 5"),
     ({"block_table": [[0, 1], [-2, 1]]}, IndexError, r"block_table\[1, 0\].*got -2"),
     ({"query_offsets": []}, ValueError, r"query_offsets must be \[batch \+ 1\]"),
     ({"query_offsets": [0, 2, 1]}, IndexError, r"query_offsets\[2\] must be from 2 to 2; got 1"),
