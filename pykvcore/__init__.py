@@ -15,7 +15,8 @@ _use_installed_copy(__path__)
 
 from pykvcore import moe
 from pykvcore._cache.cache import KVCache
-from pykvcore._core.arrays import Array, asarray, empty
+from pykvcore._core.array_import import asarray
+from pykvcore._core.arrays import Array, empty
 from pykvcore._core.kvcore import CudaError
 from pykvcore._core.runtime import (
     Pin,

@@ -3,8 +3,8 @@
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._core.arrays cimport dtype_name, integer
 from pykvcore._core.call cimport Call, begin
+from pykvcore._core.dtypes cimport dtype_name, integer
 from pykvcore._core.kvcore cimport (
     DType, Launch, View, is_8bit, is_convertible, is_float, kFloat32, kHost, kInt32, kMaxIndex,
     raise_error,

@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t
 
-from pykvcore._core.arrays cimport Library
+from pykvcore._core.array_import cimport Library
+from pykvcore._core.call cimport Call
 from pykvcore._core.kvcore cimport Cache
 
 
@@ -22,3 +23,7 @@ cdef class KVCache:
 
 # The argument as a KVCache, or a TypeError that names it.
 cdef KVCache as_cache(object cache, const char* op, const char* name)
+
+# Adds a cache to the arrays of a call.
+cdef int read_cache(Call call, KVCache cache) except -1
+cdef int write_cache(Call call, KVCache cache, const char* name) except -1

@@ -1,27 +1,26 @@
 """KVCache: a description of existing arrays, checked once so that calls are cheap."""
 
-import numbers
-
 import numpy as np
-cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
-from pykvcore._core.arrays cimport (
-    CUPY, OTHER, TORCH, Array, Origin, check_writable, device_name, dtype_bytes, dtype_name, import_array,
-    integer, numpy_dtype, parse_dtype, shape_of,
+from pykvcore._cache.storage cimport (
+    Store, check_limits, check_scalable, checked_sizes, describe_array, fill_part, import_arrays,
+    make_resident, read_scales, without_repeats,
 )
+from pykvcore._core.array_import cimport Origin, import_array
+from pykvcore._core.arrays cimport device_name
+from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
-    DType, Part, Step, Storage, View, is_8bit, kBlock, kDim, kFloat32, kHead, kHost, kLayer,
-    kMaxIndex, kStaticScales, kToken, kTokenScales, kUniformScale, make_axis, raise_error, release_finished,
+    Storage, View, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kStaticScales, kToken, kTokenScales,
+    kUniformScale, raise_error,
 )
 
 from pykvcore._cache import layout as _layout
-from pykvcore._core.arrays import asarray, empty
-
-include "describe.pxi"
+from pykvcore._core.arrays import empty
+from pykvcore._core.call import host_indices
 
 
 cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
@@ -36,12 +35,26 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
     vector[Region] list_regions(const Cache& cache, const View& ids, const char* op) except +raise_error
 
 
+cdef enum:
+    MAX_SCALED_DIM = 1 << 20  # a row with its scale must fit a staging buffer
+
+
 cdef KVCache as_cache(object cache, const char* op, const char* name):
     if not isinstance(cache, KVCache):
         raise TypeError(f"{op}: {name} must be a KVCache; got {type(cache).__name__}")
     if (<KVCache>cache).memory is None:
         raise ValueError(f"{op}: {name} must be an initialised KVCache")
     return <KVCache>cache
+
+
+cdef int read_cache(Call call, KVCache cache) except -1:
+    return call.use(cache.memory, cache.library, cache.borrowed, cache.native.device)
+
+
+cdef int write_cache(Call call, KVCache cache, const char* name) except -1:
+    if cache.read_only is not None:
+        raise ValueError(f"{call.launch.op}: {name} must be writable; got {cache.read_only}")
+    return read_cache(call, cache)
 
 
 cdef object _selection(object index, int64_t size, const char* name):
@@ -222,8 +235,6 @@ cdef class KVCache:
         cdef Origin origin
         cdef vector[Region] found
         as_cache(self, "regions", "self")
-        from pykvcore._ops.copy import host_indices
-
         _owner = import_array(host_indices(block_ids, "regions"), "regions", "block_ids", &ids, &origin, None)
         with nogil:
             found = list_regions(self.native, ids, "regions")
@@ -261,7 +272,7 @@ cdef class KVCache:
         from the new cache come in this one's library.
         """
         as_cache(self, "empty_like", "self")
-        sizes = _checked_sizes(sizes, "empty_like")
+        sizes = checked_sizes(sizes, "empty_like")
         merged = self._sizes() | sizes
         if "value_dim" not in sizes and self.value_dim == self.head_dim:
             merged["value_dim"] = merged["head_dim"]
@@ -272,7 +283,7 @@ cdef class KVCache:
         if scales is None and parse_dtype(dtype, "empty_like") == self.native.format.dtype:
             scales = "token" if isinstance(self.scales, KVCache) else self.scales
             if isinstance(scales, np.ndarray):
-                scales = _without_repeats(scales)
+                scales = without_repeats(scales)
         cdef KVCache cache = _allocate(
             layout, dtype, self.device if device is None else device, scales, merged, "empty_like"
         )
@@ -281,11 +292,11 @@ cdef class KVCache:
 
 
 cdef KVCache _allocate(object layout, object dtype, object device, object scales, dict sizes, const char* op):
-    sizes = _checked_sizes(sizes, op)
+    sizes = checked_sizes(sizes, op)
     layouts = _layout.parse_all(layout, op)
     shapes = _layout.shapes_for(layouts, sizes, op)
-    _check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
-    _check_scalable(parse_dtype(dtype, op), scales, op)
+    check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
+    check_scalable(parse_dtype(dtype, op), scales, op)
     arrays = [empty(shape, dtype, device=device) for shape in shapes]
     if isinstance(scales, str) and scales == "token":
         names = [name for name in _layout.flatten(layouts[0]) if name != "dim"]
@@ -300,3 +311,116 @@ cdef KVCache _allocate(object layout, object dtype, object device, object scales
         cache, arrays if len(layouts) == 2 else arrays[0], layout, None, scales, sizes, op, device == "pinned"
     )
     return cache
+
+
+cdef object _set_static_scales(KVCache cache, object scales, const char* op):
+    """Returns the store that the scales need, if any."""
+    values = read_scales(scales, op)
+    shape = (cache.num_layers, cache.native.num_parts, cache.num_heads)
+    try:
+        cache.scales = np.broadcast_to(values, shape)
+    except ValueError:
+        raise ValueError(
+            f"{op}: scales must broadcast to [layer, kv, head] = {shape}; got shape {values.shape}"
+        ) from None
+    table = np.ascontiguousarray(without_repeats(values.reshape((1,) * (3 - values.ndim) + values.shape)))
+    if values.ndim == 0:
+        cache.scales = float(values)
+    if table.size == 1:
+        cache.native.format.scale_kind, cache.native.format.scale = kUniformScale, table.item()
+        return None
+
+    cdef Store store = Store.__new__(Store)
+    for value in table.ravel().tolist():
+        store.storage.constants.push_back(value)
+    store.storage.arrays.push_back(<char*>store.storage.constants.data())
+    layer_bytes, part_bytes, head_bytes = np.broadcast_to(table, shape).strides
+    factors = [
+        _layout.Factor("layer", shape[0], layer_bytes, 0), _layout.Factor("head", shape[2], head_bytes, 0),
+        _layout.Factor("block", cache.num_blocks, 0, 0), _layout.Factor("token", cache.block_size, 0, 0),
+    ]
+    for part in range(cache.native.num_parts):
+        fill_part(&cache.native.scales[part], store, _layout.PartLayout(part * part_bytes, 0, factors), op)
+    cache.native.format.scale_kind = kStaticScales
+    return store
+
+
+cdef int _set_token_scales(KVCache cache, KVCache scales, const char* op) except -1:
+    as_cache(scales, op, "scales")
+    if scales.native.format.dtype != kFloat32:
+        raise TypeError(f"{op}: scales must be a float32 cache; got {scales.dtype}")
+    sizes = cache._sizes()
+    widest = max(cache.head_dim, cache.value_dim or 0)
+    if widest > MAX_SCALED_DIM:
+        raise ValueError(f"{op}: with token scales a head may be at most {MAX_SCALED_DIM} wide; got {widest}")
+    wanted = {name: 1 if name.endswith("_dim") else size for name, size in sizes.items()}
+    if scales._sizes() != wanted:
+        raise ValueError(
+            f"{op}: scales must have the cache's axes without dim, {wanted}; got {scales._sizes()}"
+        )
+    if scales.native.device != cache.native.device:
+        raise ValueError(
+            f"{op}: scales must be on {device_name(cache.native.device)}, with the arrays; "
+            f"got {scales.device}"
+        )
+    for part in range(cache.native.num_parts):
+        cache.native.scales[part] = scales.native.parts[part]
+    cache.native.format.scale_kind, cache.scales = kTokenScales, scales
+    cache.borrowed &= scales.borrowed and scales.library == cache.library
+    cache.read_only = cache.read_only or scales.read_only
+    return 0
+
+
+cdef int _describe(
+    KVCache cache, object arrays, object layout, object dtype, object scales, dict sizes, const char* op,
+    bint always_pinned=False,
+) except -1:
+    cdef Store store, keys, values
+    cdef Cache fresh
+    cache.native = fresh
+    sizes = checked_sizes(sizes, op)
+    layouts = _layout.parse_all(layout, op)
+    if len(layouts) == 1:
+        keys = values = import_arrays(arrays, op)
+        fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op)
+    else:
+        if not isinstance(arrays, (list, tuple)) or len(arrays) != 2:
+            raise ValueError(
+                f"{op}: with a pair of layouts, arrays must be [keys, values]; got {type(arrays).__name__}"
+            )
+        keys, values = import_arrays(arrays[0], op), import_arrays(arrays[1], op)
+        if keys.first.dtype != values.first.dtype or keys.first.device != values.first.device:
+            raise ValueError(
+                f"{op}: keys and values must share dtype and device; got {describe_array(&keys.first)} and "
+                f"{describe_array(&values.first)}"
+            )
+        fitted = _layout.fit_pair(layouts, [keys.axes, values.axes], sizes, op)
+
+    cache.native.num_parts, cache.native.device = len(fitted), keys.first.device
+    cache.native.format.itemsize = keys.first.itemsize
+    cache.native.format.dtype = keys.first.dtype if dtype is None else parse_dtype(dtype, op)
+    if dtype_bytes(cache.native.format.dtype) != cache.native.format.itemsize:
+        raise ValueError(
+            f"{op}: dtype must be as wide as the arrays' {dtype_name(keys.first.dtype)}; got {cache.dtype}"
+        )
+    for part, each in enumerate(fitted):
+        fill_part(&cache.native.parts[part], values if part else keys, each, op)
+    check_limits(cache.num_blocks, cache.block_size, op)
+    cache.layout, cache.arrays = layout, arrays
+    cache.order = ("kv",) * (len(layouts) - 1) + _layout.memory_order(fitted[0].factors)
+    cache.library, cache.read_only = keys.library, keys.read_only or values.read_only
+    cache.borrowed = keys.borrowed and values.borrowed and keys.library == values.library
+
+    keys.storage.always_pinned = values.storage.always_pinned = always_pinned
+    stores, scale_memory = [keys, values], None
+    check_scalable(cache.native.format.dtype, scales, op)
+    if isinstance(scales, KVCache):
+        _set_token_scales(cache, scales, op)
+        scale_memory = (<KVCache>scales).memory
+    elif scales is not None and (store := _set_static_scales(cache, scales, op)) is not None:
+        stores.append(store)
+
+    if cache.native.device != kHost:
+        make_resident(stores, cache.native.device, op)
+    cache.memory = (stores, scale_memory)
+    return 0

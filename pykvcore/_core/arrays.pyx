@@ -1,7 +1,8 @@
-"""kv.Array, and arrays from other libraries."""
+"""kv.Array: memory that the library allocates or views, and its export to other libraries."""
 
 import re
 
+import numpy as np
 cimport cython
 from cpython.buffer cimport (
     PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_ND, PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_IsContiguous
@@ -14,17 +15,19 @@ from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 
 from pykvcore._core cimport dlpack as dl
-from pykvcore._core.kvcore cimport kHost, kMaxDims, raise_error, release_finished
+from pykvcore._core.dtypes cimport dlpack_dtype, dtype_bytes, dtype_name, integer, parse_dtype
+from pykvcore._core.kvcore cimport Launch, finish_launch, kHost, kMaxDims, raise_error, release_finished
 
 from pykvcore._core.kvcore import CudaError
-
-include "dtypes.pxi"
-include "array_import.pxi"
 
 
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
     const int PyBUF_C_CONTIGUOUS, PyBUF_F_CONTIGUOUS
+
+
+cdef extern from "copy/api.h" namespace "kv" nogil:
+    void copy_array(Launch& launch, const View& src, const View& dst) except +raise_error
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
@@ -52,6 +55,31 @@ cdef dict _FORMATS = {
     "float32": b"f", "float64": b"d", "int8": b"b", "int16": b"h", "int32": b"i", "int64": b"l", "bool": b"?",
     "complex64": b"Zf", "complex128": b"Zd", 1: b"B", 2: b"H", 4: b"I", 8: b"L",
 }
+
+
+cdef tuple shape_of(const View* view):
+    return tuple([view.shape[axis] for axis in range(view.ndim)])
+
+
+cdef str device_name(int device):
+    return "cpu" if device == kHost else f"cuda:{device}"
+
+
+cdef int64_t count_bytes(int ndim, const int64_t* shape, int itemsize, const char* op) except -1:
+    cdef double most = itemsize
+    cdef int64_t count = itemsize
+    for axis in range(ndim):
+        most *= max(shape[axis], 1)
+        count *= shape[axis]
+    if most > max_span_bytes():
+        raise MemoryError(f"{op}: an array may hold at most 2**56 bytes; got a shape of {most:.3g}")
+    return count
+
+
+cdef int check_axes(int ndim, const char* op, const char* name) except -1:
+    if not 0 <= ndim <= kMaxDims:
+        raise ValueError(f"{op}: {name} may have at most {kMaxDims} axes; got {ndim}")
+    return 0
 
 
 @cython.final
@@ -168,12 +196,12 @@ cdef class Array:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"Array: can't export {self.device} memory to DLPack device {dl_device}")
         if copy:
-            return self._duplicate().__dlpack__(stream=stream, max_version=max_version)
+            return _duplicate(self).__dlpack__(stream=stream, max_version=max_version)
         versioned = max_version is not None and max_version[0] >= dl.MAJOR_VERSION
         if not self.writable and not versioned:
             raise BufferError("Array: a read-only array needs a consumer of DLPack 1.0 or later")
         _natural_strides(view, strides)
-        described = _dlpack_types[view.dtype]
+        described = dlpack_dtype(view.dtype)
         if described is None or any([strides[axis] % view.itemsize for axis in range(view.ndim)]):
             raise BufferError(f"Array: DLPack can't describe dtype {self.dtype} with strides {self.strides}")
         if view.device != kHost and stream != -1:
@@ -198,17 +226,6 @@ cdef class Array:
         export.versioned.manager_ctx, export.versioned.deleter = export, _delete_versioned
         export.versioned.flags = 0 if self.writable else dl.FLAG_READ_ONLY
         return PyCapsule_New(&export.versioned, "dltensor_versioned", _delete_unused)
-
-    def _duplicate(self):
-        from pykvcore._ops.copy import copy
-
-        duplicate = allocate(
-            self.view.ndim, self.view.shape, self.view.dtype, self.view.device, False, "Array"
-        )
-        if self.view.device != kHost:
-            order_after_pending(self.view.device, NULL, "Array")
-        copy(self, duplicate, stream=0)
-        return duplicate
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
         cdef View* view = &self.view
@@ -271,6 +288,23 @@ cdef Array allocate(int ndim, const int64_t* shape, DType dtype, int device, bin
     return array
 
 
+cdef Array _duplicate(Array array):
+    """A copy on the same device. On a GPU it runs on the default stream, after the library's pending work."""
+    cdef View* view = &array.view
+    cdef Array duplicate = allocate(view.ndim, view.shape, view.dtype, view.device, False, "Array")
+    cdef Launch launch
+    launch.op, launch.device = "Array", view.device
+    if view.device != kHost:
+        order_after_pending(view.device, NULL, "Array")
+    try:
+        with nogil:
+            copy_array(launch, view[0], duplicate.view)
+    finally:
+        if view.device != kHost:
+            finish_launch(launch, (array, duplicate))
+    return duplicate
+
+
 def parse_device(device, str op):
     """A device argument as (ordinal, or -1 for the host; whether it is pinned)."""
     if not isinstance(device, str) and type(device).__module__ != "torch":
@@ -306,39 +340,9 @@ def empty(shape, dtype, *, device="cpu"):
     """
     cdef int64_t sizes[kMaxDims]
     shape = tuple(shape) if isinstance(shape, (tuple, list, range)) or np.ndim(shape) else (shape,)
-    _check_axes(min(len(shape), 1 << 30), "empty", "shape")
+    check_axes(min(len(shape), 1 << 30), "empty", "shape")
     for axis, size in enumerate(shape):
         sizes[axis] = integer(size, "empty", "each size in shape", 0, 2**63 - 1)
     cdef DType parsed = parse_dtype(dtype, "empty")
     ordinal, pinned = parse_device(device, "empty")
     return allocate(len(shape), sizes, parsed, ordinal, pinned, "empty")
-
-
-def asarray(x, *, dtype=None):
-    """View any array as an `Array`, without a copy.
-
-    >>> import numpy as np, pykvcore as kv
-    >>> kv.asarray(np.zeros(4, np.uint16), dtype="bfloat16")
-    Array(shape=(4,), dtype='bfloat16', device='cpu')
-
-    Parameters
-    ----------
-    x : array
-    dtype : str or any library's dtype, optional
-        Reinterprets the elements as another type of the same width.
-    """
-    cdef Array array = Array.__new__(Array)
-    cdef Origin origin
-    array.owner = import_array(x, "asarray", "x", &array.view, &origin, None)
-    array.writable = origin.writable
-    if origin.library == TORCH:
-        # An alias keeps the memory even if the tensor is given other memory later.
-        array.owner, array.writable = x.detach(), not x.requires_grad
-    if dtype is not None:
-        array.view.dtype = parse_dtype(dtype, "asarray")
-        if dtype_bytes(array.view.dtype) != array.view.itemsize:
-            raise ValueError(
-                f"asarray: dtype must be as wide as the elements of x, {array.view.itemsize} bytes; "
-                f"got {dtype_name(array.view.dtype)}"
-            )
-    return array

@@ -1,7 +1,6 @@
 from libc.stdint cimport int64_t
 
-from pykvcore._core.arrays cimport Library
-from pykvcore._cache.cache cimport KVCache
+from pykvcore._core.array_import cimport Library
 from pykvcore._core.kvcore cimport DType, Launch, View
 
 
@@ -43,11 +42,18 @@ cdef class Call:
     cdef int indices(self, object array, const char* name, View* view) except -1
     cdef int indices_as_data(self, object array, const char* name, View* view) except -1
 
-    cdef int read_cache(self, KVCache cache) except -1
-    cdef int write_cache(self, KVCache cache, const char* name) except -1
+    # Memory that was imported earlier, such as a cache's. `borrowed` says that all of it is GPU memory of
+    # `library`, whose own lifetime rules then apply.
+    cdef int use(self, object owner, Library library, bint borrowed, int device) except -1
 
     # Fixes the device (an ordinal or kHost) and the stream. Arrays may still be added afterwards.
     cdef int start(self, int device) except -1
+
+    # start() for a copy: on the first of the GPUs that hold its data, or on the given stream's.
+    cdef int start_among(self, list gpus) except -1
+
+    # With stream=None, keeps the current streams of the other GPUs in order with the call's.
+    cdef int meet_peers(self, list gpus, bint before) except -1
 
     # After start(). Data must lie on the call's device; indices there or on the host.
     cdef int same_device(self, const View* view, const char* name) except -1
@@ -63,6 +69,9 @@ cdef class Call:
     cdef void* scratch(self, size_t size_bytes) except? NULL
 
     cdef int finish(self) except -1
+
+    # Copies one array to another of its shape and dtype, and then calls finish().
+    cdef int finish_with_copy(self, const View* src, const View* dst) except -1
 
     # After finish(): what result() gave, as the user gets it.
     cdef object publish(self, object result)

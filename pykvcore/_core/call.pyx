@@ -6,26 +6,30 @@ import sys
 import numpy as np
 cimport cython
 from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
-from cpython.ref cimport Py_INCREF
 from libcpp cimport bool as cbool
 
-from pykvcore._core.arrays cimport (
-    CUPY, JAX, NUMPY, OTHER, TORCH, Array, Origin, allocate, check_writable, count_bytes, device_name,
-    dtype_bytes, dtype_name, import_array, numpy_dtype, shape_of, torch_stream,
+from pykvcore._core.array_import cimport (
+    CUPY, JAX, NUMPY, OTHER, TORCH, Origin, import_array, torch_stream, why_read_only,
 )
-from pykvcore._core.kvcore cimport kHost, kInt32, kInt64, raise_error, release_finished
+from pykvcore._core.arrays cimport Array, allocate, count_bytes, device_name, shape_of
+from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, numpy_dtype
+from pykvcore._core.kvcore cimport finish_launch, kHost, kInt32, kInt64, raise_error
+
+
+cdef extern from "copy/api.h" namespace "kv" nogil:
+    void copy_array(Launch& launch, const View& src, const View& dst) except +raise_error
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     cbool is_capturing(const Launch& launch) except +raise_error
+    int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
+    void order_streams(
+        int device, void* stream, int waiter_device, void* waiter, const char* op
+    ) except +raise_error
 
 
 cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
     void* pool_scratch "kv::cuda::scratch"(Launch& launch, size_t bytes) except +raise_error
-
-
-cdef extern from "runtime/pending.h" namespace "kv::cuda" nogil:
-    cbool finish_launch "kv::cuda::finish"(Launch& launch, void* owner) except +raise_error
 
 
 cdef dict _modules = sys.modules
@@ -162,8 +166,8 @@ cdef class Call:
     cdef object take(self, object array, const char* name, View* view, bint is_data, bint written):
         cdef Origin origin
         owner = import_array(array, self.launch.op, name, view, &origin, -1)
-        if written:
-            check_writable(array, view, origin, self.launch.op, name)
+        if written and (obstacle := why_read_only(array, view, origin)) is not None:
+            raise ValueError(f"{self.launch.op}: {name} must be writable; got {obstacle}")
         if is_data and not self.has_library:
             self.library, self.has_library = origin.library, True
         if view.device == kHost and not is_data:
@@ -208,18 +212,12 @@ cdef class Call:
     cdef int indices_as_data(self, object array, const char* name, View* view) except -1:
         return self.note_indices(array, name, view, True)
 
-    cdef int read_cache(self, KVCache cache) except -1:
-        cdef bint on_gpu = cache.native.device != kHost
+    cdef int use(self, object owner, Library library, bint borrowed, int device) except -1:
         if not self.has_library:
-            self.library, self.has_library = cache.library, True
-        if on_gpu and self.stream_library == OTHER and cache.library in (TORCH, CUPY):
-            self.stream_library = cache.library
-        return self.keep(cache.memory, cache.library if cache.borrowed else OTHER, on_gpu)
-
-    cdef int write_cache(self, KVCache cache, const char* name) except -1:
-        if cache.read_only is not None:
-            raise ValueError(f"{self.launch.op}: {name} must be writable; got {cache.read_only}")
-        return self.read_cache(cache)
+            self.library, self.has_library = library, True
+        if device != kHost and self.stream_library == OTHER and library in (TORCH, CUPY):
+            self.stream_library = library
+        return self.keep(owner, library if borrowed else OTHER, device != kHost)
 
     cdef void* stream_on(self, int device) except? NULL:
         """What stream=None means on a GPU."""
@@ -241,6 +239,26 @@ cdef class Call:
             self.on_cupy_stream = self.launch.stream == _cupy_stream(device)
         if self.foreign is not None:
             self.tell_producers()
+        return 0
+
+    cdef int start_among(self, list gpus) except -1:
+        if len(gpus) < 2:
+            return self.start(gpus[0] if gpus else kHost)
+        self.start(device_of_stream(self.launch.stream, gpus[0], self.launch.op))
+        # No library's allocator knows of a stream on another GPU.
+        self.on_torch_stream = self.on_cupy_stream = False
+        return 0
+
+    cdef int meet_peers(self, list gpus, bint before) except -1:
+        cdef Launch* launch = &self.launch
+        cdef int peer
+        if len(gpus) < 2 or self.stream is not None:
+            return 0
+        for peer in gpus[1:]:
+            if before:
+                order_streams(peer, self.stream_on(peer), launch.device, launch.stream, launch.op)
+            else:
+                order_streams(launch.device, launch.stream, peer, self.stream_on(peer), launch.op)
         return 0
 
     cdef int same_device(self, const View* view, const char* name) except -1:
@@ -313,10 +331,14 @@ cdef class Call:
             held = [held, self.torch_owners]
         if self.cupy_owners is not None and not self.on_cupy_stream:
             held = [held, self.cupy_owners]
-        release_finished()
-        # The GIL is held, so nobody can collect the reference before it has been counted.
-        if finish_launch(self.launch, NULL if held is None else <void*>held):
-            Py_INCREF(held)
+        return finish_launch(self.launch, held)
+
+    cdef int finish_with_copy(self, const View* src, const View* dst) except -1:
+        try:
+            with nogil:
+                copy_array(self.launch, src[0], dst[0])
+        finally:
+            self.finish()
         return 0
 
     cdef object publish(self, object result):
@@ -325,6 +347,29 @@ cdef class Call:
         import jax.dlpack
 
         return jax.dlpack.from_dlpack(result)
+
+
+cdef Array _fetch(Call call, const View* view):
+    cdef Array host = allocate(view.ndim, view.shape, view.dtype, kHost, False, call.launch.op)
+    call.start(view.device)
+    call.finish_with_copy(view, &host.view)
+    return host
+
+
+def host_copy(array):
+    """An array from any library and device as a new host `Array`. It waits for a GPU."""
+    cdef View view
+    cdef Call call = begin("copy", None)
+    call.read(array, "src", &view)
+    return _fetch(call, &view)
+
+
+def host_indices(indices, str op):
+    """The argument `block_ids` of `regions` or `slots` as an int64 NumPy array. It waits for GPU indices."""
+    cdef View view
+    cdef Call call = begin("slots", None) if op == "slots" else begin("regions", None)
+    call.indices(indices, "block_ids", &view)
+    return np.asarray(_fetch(call, &view)).astype(np.int64, copy=False)
 
 
 cdef object _torch_result(Call call, tuple sizes, DType dtype):

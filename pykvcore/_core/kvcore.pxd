@@ -1,4 +1,4 @@
-# The native types that every module shares. `_kvcore` is the one module that holds the static library;
+# The native types that every module shares. This is the one module that holds the static library;
 # the others link to it.
 
 from libc.stdint cimport int64_t
@@ -8,9 +8,6 @@ from libcpp.vector cimport vector
 
 # Declare a native function `except +raise_error` to have its C++ exceptions raised as Python's.
 cdef int raise_error() except -1
-
-# Drops what finished GPU work was holding. It does not wait.
-cpdef int release_finished() except -1
 
 
 cdef extern from "core/dtype.h" namespace "kv" nogil:
@@ -100,3 +97,10 @@ cdef extern from "core/cache.h" namespace "kv" nogil:
         float static_scale(int part, int64_t layer, int64_t head)
 
     Axis make_axis(int64_t outer_size, Step outer_step, int64_t inner_size, Step inner_step)
+
+
+# Ends a launch on a GPU. `owner`, unless it is None, is held until the stream has passed the work.
+cdef int finish_launch(Launch& launch, object owner) except -1
+
+# Drops what finished GPU work was holding. It does not wait.
+cpdef int release_finished() except -1

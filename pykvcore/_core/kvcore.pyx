@@ -1,6 +1,6 @@
 """The module that holds the native library, and turns its errors into Python's."""
 
-from cpython.ref cimport Py_DECREF
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
@@ -26,6 +26,7 @@ cdef extern from "core/error.h" nogil:
 
 
 cdef extern from "runtime/pending.h" namespace "kv::cuda" nogil:
+    cbool finish(Launch& launch, void* owner) except +raise_error
     cbool has_pending()
     void collect(vector[void*]& owners) except +raise_error
 
@@ -43,6 +44,14 @@ cdef int raise_error() except -1:
     cdef const char* message = NULL
     kind = current_error(&message)
     raise _EXCEPTIONS[kind]((<bytes>message).decode("utf-8", "replace"))
+
+
+cdef int finish_launch(Launch& launch, object owner) except -1:
+    release_finished()
+    # The GIL is held, so nobody can collect the reference before it has been counted.
+    if finish(launch, NULL if owner is None else <void*>owner):
+        Py_INCREF(owner)
+    return 0
 
 
 cpdef int release_finished() except -1:

@@ -4,8 +4,10 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libcpp cimport bool as cbool
 
-from pykvcore._core.arrays cimport TORCH, Origin, device_name, import_array, integer
+from pykvcore._core.array_import cimport TORCH, Origin, import_array
+from pykvcore._core.arrays cimport device_name
 from pykvcore._core.call cimport Call, begin
+from pykvcore._core.dtypes cimport integer
 from pykvcore._core.kvcore cimport View, kHost, raise_error, release_finished
 
 from pykvcore._core.arrays import parse_device

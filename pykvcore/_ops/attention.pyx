@@ -5,9 +5,9 @@ from libc.stdint cimport INT64_MAX, int64_t
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
-from pykvcore._core.arrays cimport integer
-from pykvcore._cache.cache cimport KVCache, as_cache
+from pykvcore._cache.cache cimport KVCache, as_cache, read_cache
 from pykvcore._core.call cimport Call, begin
+from pykvcore._core.dtypes cimport integer
 from pykvcore._core.kvcore cimport Cache, Launch, View, kDim, kFloat32, kMaxDims, raise_error
 
 
@@ -138,7 +138,7 @@ def paged_attention(
     result, lse = result_pair(out, "paged_attention") if job.has_lse else (out, None)
 
     call.read(q, "q", &job.q)
-    call.read_cache(source)
+    read_cache(call, source)
     call.indices(block_table, "block_table", &job.block_table)
     call.indices(seq_lens, "seq_lens", &job.seq_lens)
     job.has_offsets = query_offsets is not None

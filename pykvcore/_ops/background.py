@@ -10,7 +10,8 @@ from typing import Any, Self
 from pykvcore._core.arrays import parse_device
 from pykvcore._core.kvcore import CudaError, release_finished
 from pykvcore._core.runtime import Event, OnDevice, check_indices, resolve_stream
-from pykvcore._ops.copy import TASKS, CopyTask
+from pykvcore._ops.copy import TASKS
+from pykvcore._ops.task import CopyTask
 
 # How long an awaiting coroutine sleeps between looks, at first and at most.
 _FIRST_POLL_S, _LONGEST_POLL_S = 20e-6, 1e-3

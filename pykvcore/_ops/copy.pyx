@@ -1,24 +1,12 @@
 """Copies between caches, and between arrays."""
 
-import numbers
-
-import numpy as np
-cimport cython
 from libc.stdint cimport int64_t
 
-from pykvcore._ops cimport copy_api as ops
-from pykvcore._core.arrays cimport Array, allocate, device_name, dtype_name, integer, shape_of
-from pykvcore._cache.cache cimport KVCache, as_cache
+from pykvcore._core.arrays cimport shape_of
 from pykvcore._core.call cimport Call, begin
-from pykvcore._core.kvcore cimport (
-    Cache, Launch, View, kDim, kHead, kHost, kLayer, kMaxDims, kMaxIndex, kToken,
-)
-from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
-from pykvcore._ops.copy_api cimport Method
-
-from pykvcore._cache.heads import head_moves
-
-include "task.pxi"
+from pykvcore._core.dtypes cimport dtype_name, integer
+from pykvcore._core.kvcore cimport View, kHost, kMaxDims, kMaxIndex
+from pykvcore._ops.task cimport plan_copy, plan_reshard
 
 
 def copy_blocks(src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", max_sms=None, stream=None):
@@ -48,9 +36,7 @@ def copy_blocks(src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", m
     stream : object with ``__cuda_stream__`` or int, optional
         By default the arrays' library's current stream.
     """
-    _plan_copy(
-        "copy_blocks", False, src, dst, src_ids, dst_ids, num_tokens, method, max_sms, stream
-    ).run_now()
+    plan_copy("copy_blocks", False, src, dst, src_ids, dst_ids, num_tokens, method, max_sms, stream).run_now()
 
 
 def copy_tokens(src, dst, src_slots, dst_slots, *, method="auto", max_sms=None, stream=None):
@@ -66,7 +52,7 @@ def copy_tokens(src, dst, src_slots, dst_slots, *, method="auto", max_sms=None, 
     A slot is ``block * block_size + token``. The rest is as for `copy_blocks`, except that conflicts are not
     looked for: the content of a slot in conflict is unspecified.
     """
-    _plan_copy("copy_tokens", True, src, dst, src_slots, dst_slots, None, method, max_sms, stream).run_now()
+    plan_copy("copy_tokens", True, src, dst, src_slots, dst_slots, None, method, max_sms, stream).run_now()
 
 
 def reshard(
@@ -93,7 +79,7 @@ def reshard(
     num_tokens, method, max_sms, stream
         As for `copy_blocks`.
     """
-    _plan_reshard(
+    plan_reshard(
         "reshard", False, srcs, dsts, src_ids, dst_ids, num_heads, num_tokens, method, max_sms, stream
     ).run_now()
 
@@ -110,7 +96,7 @@ def reshard_tokens(
     >>> merged.arrays.tolist()
     [[2, -2], [1, -1]]
     """
-    _plan_reshard(
+    plan_reshard(
         "reshard_tokens", True, srcs, dsts, src_slots, dst_slots, num_heads, None, method, max_sms, stream
     ).run_now()
 
@@ -118,17 +104,17 @@ def reshard_tokens(
 def _task_copy_blocks(
     src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", max_sms=None, stream=None
 ):
-    return _plan_copy("copy_blocks", False, src, dst, src_ids, dst_ids, num_tokens, method, max_sms, stream)
+    return plan_copy("copy_blocks", False, src, dst, src_ids, dst_ids, num_tokens, method, max_sms, stream)
 
 
 def _task_copy_tokens(src, dst, src_slots, dst_slots, *, method="auto", max_sms=None, stream=None):
-    return _plan_copy("copy_tokens", True, src, dst, src_slots, dst_slots, None, method, max_sms, stream)
+    return plan_copy("copy_tokens", True, src, dst, src_slots, dst_slots, None, method, max_sms, stream)
 
 
 def _task_reshard(
     srcs, dsts, src_ids, dst_ids, *, num_heads=None, num_tokens=None, method="auto", max_sms=None, stream=None
 ):
-    return _plan_reshard(
+    return plan_reshard(
         "reshard", False, srcs, dsts, src_ids, dst_ids, num_heads, num_tokens, method, max_sms, stream
     )
 
@@ -136,7 +122,7 @@ def _task_reshard(
 def _task_reshard_tokens(
     srcs, dsts, src_slots, dst_slots, *, num_heads=None, method="auto", max_sms=None, stream=None
 ):
-    return _plan_reshard(
+    return plan_reshard(
         "reshard_tokens", True, srcs, dsts, src_slots, dst_slots, num_heads, None, method, max_sms, stream
     )
 
@@ -148,15 +134,6 @@ TASKS = {
     reshard: _task_reshard,
     reshard_tokens: _task_reshard_tokens,
 }
-
-
-cdef int _copy_views(Call call, const View* src, const View* dst) except -1:
-    try:
-        with nogil:
-            ops.copy_array(call.launch, src[0], dst[0])
-    finally:
-        call.finish()
-    return 0
 
 
 def copy(src, dst, *, stream=None):
@@ -184,21 +161,10 @@ def copy(src, dst, *, stream=None):
             f"got {dtype_name(target.dtype)}"
         )
     gpus = [device for device in dict.fromkeys([source.device, target.device]) if device != kHost]
-    _start(call, gpus)
-    _meet_peers(call, gpus, True)
-    _copy_views(call, &source, &target)
-    _meet_peers(call, gpus, False)
-
-
-def host_indices(indices, str op):
-    """The argument `block_ids` of `regions` or `slots` as an int64 NumPy array. It waits for GPU indices."""
-    cdef View view
-    cdef Call call = begin("slots", None) if op == "slots" else begin("regions", None)
-    call.indices(indices, "block_ids", &view)
-    cdef Array host = allocate(view.ndim, view.shape, view.dtype, kHost, False, call.launch.op)
-    call.start(view.device)
-    _copy_views(call, &view, &host.view)
-    return np.asarray(host).astype(np.int64, copy=False)
+    call.start_among(gpus)
+    call.meet_peers(gpus, True)
+    call.finish_with_copy(&source, &target)
+    call.meet_peers(gpus, False)
 
 
 cdef int _split_axis(View* view, int axis, int64_t inner) except -1:
@@ -218,7 +184,7 @@ cdef int _copy_packed(Call call, View* plain, View* packed, int64_t group, bint 
     _split_axis(packed, at + 1, group)
     packed.shape[at], packed.shape[at + 1] = packed.shape[at + 1], packed.shape[at]
     packed.strides[at], packed.strides[at + 1] = packed.strides[at + 1], packed.strides[at]
-    return _copy_views(call, plain, packed) if packing else _copy_views(call, packed, plain)
+    return call.finish_with_copy(plain, packed) if packing else call.finish_with_copy(packed, plain)
 
 
 cdef int _check_gqa_axes(const View* view, const char* op, const char* name, const char* axes) except -1:

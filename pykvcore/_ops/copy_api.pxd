@@ -32,11 +32,3 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
     void read_tokens(
         Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids
     ) except +raise_error
-    void copy_array(Launch& launch, const View& src, const View& dst) except +raise_error
-
-
-cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
-    int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
-    void order_streams(
-        int device, void* stream, int waiter_device, void* waiter, const char* op
-    ) except +raise_error

@@ -3,8 +3,8 @@
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._core.arrays cimport integer
 from pykvcore._core.call cimport Call, begin
+from pykvcore._core.dtypes cimport integer
 from pykvcore._core.kvcore cimport Launch, View, kHost, kInt32, kMaxIndex, raise_error
 
 

@@ -3,16 +3,17 @@
 import numpy as np
 from libc.stdint cimport int64_t
 
-from pykvcore._ops cimport copy_api as ops
-from pykvcore._core.arrays cimport device_name, dtype_name, integer, parse_dtype, shape_of
-from pykvcore._cache.cache cimport KVCache, as_cache
+from pykvcore._cache.cache cimport KVCache, as_cache, read_cache, write_cache
+from pykvcore._core.arrays cimport device_name, shape_of
 from pykvcore._core.call cimport Call, begin
+from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
     Cache, DType, View, is_8bit, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex,
 )
-from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in _ops need it
+from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in copy_api need it
+from pykvcore._ops cimport copy_api as ops
 
-from pykvcore._ops.copy import host_indices
+from pykvcore._core.call import host_indices
 
 
 cdef int _token_shape(const Cache* cache, int part, bint layered, int64_t count, int64_t* shape) noexcept:
@@ -105,7 +106,7 @@ def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
     cdef KVCache target = as_cache(cache, "write_tokens", "cache")
     cdef Call call = begin("write_tokens", stream)
     cdef int64_t index = -1 if layer is None else target.layer_index(layer, "write_tokens")
-    call.write_cache(target, "cache")
+    write_cache(call, target, "cache")
     _check_value(target, value, "write_tokens", "value")
     call.read(key, "key", &tokens[0])
     if value is not None:
@@ -154,7 +155,7 @@ def read_tokens(cache, slots, *, layer=None, dtype=None, out=None, stream=None):
     cdef DType wanted = kFloat32 if is_8bit(source.native.format.dtype) else source.native.format.dtype
     if dtype is not None:
         wanted = parse_dtype(dtype, "read_tokens")
-    call.read_cache(source)
+    read_cache(call, source)
     _take_slots(call, slots, &places)
     results = [None, None]
     if out is None:

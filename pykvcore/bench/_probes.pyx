@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
-from pykvcore._core.arrays cimport Origin, import_array, parse_dtype
+from pykvcore._core.array_import cimport Origin, import_array
+from pykvcore._core.dtypes cimport parse_dtype
 from pykvcore._core.kvcore cimport DType, View, raise_error
 
 

@@ -1,4 +1,4 @@
-# From any library's array to a View.
+"""From any library's array to a View."""
 
 import sys
 
@@ -6,17 +6,17 @@ import numpy as np
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
+from libc.stdint cimport int64_t
 
 from pykvcore._core cimport dlpack as dl
-from pykvcore._core.kvcore cimport kFloat32, kFloat64, kHost, kMaxDims
+from pykvcore._core.arrays cimport Array, check_axes, max_span_bytes, shape_of
+from pykvcore._core.dtypes cimport dtype_bytes, dtype_from_dlpack, dtype_from_numpy, dtype_name, parse_dtype
+from pykvcore._core.kvcore cimport DType, kFloat32, kFloat64, kHost, kMaxDims
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     const int kMaxDevices
 
-
-# No address space is larger, and sums of a few such spans can't overflow.
-cdef double MAX_SPAN_BYTES = 2.0 ** 56
 
 cdef dict _LIBRARIES = {"numpy": NUMPY, "torch": TORCH, "cupy": CUPY, "jax": JAX, "jaxlib": JAX}
 cdef dict _library_of_type = {}
@@ -86,23 +86,6 @@ cdef void* torch_stream(int device) except? NULL:
     return <void*><size_t>sys.modules["torch"].cuda.current_stream(device).cuda_stream
 
 
-cdef int64_t count_bytes(int ndim, const int64_t* shape, int itemsize, const char* op) except -1:
-    cdef double most = itemsize
-    cdef int64_t count = itemsize
-    for axis in range(ndim):
-        most *= max(shape[axis], 1)
-        count *= shape[axis]
-    if most > MAX_SPAN_BYTES:
-        raise MemoryError(f"{op}: an array may hold at most 2**56 bytes; got a shape of {most:.3g}")
-    return count
-
-
-cdef int _check_axes(int ndim, const char* op, const char* name) except -1:
-    if not 0 <= ndim <= kMaxDims:
-        raise ValueError(f"{op}: {name} may have at most {kMaxDims} axes; got {ndim}")
-    return 0
-
-
 cdef int _set_strides(
     View* view, const int64_t* strides, int64_t unit_bytes, const char* op, const char* name
 ) except -1:
@@ -116,7 +99,7 @@ cdef int _set_strides(
         count *= max(view.shape[axis], 1)
         if strides and view.shape[axis] > 1:
             span += abs(<double>strides[axis]) * unit_bytes * (view.shape[axis] - 1)
-    if count > MAX_SPAN_BYTES or span > MAX_SPAN_BYTES:
+    if count > max_span_bytes() or span > max_span_bytes():
         raise ValueError(
             f"{op}: {name} may span at most 2**56 bytes; got shape {shape_of(view)} over "
             f"{max(count, span):.3g}"
@@ -144,14 +127,14 @@ cdef int _read_tensor(
         raise ValueError(
             f"{op}: {name} must be on the host or a CUDA GPU; got DLPack device {(kind, ordinal)}"
         )
-    number = _from_dlpack(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes)
+    number = dtype_from_dlpack(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes)
     if number < 0:
         raise TypeError(
             f"{op}: {name} must have a known dtype of whole bytes; got DLPack code {tensor.dtype.code} with "
             f"{tensor.dtype.bits} bits and {tensor.dtype.lanes} lanes"
         )
-    _check_axes(tensor.ndim, op, name)
-    if (tensor.ndim and not tensor.shape) or tensor.byte_offset > MAX_SPAN_BYTES:
+    check_axes(tensor.ndim, op, name)
+    if (tensor.ndim and not tensor.shape) or tensor.byte_offset > max_span_bytes():
         raise ValueError(f"{op}: {name} must be a valid DLPack tensor; got no shape or a wild byte offset")
     view.dtype = <DType>number
     view.itemsize = tensor.dtype.bits * tensor.dtype.lanes // 8
@@ -168,14 +151,14 @@ cdef int _read_tensor(
 
 
 cdef object _import_numpy(object array, const char* op, const char* name, View* view, Origin* origin):
-    number = _from_numpy(array.dtype)
+    number = dtype_from_numpy(array.dtype)
     if number < 0:
         raise TypeError(f"{op}: {name} must hold plain data; got dtype {array.dtype}")
     cdef _Lease lease = _Lease.__new__(_Lease)
     # Without a format, since NumPy has none for the types of ml_dtypes.
     PyObject_GetBuffer(array, &lease.buffer, PyBUF_STRIDES)
     lease.has_buffer = True
-    _check_axes(lease.buffer.ndim, op, name)
+    check_axes(lease.buffer.ndim, op, name)
     view.data, view.device, view.ndim = <char*>lease.buffer.buf, kHost, lease.buffer.ndim
     view.dtype, view.itemsize = <DType>number, lease.buffer.itemsize
     for axis in range(view.ndim):
@@ -272,19 +255,42 @@ cdef object import_array(
     )
 
 
-cdef int check_writable(
-    object array, const View* view, Origin origin, const char* op, const char* name
-) except -1:
+cdef str why_read_only(object array, const View* view, Origin origin):
     if not origin.writable:
-        what = "a JAX array, which is immutable" if origin.library == JAX else "a read-only array"
-        raise ValueError(f"{op}: {name} must be writable; got {what}")
+        return "a JAX array, which is immutable" if origin.library == JAX else "a read-only array"
     if origin.library == TORCH and array.requires_grad:
-        raise ValueError(f"{op}: {name} must be writable; got a tensor that requires grad")
+        return "a tensor that requires grad"
     for axis in range(view.ndim):
         if view.strides[axis] == 0 and view.shape[axis] > 1 and (<View*>view).size():
-            raise ValueError(f"{op}: {name} must be writable; got a broadcast, with stride 0 on axis {axis}")
-    return 0
+            return f"a broadcast, with stride 0 on axis {axis}"
+    return None
 
 
-cdef tuple shape_of(const View* view):
-    return tuple([view.shape[axis] for axis in range(view.ndim)])
+def asarray(x, *, dtype=None):
+    """View any array as an `Array`, without a copy.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> kv.asarray(np.zeros(4, np.uint16), dtype="bfloat16")
+    Array(shape=(4,), dtype='bfloat16', device='cpu')
+
+    Parameters
+    ----------
+    x : array
+    dtype : str or any library's dtype, optional
+        Reinterprets the elements as another type of the same width.
+    """
+    cdef Array array = Array.__new__(Array)
+    cdef Origin origin
+    array.owner = import_array(x, "asarray", "x", &array.view, &origin, None)
+    array.writable = origin.writable
+    if origin.library == TORCH:
+        # An alias keeps the memory even if the tensor is given other memory later.
+        array.owner, array.writable = x.detach(), not x.requires_grad
+    if dtype is not None:
+        array.view.dtype = parse_dtype(dtype, "asarray")
+        if dtype_bytes(array.view.dtype) != array.view.itemsize:
+            raise ValueError(
+                f"asarray: dtype must be as wide as the elements of x, {array.view.itemsize} bytes; "
+                f"got {dtype_name(array.view.dtype)}"
+            )
+    return array

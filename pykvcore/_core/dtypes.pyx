@@ -1,9 +1,9 @@
-# The table of element types, and the arguments that name a type, a device or a number.
+"""The table of element types, and the arguments that name a type or a number."""
 
 import numpy as np
 from cpython.number cimport PyNumber_Index
 
-from pykvcore._core.kvcore cimport kFirstOpaque, kHost, raise_error
+from pykvcore._core.kvcore cimport kFirstOpaque, raise_error
 
 
 cdef extern from "core/dtype.h" namespace "kv":
@@ -47,6 +47,10 @@ cdef int dtype_bytes(DType dtype) except -1:
     return _sizes[dtype]
 
 
+cdef tuple dlpack_dtype(DType dtype):
+    return _dlpack_types[dtype]
+
+
 cdef object numpy_dtype(DType dtype):
     if dtype not in _numpy_dtypes:
         name = _names[dtype]
@@ -62,8 +66,7 @@ cdef object numpy_dtype(DType dtype):
     return _numpy_dtypes[dtype]
 
 
-cdef int _from_numpy(object dtype) except -2:
-    """The type's number, or -1 if its bytes can't be moved."""
+cdef int dtype_from_numpy(object dtype) except -2:
     number = _by_numpy.get(dtype)
     if number is not None:
         return number
@@ -81,8 +84,7 @@ cdef int _from_numpy(object dtype) except -2:
     return _by_name[name]
 
 
-cdef int _from_dlpack(int code, int bits, int lanes) except -2:
-    """The type's number, or -1 if it is unknown."""
+cdef int dtype_from_dlpack(int code, int bits, int lanes) except -2:
     cdef int size
     if lanes == 1 and code < 18:
         for size in range(5):
@@ -99,17 +101,13 @@ cdef DType parse_dtype(object dtype, const char* op) except *:
         except (TypeError, ValueError, SyntaxError):
             pass
         else:
-            number = _from_numpy(as_numpy) if as_numpy.subdtype is None else None
+            number = dtype_from_numpy(as_numpy) if as_numpy.subdtype is None else None
     if number is None or number < 0:
         raise TypeError(
             f"{op}: dtype must be a name such as 'bfloat16' or 'float8_e4m3fn', or a library's dtype; "
             f"got {dtype!r}"
         )
     return <DType><int>number
-
-
-cdef str device_name(int device):
-    return "cpu" if device == kHost else f"cuda:{device}"
 
 
 cdef int64_t integer(object value, const char* op, const char* name, int64_t low, int64_t high) except? -1:

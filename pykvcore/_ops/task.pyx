@@ -1,4 +1,18 @@
-# A copy between caches, from its checked arguments to its run.
+"""A copy between caches, from its checked arguments to its run."""
+
+import numbers
+
+cimport cython
+
+from pykvcore._cache.cache cimport as_cache, read_cache, write_cache
+from pykvcore._core.arrays cimport device_name
+from pykvcore._core.call cimport begin
+from pykvcore._core.dtypes cimport integer
+from pykvcore._core.kvcore cimport Cache, kDim, kHead, kHost, kLayer, kMaxIndex, kToken
+from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in copy_api need it
+from pykvcore._ops.copy_api cimport CopyOptions, Method
+
+from pykvcore._cache.heads import head_moves
 
 cdef dict _METHODS = {"auto": Method.kAuto, "kernel": Method.kKernel, "dma": Method.kDma}
 
@@ -10,12 +24,6 @@ cdef bint _is_scalar(object value) except -1:
 @cython.final
 cdef class CopyTask:
     """A checked copy that has not run yet. CopyStream runs it later, on its own stream."""
-
-    cdef Call call
-    cdef ops.CopyJob job
-    cdef bint by_token
-    cdef list gpus  # that hold its caches
-    cdef readonly int64_t num_layers
 
     cdef int add_cache(self, KVCache cache, KVCache model, const char* name, bint written) except -1:
         cdef Cache* own = &cache.native
@@ -29,9 +37,9 @@ cdef class CopyTask:
         if not self.by_token and own.size(kToken) != other.size(kToken):
             self.refuse(name, "block_size", cache, model)
         if written:
-            self.call.write_cache(cache, name)
+            write_cache(self.call, cache, name)
         else:
-            self.call.read_cache(cache)
+            read_cache(self.call, cache)
         if own.device != kHost and own.device not in self.gpus:
             self.gpus.append(own.device)
         self.num_layers = own.size(kLayer)
@@ -72,9 +80,9 @@ cdef class CopyTask:
 
     cdef int run_now(self) except -1:
         try:
-            _meet_peers(self.call, self.gpus, True)
+            self.call.meet_peers(self.gpus, True)
             self.run_layers(0, self.num_layers)
-            _meet_peers(self.call, self.gpus, False)
+            self.call.meet_peers(self.gpus, False)
         finally:
             self.call.finish()
         return 0
@@ -108,7 +116,7 @@ cdef class CopyTask:
 
 
 cdef CopyTask _new_task(const char* op, bint by_token, object method, object max_sms, object stream):
-    cdef ops.CopyOptions options
+    cdef CopyOptions options
     cdef CopyTask task = CopyTask.__new__(CopyTask)
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"{op}: method must be 'auto', 'kernel' or 'dma'; got {method!r}")
@@ -120,31 +128,7 @@ cdef CopyTask _new_task(const char* op, bint by_token, object method, object max
     return task
 
 
-cdef int _start(Call call, list gpus) except -1:
-    """Runs on the first GPU that holds data, or on whichever of several the given stream belongs to."""
-    if len(gpus) < 2:
-        return call.start(gpus[0] if gpus else kHost)
-    call.start(ops.device_of_stream(call.launch.stream, gpus[0], call.launch.op))
-    # No library's allocator knows of a stream on another GPU.
-    call.on_torch_stream = call.on_cupy_stream = False
-    return 0
-
-
-cdef int _meet_peers(Call call, list gpus, bint before) except -1:
-    """With stream=None, keeps the current streams of the other GPUs in order with the call's."""
-    cdef Launch* launch = &call.launch
-    cdef int peer
-    if len(gpus) < 2 or call.stream is not None:
-        return 0
-    for peer in gpus[1:]:
-        if before:
-            ops.order_streams(peer, call.stream_on(peer), launch.device, launch.stream, launch.op)
-        else:
-            ops.order_streams(launch.device, launch.stream, peer, call.stream_on(peer), launch.op)
-    return 0
-
-
-cdef CopyTask _plan_copy(
+cdef CopyTask plan_copy(
     const char* op, bint by_token, object src, object dst, object src_ids, object dst_ids, object num_tokens,
     object method, object max_sms, object stream,
 ):
@@ -158,7 +142,7 @@ cdef CopyTask _plan_copy(
     dst_list = task.add_ids(dst_ids, target, _ids_name(by_token, True))
     task.limit_tokens(num_tokens, source)
     task.job.add_caches(source.native, target.native, src_list, dst_list, 0, 0, source.native.size(kHead))
-    _start(task.call, task.gpus)
+    task.call.start_among(task.gpus)
     return task
 
 
@@ -205,7 +189,7 @@ cdef list _add_rank_ids(CopyTask task, object ids, list caches, const char* name
     return lists
 
 
-cdef CopyTask _plan_reshard(
+cdef CopyTask plan_reshard(
     const char* op, bint by_token, object srcs, object dsts, object src_ids, object dst_ids, object num_heads,
     object num_tokens, object method, object max_sms, object stream,
 ):
@@ -228,5 +212,5 @@ cdef CopyTask _plan_reshard(
             (<KVCache>sources[src_rank]).native, (<KVCache>targets[dst_rank]).native, src_lists[src_rank],
             dst_lists[dst_rank], src_head, dst_head, count,
         )
-    _start(task.call, task.gpus)
+    task.call.start_among(task.gpus)
     return task

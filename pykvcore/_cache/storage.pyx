@@ -1,0 +1,201 @@
+"""The pieces of a KVCache: its sizes, the arrays that store it, and its static scales."""
+
+import numbers
+
+import numpy as np
+cimport cython
+from libc.stdint cimport int64_t
+from libcpp cimport bool as cbool
+
+from pykvcore._core.array_import cimport CUPY, OTHER, TORCH, Origin, import_array, why_read_only
+from pykvcore._core.arrays cimport Array, device_name, shape_of
+from pykvcore._core.dtypes cimport dtype_name, integer, numpy_dtype
+from pykvcore._core.kvcore cimport Step, is_8bit, kMaxIndex, make_axis, raise_error, release_finished
+
+from pykvcore._cache import layout as _layout
+from pykvcore._core.array_import import asarray
+from pykvcore._core.call import host_copy
+
+
+cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
+    void upload_tables "kv::cuda::make_resident"(const Storage& storage, int device) except +raise_error
+
+
+cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
+    void free_discarded(cbool everything) except +raise_error
+
+
+cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
+    void wait_for_default_stream(int device, const char* op) except +raise_error
+
+
+cdef enum:
+    MAX_ARRAYS = 1 << 24
+    MAX_LIST_DEPTH = 11  # each name twice, and kv
+
+
+@cython.final
+cdef class Store:
+    """A native Storage, and the arrays that it points into."""
+
+
+cdef int64_t _checked_size(object size, const char* op, str name) except -1:
+    # No index names a dim, so an opaque page may be as long as an array.
+    return integer(size, op, name, name != "num_blocks", 2**56 if name.endswith("_dim") else kMaxIndex)
+
+
+cdef dict checked_sizes(dict sizes, const char* op):
+    names = [*_layout.SIZE_NAMES.values(), "value_dim"]
+    checked = {}
+    for name, size in sizes.items():
+        if name not in names:
+            raise TypeError(f"{op}: got the unknown argument {name!r}; the sizes are {', '.join(names)}")
+        if size is not None:
+            checked[name] = _checked_size(size, op, name)
+    return checked
+
+
+cdef int check_limits(object num_blocks, object block_size, const char* op) except -1:
+    if num_blocks * block_size > kMaxIndex:
+        raise ValueError(
+            f"{op}: a cache may have at most {kMaxIndex} slots; got {num_blocks} blocks of {block_size}"
+        )
+    return 0
+
+
+cdef int check_scalable(DType dtype, object scales, const char* op) except -1:
+    if scales is not None and not is_8bit(dtype):
+        raise ValueError(
+            f"{op}: scales need a float8_e4m3fn, float8_e5m2 or int8 cache; got {dtype_name(dtype)}"
+        )
+    return 0
+
+
+cdef tuple _flatten_lists(object arrays, const char* op):
+    """The lengths of the nested lists, and their arrays in row-major order."""
+    lengths, level = [], [arrays]
+    while isinstance(level[0], (list, tuple)):
+        length = len(level[0])
+        if length == 0 or any([not isinstance(each, (list, tuple)) or len(each) != length for each in level]):
+            raise ValueError(f"{op}: arrays must be nested lists of one length at each depth, and not empty")
+        if len(level) * length > MAX_ARRAYS or len(lengths) == MAX_LIST_DEPTH:
+            raise ValueError(
+                f"{op}: arrays may hold at most {MAX_ARRAYS} arrays, {MAX_LIST_DEPTH} lists deep"
+            )
+        lengths.append(length)
+        level = [item for each in level for item in each]
+    return lengths, level
+
+
+cdef str describe_array(View* view):
+    strides = tuple([view.strides[axis] for axis in range(view.ndim)])
+    return f"{dtype_name(view.dtype)} {shape_of(view)}, byte strides {strides}, on {device_name(view.device)}"
+
+
+cdef Store import_arrays(object arrays, const char* op):
+    cdef View view
+    cdef Origin origin
+    cdef Store store = Store.__new__(Store)
+    cdef View* first = &store.first
+    lengths, flat = _flatten_lists(arrays, op)
+    store.owners = []
+    for index, array in enumerate(flat):
+        owner = import_array(array, op, "arrays", &view, &origin, None)
+        if index == 0:
+            first[0], store.library, store.borrowed = view, origin.library, origin.library in (TORCH, CUPY)
+        alike = view.ndim == first.ndim and view.dtype == first.dtype and view.device == first.device
+        for axis in range(view.ndim):
+            alike = alike and view.shape[axis] == first.shape[axis]
+            alike = alike and view.strides[axis] == first.strides[axis]
+        if not alike:
+            raise ValueError(
+                f"{op}: arrays must share dtype, shape, strides and device; the first is "
+                f"{describe_array(first)}, and number {index} is {describe_array(&view)}"
+            )
+        store.read_only = why_read_only(array, &view, origin) or store.read_only
+        store.borrowed &= origin.library == store.library
+        store.foreign |= origin.library == OTHER and type(array) is not Array
+        # An alias keeps the memory even if the tensor is given other memory later.
+        store.owners.append(array.detach() if origin.library == TORCH else owner)
+        store.storage.arrays.push_back(view.data)
+        store.storage.address_bits |= <int64_t>view.data
+    store.storage.device = first.device
+    if first.size():
+        store.storage.lowest_offset, store.storage.end_offset = first.lowest_offset(), first.end_offset()
+    store.axes, entries = [], len(flat)
+    for length in lengths:
+        entries //= length
+        store.axes.append(_layout.ArrayAxis(length, 0, entries))
+    store.axes += [_layout.ArrayAxis(first.shape[axis], first.strides[axis], 0) for axis in range(first.ndim)]
+    return store
+
+
+cdef int fill_part(Part* part, Store store, object fitted, const char* op) except -1:
+    part.storage = &store.storage
+    part.origin = Step(fitted.start_bytes, fitted.start_entries)
+    for index, (name, size_name) in enumerate(_layout.SIZE_NAMES.items()):
+        unit = _layout.Factor(name, 1, 0, 0)
+        mentions = [unit, unit] + [factor for factor in fitted.factors if factor.name == name]
+        outer, inner = mentions[-2], mentions[-1]
+        _checked_size(fitted.size(name), op, size_name)
+        if len(mentions) > 3:
+            integer(fitted.size(name), op, size_name, 0, kMaxIndex)
+        part.axes[index] = make_axis(
+            outer.size, Step(outer.step_bytes, outer.step_entries),
+            inner.size, Step(inner.step_bytes, inner.step_entries),
+        )
+    return 0
+
+
+cdef object without_repeats(object array):
+    for axis in range(array.ndim):
+        first = array.take([0], axis)
+        if (array == first).all():
+            array = first
+    return array
+
+
+cdef object read_scales(object scales, const char* op):
+    cdef Array given
+    if isinstance(scales, (str, bytes, bool)):
+        raise ValueError(
+            f"{op}: scales must be a float, an array or a KVCache, or 'token' when allocating; got {scales!r}"
+        )
+    if not isinstance(scales, (numbers.Real, list, tuple, np.ndarray)):
+        try:
+            given = asarray(scales)
+        except TypeError:
+            raise TypeError(
+                f"{op}: scales must be a float, an array or a KVCache; got {type(scales).__name__}"
+            ) from None
+        scales = np.asarray(host_copy(scales))
+        if given.dtype == "bfloat16":
+            scales = (scales.astype(np.uint32) << 16).view(np.float32)
+        elif numpy_dtype(given.view.dtype) is not None:
+            scales = scales.view(numpy_dtype(given.view.dtype))
+        else:
+            raise TypeError(f"{op}: scales must have a 16, 32 or 64-bit float type; got {given.dtype}")
+    try:
+        if np.iscomplexobj(scales):
+            raise TypeError("they are complex")
+        with np.errstate(over="ignore"):
+            values = np.array(scales, dtype=np.float32)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"{op}: scales must be real numbers: {error}") from None
+    wrong = values[~(np.isfinite(values) & (values > 0))]
+    if wrong.size:
+        raise ValueError(f"{op}: scales must be finite and positive in float32; got {wrong[0]}")
+    return values
+
+
+cdef int make_resident(list stores, int device, const char* op) except -1:
+    cdef Store store
+    release_finished()
+    for store in stores:
+        with nogil:
+            free_discarded(False)
+            upload_tables(store.storage, device)
+            # Their producers were asked to have them ready there.
+            if store.foreign:
+                wait_for_default_stream(device, op)
+    return 0

@@ -1,0 +1,27 @@
+from pykvcore._core.kvcore cimport View
+
+
+cdef enum Library:
+    OTHER
+    NUMPY
+    TORCH
+    CUPY
+    JAX
+
+
+cdef struct Origin:
+    Library library
+    bint writable
+
+
+# Fills `view` from any array, and returns the object that keeps its memory alive. A GPU array of a library
+# without a current stream is made ready on `stream`, as DLPack spells it.
+cdef object import_array(
+    object array, const char* op, const char* name, View* view, Origin* origin, object stream
+)
+
+# What keeps an imported array from being written, such as "a read-only array"; or None.
+cdef str why_read_only(object array, const View* view, Origin origin)
+
+# torch's current stream on a GPU.
+cdef void* torch_stream(int device) except? NULL
