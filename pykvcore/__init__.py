@@ -17,6 +17,7 @@ from pykvcore import moe
 from pykvcore._cache.cache import KVCache
 from pykvcore._core.array_import import asarray
 from pykvcore._core.arrays import Array, empty
+from pykvcore._core.explain import Explanation
 from pykvcore._core.kvcore import CudaError
 from pykvcore._core.runtime import (
     Pin,
@@ -27,6 +28,7 @@ from pykvcore._core.runtime import (
     set_num_threads,
     synchronize,
 )
+from pykvcore._explain import explain
 from pykvcore._ops.attention import merge_attention, paged_attention
 from pykvcore._ops.background import CopyStream, Transfer
 from pykvcore._ops.copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
@@ -39,6 +41,7 @@ __all__ = [
     "Array",
     "CopyStream",
     "CudaError",
+    "Explanation",
     "KVCache",
     "Pin",
     "Transfer",
@@ -49,6 +52,7 @@ __all__ = [
     "copy_tokens",
     "cuda_available",
     "empty",
+    "explain",
     "get_num_threads",
     "merge_attention",
     "moe",

@@ -85,7 +85,7 @@ cdef class Call:
     cdef void* stream_on(self, int device) except? NULL
 
 
-# `op` must be a string literal.
+# `op` must be a string literal. With a Recorder as `stream`, the call is explained and does not run.
 cdef Call begin(const char* op, object stream)
 
 # The handle of an object with __cuda_stream__, or of an integer.

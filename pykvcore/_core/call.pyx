@@ -13,7 +13,7 @@ from pykvcore._core.array_import cimport (
 )
 from pykvcore._core.arrays cimport Array, allocate, count_bytes, device_name, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, numpy_dtype
-from pykvcore._core.kvcore cimport finish_launch, kHost, kInt32, kInt64, raise_error
+from pykvcore._core.kvcore cimport Recorder, finish_launch, kHost, kInt32, kInt64, raise_error
 
 
 cdef extern from "copy/api.h" namespace "kv" nogil:
@@ -119,6 +119,11 @@ cdef object _nested_indices(object entries, const char* op, const char* name):
 cdef Call begin(const char* op, object stream):
     cdef Call call = Call.__new__(Call)
     call.launch.op = op
+    if stream is None:
+        return call
+    if type(stream) is Recorder:
+        call.launch.explanation = &(<Recorder>stream).explanation
+        stream = (<Recorder>stream).stream
     if stream is not None:
         call.stream = stream
         call.launch.stream = stream_handle(stream, op)
@@ -146,7 +151,9 @@ cdef class Call:
 
     cdef object dlpack_stream(self):
         """The call's stream as DLPack spells it, or -1 (no ordering) while that isn't known yet."""
-        if not self.started or self.launch.device == kHost or is_capturing(self.launch):
+        if not self.started or self.launch.device == kHost:
+            return -1
+        if self.launch.explanation or is_capturing(self.launch):
             return -1
         return <size_t>self.launch.stream or 1
 
@@ -252,7 +259,7 @@ cdef class Call:
     cdef int meet_peers(self, list gpus, bint before) except -1:
         cdef Launch* launch = &self.launch
         cdef int peer
-        if len(gpus) < 2 or self.stream is not None:
+        if len(gpus) < 2 or self.stream is not None or launch.explanation:
             return 0
         for peer in gpus[1:]:
             if before:
@@ -317,14 +324,14 @@ cdef class Call:
 
     cdef void* scratch(self, size_t size_bytes) except? NULL:
         cdef View view
-        if not self.on_torch_stream:
+        if not self.on_torch_stream or self.launch.explanation:
             return pool_scratch(self.launch, size_bytes)
         words = _torch_result(self, (size_bytes // 4 + 1,), kInt32)
         self.take(words, "scratch memory", &view, False, False)
         return view.data
 
     cdef int finish(self) except -1:
-        if self.launch.device == kHost:
+        if self.launch.device == kHost or self.launch.explanation:
             return 0
         held = self.owners
         if self.torch_owners is not None and not self.on_torch_stream:
@@ -342,7 +349,9 @@ cdef class Call:
         return 0
 
     cdef object publish(self, object result):
-        if self.fresh is None or not any([result is array for array in self.fresh]):
+        if self.fresh is None or self.launch.explanation:
+            return result
+        if not any([result is array for array in self.fresh]):
             return result
         import jax.dlpack
 

@@ -1,8 +1,10 @@
 # The native types that every module shares. This is the one module that holds the static library;
 # the others link to it.
 
+cimport cython
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
+from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 
@@ -40,11 +42,22 @@ cdef extern from "core/view.h" namespace "kv" nogil:
         cbool is_contiguous()
 
 
+cdef extern from "core/explanation.h" namespace "kv" nogil:
+    cdef cppclass ExplanationLine "kv::Explanation::Line":
+        int kind
+        string name, detail
+
+    cdef cppclass Explanation:
+        vector[ExplanationLine] lines
+        size_t scratch_bytes
+
+
 cdef extern from "core/launch.h" namespace "kv" nogil:
     cdef cppclass Launch:
         const char* op
         int device
         void* stream
+        Explanation* explanation
 
 
 cdef extern from "core/format.h" namespace "kv" nogil:
@@ -97,6 +110,12 @@ cdef extern from "core/cache.h" namespace "kv" nogil:
         float static_scale(int part, int64_t layer, int64_t head)
 
     Axis make_axis(int64_t outer_size, Step outer_step, int64_t inner_size, Step inner_step)
+
+
+@cython.final
+cdef class Recorder:
+    cdef Explanation explanation
+    cdef object stream
 
 
 # Ends a launch on a GPU. `owner`, unless it is None, is held until the stream has passed the work.

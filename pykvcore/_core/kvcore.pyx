@@ -1,5 +1,6 @@
 """The module that holds the native library, and turns its errors into Python's."""
 
+cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
@@ -23,6 +24,11 @@ cdef extern from "core/error.h" nogil:
     }
     """
     int current_error(const char** message)
+
+
+cdef extern from "core/explanation.h" nogil:
+    vector[string] native_route_names "kv::route_names"() except +raise_error
+    vector[string] native_kernel_names "kv::kernel_names"() except +raise_error
 
 
 cdef extern from "runtime/pending.h" namespace "kv::cuda" nogil:
@@ -64,3 +70,30 @@ cpdef int release_finished() except -1:
         for owner in owners:
             Py_DECREF(<object>owner)
     return 0
+
+
+@cython.final
+cdef class Recorder:
+    """Passed as a call's ``stream``, in place of the one it wraps, it has the call plan and not run."""
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    @property
+    def lines(self):
+        """The plan as (kind, name, detail); the kinds are those of core/explanation.h."""
+        return [(line.kind, line.name, line.detail) for line in self.explanation.lines]
+
+    @property
+    def scratch_bytes(self):
+        return self.explanation.scratch_bytes
+
+
+def route_names():
+    """Every route that an explanation can name."""
+    return [name for name in native_route_names()]
+
+
+def kernel_names():
+    """Every kernel that an explanation can name. It needs no GPU."""
+    return [name for name in native_kernel_names()]
