@@ -1,4 +1,7 @@
-"""The result of ``kv.moe.prepare``. It is plain Python so that compilers can trace through it."""
+"""The result of ``kv.moe.prepare``. It is plain Python so that compilers can trace through it.
+
+Released pickles name this module, so it keeps its path.
+"""
 
 from __future__ import annotations
 

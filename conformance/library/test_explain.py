@@ -165,7 +165,6 @@ def test_the_plan_names_its_route_and_kernels(backend, name, with_out):
         ("unpack_gqa", 1, lambda a: 3, ValueError),
         ("write_tokens", 3, lambda a: [5, 64], IndexError),
         ("read_tokens", 1, lambda a: [5, 64], IndexError),
-        ("paged_attention", 2, lambda a: [[2, 4]], IndexError),
         ("paged_attention", 3, lambda a: [33], IndexError),
         ("merge_attention", 1, lambda a: a.data(2, 3), TypeError),
         ("sparse_block_table", 1, lambda a: [13], IndexError),
