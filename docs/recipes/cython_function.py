@@ -1,4 +1,4 @@
-"""Your own Cython function on a `kv.Array`, through typed memoryviews. It needs Cython and a C compiler."""
+"""Your own Cython functions on a cache, through `pykvcore.typed`. It needs Cython and a C compiler."""
 
 import importlib
 import subprocess
@@ -20,20 +20,21 @@ with tempfile.TemporaryDirectory() as folder:
         ["cc", "-w", "-shared", "-fPIC", include, c_file, "-lm", "-o", f"{folder}/key_norms.so"], check=True
     )
     sys.path.insert(0, folder)
-    key_norms = importlib.import_module("key_norms").key_norms
+    module = importlib.import_module("key_norms")
 
 device, host = ("cuda", "pinned") if kv.cuda_available() else ("cpu", "cpu")
 sizes = {"num_blocks": 4, "block_size": 16, "num_heads": 2, "head_dim": 64}
 cache = kv.KVCache.empty("block token head dim", dtype="bfloat16", device=device, **sizes)
-written = np.random.default_rng(0).integers(-8, 8, (20, 2, 64)).astype(np.float32)
-slots = kv.slots([3, 1], cache.block_size, stop=20)
-kv.write_tokens(cache, written, None, slots)
+written = np.random.default_rng(0).integers(-8, 8, (24, 2, 64)).astype(np.float32)
+block_ids = np.int64([3, 1])
+kv.write_tokens(cache, written, None, kv.slots(block_ids, cache.block_size, stop=24))
 
-# A memoryview needs host memory and a C type, so read the bfloat16 keys into float32 there.
-keys, norms = kv.empty(written.shape, "float32", device=host), kv.empty((20, 2), "float32")
-kv.read_tokens(cache, slots, out=(keys, None))
+# A block view needs host memory, and C has no bfloat16, so bring the 24 tokens there as float32.
+near, near_ids = cache.empty_like(dtype="float32", device=host, block_size=8), np.int64([2, 0, 3])
+module.fetch(cache, near, block_ids, near_ids, *np.empty((2, 24), np.int64))
 kv.synchronize()
-key_norms(keys, norms)
+norms = np.empty((3, 8, 2), np.float32)
+module.key_norms(near, near_ids, norms)
 
-np.testing.assert_allclose(norms, np.linalg.norm(written, axis=-1), rtol=1e-6)
+np.testing.assert_allclose(norms.reshape(24, 2), np.linalg.norm(written, axis=-1), rtol=1e-6)
 print(f"key norms of a cache on {cache.device} equal NumPy's")

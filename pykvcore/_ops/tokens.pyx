@@ -1,19 +1,27 @@
-"""Single tokens into and out of a cache."""
+"""Single tokens into and out of a cache, and where they lie."""
 
 import numpy as np
 from libc.stdint cimport int64_t
 
 from pykvcore._cache.cache cimport KVCache, as_cache, read_cache, write_cache
-from pykvcore._core.arrays cimport device_name, shape_of
+from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
-    Cache, DType, View, is_8bit, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex,
+    Axis, Cache, DType, Part, View, is_8bit, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex, kToken,
 )
 from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in copy_api need it
+from pykvcore._core.slots cimport slots as fill_slots
 from pykvcore._ops cimport copy_api as ops
 
 from pykvcore._core.call import host_indices
+
+
+cdef extern from "core/cache.h" namespace "kv" nogil:
+    cdef cppclass PartView:
+        char* address(int64_t block, int64_t token, int64_t head, int64_t dim)
+
+    PartView host_view(const Part& part, int64_t layer)
 
 
 cdef int _token_shape(const Cache* cache, int part, bint layered, int64_t count, int64_t* shape) noexcept:
@@ -201,9 +209,45 @@ def slots(block_ids, block_size, start=0, stop=None):
     first = integer(start, "slots", "start", 0, end)
     if end - first > kMaxIndex:
         raise ValueError(f"slots: one call gives at most {kMaxIndex} slots; got {end - first}")
-    positions = np.arange(first, end, dtype=np.int64)
-    blocks = ids[positions // size]
-    wrong = blocks[(blocks < -1) | (blocks > kMaxIndex)]
-    if wrong.size:
-        raise IndexError(f"slots: block_ids must be -1 or from 0 to {kMaxIndex}; got {wrong[0]}")
-    return np.where(blocks < 0, -1, blocks * size + positions % size)
+    out = np.empty(end - first, np.int64)
+    fill_slots(ids, size, first, out)
+    return out
+
+
+cdef bint _is_strided(const Axis* axis) noexcept:
+    return axis.split == 0 and axis.step.entries == 0
+
+
+cdef int64_t _byte_stride(const Axis* axis, const char* name) except? -1:
+    if axis.size > 1 and not _is_strided(axis):
+        raise ValueError(f"block_view: cache must have a {name} axis of one stride; got a split or a list")
+    return axis.step.bytes
+
+
+def block_bytes(cache, layer, int64_t part, int64_t block):
+    """For `typed.block_view`: a block of a host cache, as a uint8 `Array` [token, head, byte]."""
+    cdef KVCache source = as_cache(cache, "block_view", "cache")
+    cdef int64_t index = source.layer_index(layer, "block_view")
+    if source.native.device != kHost:
+        raise ValueError(f"block_view: cache must be on the host; got {source.device}")
+    if source.read_only is not None:
+        raise ValueError(f"block_view: cache must be writable; got {source.read_only}")
+    if not 0 <= part < source.native.num_parts:
+        raise IndexError(f"block_view: part must be from 0 to {source.native.num_parts - 1}; got {part}")
+    if not 0 <= block < source.native.size(kBlock):
+        raise IndexError(f"block_view: block must be from 0 to {source.num_blocks - 1}; got {block}")
+
+    cdef const Part* own = &source.native.parts[part]
+    cdef const Axis* dim = &own.axes[<int>kDim]
+    cdef int itemsize = source.native.format.itemsize
+    if dim.size > 1 and not (_is_strided(dim) and dim.step.bytes == itemsize):
+        raise ValueError(f"block_view: a head's bytes must be contiguous; got the layout {source.layout!r}")
+    cdef Array array = Array.__new__(Array)
+    cdef View* view = &array.view
+    view.data = host_view(own[0], index).address(block, 0, 0, 0)
+    view.device, view.dtype, view.itemsize, view.ndim = kHost, parse_dtype("uint8", "block_view"), 1, 3
+    view.shape[0], view.strides[0] = source.block_size, _byte_stride(&own.axes[<int>kToken], "token")
+    view.shape[1], view.strides[1] = source.num_heads, _byte_stride(&own.axes[<int>kHead], "head")
+    view.shape[2], view.strides[2] = dim.size * itemsize, 1
+    array.owner, array.writable = source.memory, True
+    return array
