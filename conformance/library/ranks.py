@@ -22,7 +22,7 @@ import torch.distributed as dist
 import pykvcore as kv
 from conformance.harness import Stream, caches, place
 from conformance.oracle import copies
-from pykvcore import _courier, _shipment
+from pykvcore.distributed import _pipeline, _wire
 
 WORLD = 6
 TIMEOUT = datetime.timedelta(seconds=40)
@@ -44,7 +44,12 @@ class Side:
         self.ids = list(ids) if len(ids) and np.ndim(ids[0]) else [list(ids)] * len(ranks)
 
     def shards(self, rng, heads, device):
-        shards = caches.ranks(rng, "cpu", self.counts, heads, self.layouts, finite=True, **self.options)
+        def draw():
+            return caches.ranks(rng, "cpu", self.counts, heads, self.layouts, finite=True, **self.options)
+
+        # Replicas of a head come from draws of their own, so that it shows which rank was read.
+        replicated = sum(self.counts) > heads
+        shards = [draw()[at] for at in range(len(self.counts))] if replicated else draw()
         if dist.get_rank() in self.ranks:
             at = self.ranks.index(dist.get_rank())
             shards[at] = caches.CachePair(
@@ -162,9 +167,9 @@ def transfers(device):
         transfer(device, 4, Side([5], [4]), Side([3, 2], [2, 2]), group=group)
     stream = Stream() if device == "cuda" else None
     for chunk_bytes in (600, 64):  # a few tokens; less than one token of one layer
-        with mock.patch.object(_shipment, "CHUNK_BYTES", chunk_bytes):
+        with mock.patch.object(_wire, "CHUNK_BYTES", chunk_bytes):
             run_cases(device, PIPELINED, f"chunks of {chunk_bytes}", stream=stream)
-    with mock.patch.object(_shipment, "CHUNK_BYTES", 600), like_nccl(device):
+    with mock.patch.object(_wire, "CHUNK_BYTES", 600), like_nccl(device):
         run_cases(device, PIPELINED, "blocking sends")
         run_cases(device, PIPELINED[:1], "blocking sends on a side stream", stream=stream)
     with case("only what is needed travels"):
@@ -173,7 +178,7 @@ def transfers(device):
 
 def only_what_is_needed_travels(device):
     spy = mock.patch.object(dist, "isend", wraps=dist.isend)
-    with mock.patch.object(_shipment, "CHUNK_BYTES", 256), spy as isend:
+    with mock.patch.object(_wire, "CHUNK_BYTES", 256), spy as isend:
         transfer(device, 4, Side([0], [4], dtype="float32"), Side([1, 2], [3, 1], (1, -1, 0), dtype=FP8))
     if dist.get_rank() == 0:
         # The hub sends each peer two notes first.
@@ -184,7 +189,7 @@ def only_what_is_needed_travels(device):
                 sum(len(chunk) for chunk, to in chunks if to == peer) == layers * parts * tokens * heads * dim
             )
         assert max(chunk.untyped_storage().nbytes() for chunk, _ in chunks) <= 256
-        assert len({chunk.data_ptr() for chunk, _ in chunks}) == _courier.NUM_BUFFERS < len(chunks)
+        assert len({chunk.data_ptr() for chunk, _ in chunks}) == _pipeline.NUM_BUFFERS < len(chunks)
 
 
 def refused(kind, pattern, *, culprit=2, sizes=None, **changes):
@@ -217,6 +222,7 @@ def mismatches():
     refused(ValueError, "and 2 of 8 on rank 2", sizes={"block_size": 8})
     refused(IndexError, "rank 2: block_ids must be -1 or from 0 to 4; got 5", block_ids=[0, 5])
     refused(IndexError, "rank 0: block_ids .* got -2", block_ids=[0, -2], culprit=0)
+    refused(ValueError, r"rank 2: block_ids must have one axis; got shape \(1, 2\)", block_ids=[[0, 1]])
     refused(TypeError, "rank 2: block_ids .*float", block_ids=[0.5, 1])
     refused(ValueError, "rank 2: block_ids must name a destination once; got 1", block_ids=[1, 1])
     refused(TypeError, "rank 2: cache must be a KVCache; got NoneType", cache=None)
@@ -271,14 +277,14 @@ def failures(device):
     if rank == 2:
         time.sleep(SHORT_TIMEOUT.total_seconds() + 1)
     if rank in (3, 4):
-        real_copy = _courier.Courier._copy
+        real_copy = _pipeline.Pipeline._copy
 
         def copy_or_die(self, step, *, packing):
             if packing and step == 6:
                 os._exit(0)
             real_copy(self, step, packing=packing)
 
-        _shipment.CHUNK_BYTES, _courier.Courier._copy = 64, copy_or_die
+        _wire.CHUNK_BYTES, _pipeline.Pipeline._copy = 64, copy_or_die
         with case("a peer that dies on the way"), lost():
             transfer(device, 2, Side([3], [2]), Side([4], [2]), group=dying)
 

@@ -8,6 +8,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.library.test_frameworks import torch_on
+from pykvcore._cache.description import Description
 
 LAYERS, BLOCKS, TOKENS, HEADS, DIM = 2, 6, 4, 2, 16
 KINDS = ["layers", "pool", "views of a pool", "split keys", "static scales", "token scales"]
@@ -91,8 +92,6 @@ def test_a_compiled_decode_step_equals_the_plain_one(torch, backend):
 
 
 def test_inductor_writes_the_cache_in_place(torch, backend, monkeypatch):
-    from pykvcore import _torch_cache
-
     def two_layers(cache, pool, q, key, table, lens, slots):
         for each in (cache, pool):
             for layer in range(LAYERS):
@@ -104,7 +103,7 @@ def test_inductor_writes_the_cache_in_place(torch, backend, monkeypatch):
         [make_cache(torch, kind, backend.device) for kind in ("token scales", "pool")] for _ in range(2)
     )
     # A copy of a cache's tensors would have to be described anew.
-    monkeypatch.setattr(_torch_cache, "_build", lambda *_: pytest.fail("the cache was copied"))
+    monkeypatch.setattr(Description, "build", lambda *_: pytest.fail("the cache was copied"))
     step = torch.compile(two_layers, fullgraph=True, options={"compile_threads": 1})
     for position in range(3):
         q, *indices = step_inputs(torch, backend.device, position)
@@ -198,6 +197,24 @@ def test_opcheck(torch, backend):
     torch.library.opcheck(ops.moe_combine.default, (rows, maps[1], weights, torch.bfloat16))
     torch.library.opcheck(ops.moe_combine.default, (rows.to(torch.int8), maps[1], None, None))
     torch.library.opcheck(ops.moe_shuffle_rows.default, (x, maps[0]))
+
+
+@pytest.mark.parametrize("scales", ["null", "0.5", "[[[0.5], [0.5]]]", "token"])
+def test_a_description_that_version_0_1_exported_still_runs(scales):
+    torch = pytest.importorskip("torch")
+    text = (
+        '{"nest": [0], "layout": "layer kv block token dim", "dtype": "%s", "sizes": {"num_layers": 1, '
+        '"num_blocks": 3, "block_size": 4, "num_heads": 1, "head_dim": %d, "value_dim": %d}, "scales": %s}'
+    )
+    memory = [torch.full((2, 3, 4, 2), 6, dtype=torch.int8)]
+    if scales == "token":
+        memory, scales = [*memory, torch.full((2, 3, 4, 1), 0.5)], text % ("float32", 1, 1, "null")
+    elif scales == "null":
+        memory = [memory[0] * 0.5]
+    description = text % ("float32" if scales == "null" else "int8", 2, 2, scales)
+    attend = kv.torch and torch.ops.pykvcore.paged_attention
+    (out,) = attend(memory, description, 0, torch.ones(1, 1, 2), torch.tensor([[2]]), torch.tensor([2]))
+    assert out.tolist() == [[[3.0, 3.0]]]
 
 
 def test_bad_arguments():

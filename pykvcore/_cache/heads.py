@@ -28,13 +28,17 @@ def first_heads(counts: Sequence[int], num_heads: int, op: str, name: str) -> li
 
 
 def head_moves(
-    src_counts: Sequence[int], dst_counts: Sequence[int], num_heads: int | None, op: str
+    src_counts: Sequence[int],
+    dst_counts: Sequence[int],
+    num_heads: int | None,
+    op: str,
+    names: tuple[str, str] = ("srcs", "dsts"),
 ) -> list[HeadMove]:
     """Every destination head once. A replicated head comes from the first rank that holds it."""
     if num_heads is None:
         num_heads = min(sum(src_counts), sum(dst_counts))
-    src_starts = first_heads(src_counts, num_heads, op, "srcs")
-    dst_starts = first_heads(dst_counts, num_heads, op, "dsts")
+    src_starts = first_heads(src_counts, num_heads, op, names[0])
+    dst_starts = first_heads(dst_counts, num_heads, op, names[1])
     moves = []
     for src_rank, src_start in enumerate(src_starts):
         if src_rank and src_start == src_starts[src_rank - 1]:

@@ -374,9 +374,9 @@ def host_copy(array):
 
 
 def host_indices(indices, str op):
-    """The argument `block_ids` of `regions` or `slots` as an int64 NumPy array. It waits for GPU indices."""
+    """The argument `block_ids` of `op` as an int64 NumPy array. It waits for GPU indices."""
     cdef View view
-    cdef Call call = begin("slots", None) if op == "slots" else begin("regions", None)
+    cdef Call call = begin(op, None)
     call.indices(indices, "block_ids", &view)
     return np.asarray(_fetch(call, &view)).astype(np.int64, copy=False)
 

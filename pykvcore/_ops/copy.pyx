@@ -2,6 +2,7 @@
 
 from libc.stdint cimport int64_t
 
+from pykvcore._cache.cache cimport KVCache, as_cache, read_cache, write_cache
 from pykvcore._core.arrays cimport shape_of
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer
@@ -134,6 +135,21 @@ TASKS = {
     reshard: _task_reshard,
     reshard_tokens: _task_reshard_tokens,
 }
+
+
+def stream_for(str op, cache, stream, *, bint written, gpu=None):
+    """The (GPU, handle) on which a copy with `cache` would run; None if it would run on the host.
+
+    `gpu` holds the other end, if `cache` is on the host. A cache that is `written` must be writable.
+    """
+    cdef KVCache own = as_cache(cache, op, "cache")
+    cdef Call call = begin(op, stream)
+    if written:
+        write_cache(call, own, "cache")
+    else:
+        read_cache(call, own)
+    call.start(own.native.device if own.native.device != kHost or gpu is None else gpu)
+    return None if call.launch.device == kHost else (call.launch.device, <size_t>call.launch.stream)
 
 
 def copy(src, dst, *, stream=None):

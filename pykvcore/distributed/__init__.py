@@ -8,12 +8,12 @@ import numpy as np
 import torch.distributed as dist
 
 from pykvcore._cache.cache import KVCache
+from pykvcore._core.call import host_indices
 from pykvcore._core.runtime import Event
-from pykvcore._ops.copy import TASKS, copy_tokens
-from pykvcore._ops.tokens import slots
+from pykvcore._ops.copy import stream_for
 from pykvcore.distributed._peers import Peers
-from pykvcore.distributed._pipeline import CARRIERS, Courier
-from pykvcore.distributed._wire import Shard, plan_lanes
+from pykvcore.distributed._pipeline import CARRIERS, Pipeline
+from pykvcore.distributed._wire import Shard, plan_flows
 
 __all__ = ["recv_blocks", "send_blocks"]
 
@@ -96,7 +96,7 @@ def _ranks(op: str, name: str, given: Any, members: list[int]) -> list[int]:
 
 
 class _Party:
-    """One rank's way from its arguments to a `Courier`, in two rounds that fail on all ranks or on none."""
+    """One rank's way from its arguments to a `Pipeline`, in two rounds that fail on all ranks or on none."""
 
     def __init__(self, op: str, cache: KVCache, senders: Any, receivers: Any, group: Any) -> None:
         # Without usable lists of ranks there is nobody to tell, so these errors are this rank's alone.
@@ -122,7 +122,7 @@ class _Party:
         gpu = int(device.removeprefix("cuda:")) if device.startswith("cuda") else None
         self.peers = Peers(op, self.senders + self.receivers, group, gpu)
 
-    def prepare(self, block_ids: Any, num_heads: Any, stream: Any) -> Courier:
+    def prepare(self, block_ids: Any, num_heads: Any, stream: Any) -> Pipeline:
         notes = self.peers.agree(lambda: self._describe(block_ids, num_heads, stream))
         # Every rank sees the same notes, and so comes to the same verdict.
         first, *others = notes
@@ -134,13 +134,13 @@ class _Party:
                         f"{first} and {notes[rank][name]} on rank {rank}"
                     )
         self.peers.agree(lambda: self._stage(notes, stream))
-        return self._courier
+        return self._pipeline
 
     def _describe(self, block_ids: Any, num_heads: Any, stream: Any) -> dict[str, Any]:
-        op, cache = self.op, self.cache
+        op, cache = self.peers.origin, self.cache
         side, ranks = ("senders", self.senders) if self.sending else ("receivers", self.receivers)
         if self.peers.rank not in ranks:
-            raise ValueError(f"{op}: {side} must hold the rank that calls {op}; got {ranks}")
+            raise ValueError(f"{op}: {side} must hold the rank that calls {self.op}; got {ranks}")
         if not isinstance(cache, KVCache):
             raise TypeError(f"{op}: cache must be a KVCache; got {type(cache).__name__}")
         if num_heads is not None:
@@ -148,14 +148,11 @@ class _Party:
                 num_heads = _integer(num_heads)
             except TypeError:
                 raise TypeError(f"{op}: num_heads must be an integer; got {num_heads!r}") from None
-        try:
-            self._stream = self._own_stream(stream)
-            if self._stream is not None and not isinstance(block_ids, (list, tuple, range, np.ndarray)):
-                # Ids on the GPU may still be in the making.
-                Event(*self._stream).wait()
-            self._ids = slots(block_ids, 1)
-        except (TypeError, ValueError, IndexError) as error:
-            raise type(error)(f"{op}: {str(error).partition(': ')[2].replace('dst', 'cache', 1)}") from None
+        self._stream = stream_for(op, cache, stream, written=not self.sending)
+        if self._stream is not None and not isinstance(block_ids, (list, tuple, range, np.ndarray)):
+            # Ids on the GPU may still be in the making.
+            Event(*self._stream).wait()
+        self._ids = host_indices(block_ids, op)
         self._check_ids()
         shard = Shard.of(cache, self._ids)
         if shard.itemsize not in CARRIERS:
@@ -164,38 +161,36 @@ class _Party:
             "senders": self.senders,
             "receivers": self.receivers,
             "num_heads": num_heads,
-            "shard": vars(shard),
+            "shard": shard.to_note(),
         }
 
-    def _own_stream(self, stream: Any, other_device: str = "cpu") -> tuple[int, int] | None:
-        """Where a copy with this cache would run. Planning one also checks that a destination is writable."""
-        other = Shard.of(self.cache, np.empty(0)).stand_in(other_device)
-        ends = (self.cache, other) if self.sending else (other, self.cache)
-        return TASKS[copy_tokens](*ends, [], [], stream=stream).stream
-
     def _check_ids(self) -> None:
-        ids, count = self._ids[self._ids >= 0], self.cache.num_blocks
-        if (ids >= count).any():
-            raise IndexError(
-                f"{self.op}: block_ids must be -1 or from 0 to {count - 1}; got {ids[ids >= count][0]}"
-            )
+        op, count = self.peers.origin, self.cache.num_blocks
+        if self._ids.ndim != 1:
+            raise ValueError(f"{op}: block_ids must have one axis; got shape {self._ids.shape}")
+        ids = self._ids[self._ids != -1]
+        wrong = ids[(ids < 0) | (ids >= count)]
+        if wrong.size:
+            raise IndexError(f"{op}: block_ids must be -1 or from 0 to {count - 1}; got {wrong[0]}")
         if not self.sending:
             distinct, uses = np.unique(ids, return_counts=True)
             if len(distinct) != len(ids):
                 raise ValueError(
-                    f"{self.op}: block_ids must name a destination once; got {distinct[uses > 1][0]} again"
+                    f"{op}: block_ids must name a destination once; got {distinct[uses > 1][0]} again"
                 )
 
     def _stage(self, notes: dict[int, Any], stream: Any) -> None:
         peers = self.peers
-        shards = {rank: Shard(**note["shard"]) for rank, note in notes.items()}
-        lanes = plan_lanes(
-            self.op, peers.rank, shards, self.senders, self.receivers, notes[peers.rank]["num_heads"]
+        shards = {rank: Shard.from_note(note["shard"]) for rank, note in notes.items()}
+        flows = plan_flows(
+            peers.origin, peers.rank, shards, self.senders, self.receivers, notes[peers.rank]["num_heads"]
         )
         gpu_staging = peers.carries_gpu and (
             not peers.carries_host or all(each.on_gpu for each in shards.values())
         )
         if gpu_staging and self._stream is None:
             # A host cache has no stream of its own.
-            self._stream = self._own_stream(stream, str(peers.gpu))
-        self._courier = Courier(peers, self.cache, self._ids, lanes, self._stream, gpu_staging)
+            self._stream = stream_for(
+                peers.origin, self.cache, stream, written=not self.sending, gpu=peers.gpu.index
+            )
+        self._pipeline = Pipeline(peers, self.cache, self._ids, flows, self._stream, gpu_staging)

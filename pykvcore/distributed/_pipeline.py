@@ -13,7 +13,7 @@ from pykvcore._cache.cache import KVCache
 from pykvcore._core.runtime import Event
 from pykvcore._ops.copy import copy_tokens
 from pykvcore.distributed._peers import Peers
-from pykvcore.distributed._wire import SCALE_BYTES, Lane, Record, chunks
+from pykvcore.distributed._wire import Flow, Record, chunks
 
 # One is being packed or unpacked while the others travel.
 NUM_BUFFERS = 4
@@ -23,24 +23,15 @@ CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: 
 
 def _as_cache(buffer: torch.Tensor, record: Record) -> KVCache:
     """A buffer as a cache of one token a block, so that a short chunk is a prefix of it."""
-    *starts, record_bytes = record.starts
-    rows = buffer[: len(buffer) // record_bytes * record_bytes].view(-1, record_bytes)
-
-    def section(index: int, itemsize: int) -> torch.Tensor:
-        raw = rows[:, starts[index] : starts[index] + record.section_bytes[index]]
-        return raw.view(CARRIERS[itemsize]).unflatten(1, (record.num_layers, record.num_heads, -1))
-
-    parts = [section(index, record.itemsize) for index in range(len(record.widths))]
-    layout, scales = "block layer head dim", record.scales
-    if isinstance(scales, str):
-        axes = "block layer head kv" if len(parts) == 2 else layout
-        scales = KVCache(section(len(parts), SCALE_BYTES), axes, dtype="float32")
-    if len(parts) == 1:
-        return KVCache(parts[0], layout, dtype=record.dtype, scales=scales)
-    return KVCache(parts, (layout, layout), dtype=record.dtype, scales=scales)
+    rows = buffer[: len(buffer) // record.size_bytes * record.size_bytes].view(-1, record.size_bytes)
+    arrays = (
+        rows[:, span].view(CARRIERS[array.itemsize]).unflatten(1, array.shape[1:])
+        for array, span in zip(record.arrays, record.spans, strict=True)
+    )
+    return record.token.with_blocks(len(rows), 1).build(arrays)
 
 
-class Courier:
+class Pipeline:
     """Everything that can fail on one rank alone happens in the constructor, before any block moves.
 
     `stream` is the (GPU, handle) on which copies run, or None if all is on the host. With `gpu_staging` the
@@ -52,19 +43,19 @@ class Courier:
         peers: Peers,
         cache: KVCache,
         ids: np.ndarray,
-        lanes: list[Lane],
+        flows: list[Flow],
         stream: tuple[int, int] | None,
         gpu_staging: bool,
     ) -> None:
-        self._peers, self._ids, self._lanes, self._block_size = peers, ids, lanes, cache.block_size
+        self._peers, self._ids, self._flows, self._block_size = peers, ids, flows, cache.block_size
         self._stream, self._gpu_staging = stream, gpu_staging
-        self._views = [cache.select(layers=lane.layers, heads=lane.heads) for lane in lanes]
-        self._chunks = list(chunks(lanes))
-        size_bytes = max((lane.largest_bytes for lane in lanes), default=0)
+        self._views = [cache.select(layers=flow.layers, heads=flow.heads) for flow in flows]
+        self._chunks = list(chunks(flows))
+        size_bytes = max((flow.largest_bytes for flow in flows), default=0)
         with self._current_stream():
             self._buffers = [self._allocate(size_bytes) for _ in self._chunks[:NUM_BUFFERS]]
-            uses = {(step % NUM_BUFFERS, lane) for step, (lane, _) in enumerate(self._chunks)}
-            self._staged = {(at, lane): _as_cache(self._buffers[at], lanes[lane].record) for at, lane in uses}
+            uses = {(step % NUM_BUFFERS, flow) for step, (flow, _) in enumerate(self._chunks)}
+            self._staged = {(at, flow): _as_cache(self._buffers[at], flows[flow].record) for at, flow in uses}
 
     @contextlib.contextmanager
     def _current_stream(self) -> Iterator[None]:
@@ -81,21 +72,22 @@ class Courier:
         pinned = self._stream is not None and not self._gpu_staging and torch.cuda.is_available()
         place: dict[str, Any] = {"device": "cuda" if self._gpu_staging else "cpu", "pin_memory": pinned}
         # Padding travels too, and must not carry what the memory held before.
-        padded = any(sum(lane.record.section_bytes) != lane.record.starts[-1] for lane in self._lanes)
+        padded = any(flow.record.has_padding for flow in self._flows)
         try:
             return (torch.zeros if padded else torch.empty)(size_bytes, dtype=torch.uint8, **place)
         except RuntimeError as error:
-            raise MemoryError(f"{self._peers.op}: allocating {size_bytes} bytes of staging failed") from error
+            message = f"{self._peers.origin}: allocating {size_bytes} bytes of staging failed"
+            raise MemoryError(message) from error
 
     def _wait_for_stream(self) -> None:
         if self._stream is not None:
             Event(*self._stream).wait()
 
     def _copy(self, step: int, *, packing: bool) -> None:
-        lane, positions = self._chunks[step]
+        flow, positions = self._chunks[step]
         blocks, tokens = np.divmod(positions, self._block_size)
-        own = self._views[lane], self._ids[blocks] * self._block_size + tokens
-        staged = self._staged[step % NUM_BUFFERS, lane], range(len(positions))
+        own = self._views[flow], self._ids[blocks] * self._block_size + tokens
+        staged = self._staged[step % NUM_BUFFERS, flow], range(len(positions))
         (src, src_slots), (dst, dst_slots) = (own, staged) if packing else (staged, own)
         copy_tokens(src, dst, src_slots, dst_slots, stream=self._stream and self._stream[1])
         if not self._gpu_staging:
@@ -103,9 +95,9 @@ class Courier:
 
     def _start(self, step: int, *, sending: bool) -> Callable[[], None]:
         index, positions = self._chunks[step]
-        lane = self._lanes[index]
-        message = self._buffers[step % NUM_BUFFERS][: len(positions) * lane.record.starts[-1]]
-        return self._peers.start(message, lane.peer, sending=sending)
+        flow = self._flows[index]
+        message = self._buffers[step % NUM_BUFFERS][: len(positions) * flow.record.size_bytes]
+        return self._peers.start(message, flow.peer, sending=sending)
 
     def send(self) -> None:
         travelling: collections.deque[Callable[[], None]] = collections.deque()

@@ -1,72 +1,50 @@
 """What travels between ranks: each rank's description of its shard, and the chunks that follow from all."""
 
-import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pykvcore._cache.cache import KVCache
+from pykvcore._cache.description import Description, packed
 from pykvcore._cache.heads import head_moves
-from pykvcore._core.arrays import empty
 from pykvcore._ops.copy import copy_tokens
 
 # The most in one message, unless one token of one layer is larger.
 CHUNK_BYTES = 16 << 20
-# Keys, values and scales each start at such a boundary, so that copies can use their widest vectors.
+# Each array of a record starts at such a boundary, so that copies can use their widest vectors.
 ALIGN_BYTES = 16
-SCALE_BYTES = 4
 
 
-@dataclasses.dataclass(frozen=True)
-class Shard:
-    """One rank's cache and ids, as far as the others need to know them. Every field fits JSON."""
+class Shard(NamedTuple):
+    """One rank's cache and ids, as far as the others need to know them."""
 
-    num_layers: int
-    block_size: int
-    num_heads: int
-    widths: list[int]  # of keys, and of values if any
-    dtype: str
-    scales: Any  # None, "token", a float, or nested lists [layer, kv, head]
+    cache: Description
     on_gpu: bool
     num_ids: int
     skipped: list[int]  # where in the ids -1 stands
 
     @classmethod
     def of(cls, cache: KVCache, ids: np.ndarray) -> "Shard":
-        scales: Any = cache.scales
-        if isinstance(scales, np.ndarray):
-            scales = scales.tolist()
-        return cls(
-            num_layers=cache.num_layers,
-            block_size=cache.block_size,
-            num_heads=cache.num_heads,
-            widths=[cache.head_dim] if cache.value_dim is None else [cache.head_dim, cache.value_dim],
-            dtype=cache.dtype,
-            scales="token" if isinstance(scales, KVCache) else scales,
-            on_gpu=cache.device.startswith("cuda"),
-            num_ids=len(ids),
-            skipped=np.flatnonzero(ids == -1).tolist(),
-        )
+        skipped = np.flatnonzero(ids == -1).tolist()
+        return cls(Description.of(cache, packed), cache.device.startswith("cuda"), len(ids), skipped)
+
+    def to_note(self) -> dict[str, Any]:
+        return self._asdict() | {"cache": self.cache.to_json()}
+
+    @classmethod
+    def from_note(cls, note: dict[str, Any]) -> "Shard":
+        return cls(Description.from_json(note["cache"]), note["on_gpu"], note["num_ids"], note["skipped"])
+
+    @property
+    def block_size(self) -> int:
+        return self.cache.sizes["block_size"]
 
     @property
     def itemsize(self) -> int:
-        return empty(1, self.dtype).strides[0]
-
-    def stand_in(self, device: str = "cpu") -> KVCache:
-        """A cache of no blocks, on which the copy family's own checks can be run."""
-        layout = "block layer head dim"
-        return KVCache.empty(
-            layout if len(self.widths) == 1 else (layout, layout),
-            dtype=self.dtype,
-            device=device,
-            scales=self.scales,
-            num_blocks=0,
-            num_layers=self.num_layers,
-            num_heads=self.num_heads,
-            **dict(zip(("head_dim", "value_dim"), self.widths, strict=False)),
-        )
+        return self.cache.packed_arrays()[0].itemsize
 
     def holds(self, num_tokens: int) -> np.ndarray:
         """Which of the run's tokens have a block here."""
@@ -75,31 +53,20 @@ class Shard:
         return np.repeat(real, self.block_size)[:num_tokens]
 
 
-class Record(NamedTuple):
-    """How one token lies in a message: keys, values, then token scales, each ``[layer, head, ...]``."""
+class Record:
+    """How one token lies in a message: its share of each array of a packed cache, one after another."""
 
-    dtype: str
-    itemsize: int
-    num_layers: int
-    num_heads: int
-    widths: list[int]
-    scales: Any
-
-    @property
-    def section_bytes(self) -> list[int]:
-        row_bytes = [width * self.itemsize for width in self.widths]
-        if isinstance(self.scales, str):
-            row_bytes.append(len(self.widths) * SCALE_BYTES)
-        return [self.num_layers * self.num_heads * size for size in row_bytes]
-
-    @property
-    def starts(self) -> list[int]:
-        """Each section's first byte, then the record's size."""
-        padded = (-(-size // ALIGN_BYTES) * ALIGN_BYTES for size in self.section_bytes)
-        return [0, *itertools.accumulate(padded)]
+    def __init__(self, cache: Description) -> None:
+        self.token = cache.with_blocks(1, 1)
+        self.arrays = self.token.packed_arrays()
+        sizes = [math.prod(array.shape) * array.itemsize for array in self.arrays]
+        aligned = (-(-size // ALIGN_BYTES) * ALIGN_BYTES for size in sizes)
+        *starts, self.size_bytes = [0, *itertools.accumulate(aligned)]
+        self.spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        self.has_padding = sum(sizes) != self.size_bytes
 
 
-class Lane(NamedTuple):
+class Flow(NamedTuple):
     """Some heads and layers of this rank's cache, on their way to or from one peer."""
 
     peer: int
@@ -111,20 +78,15 @@ class Lane(NamedTuple):
 
     @property
     def largest_bytes(self) -> int:
-        return min(self.chunk_tokens, len(self.positions)) * self.record.starts[-1]
+        return min(self.chunk_tokens, len(self.positions)) * self.record.size_bytes
 
 
 def _check_pairing(op: str, shards: dict[int, Shard], first_sender: int) -> int:
     """Returns the length of the run of tokens. One side's last block may reach past the other's."""
     model = shards[first_sender]
     for rank, shard in shards.items():
-        sizes = zip(
-            ("num_layers", "head_dim", "value_dim"),
-            [model.num_layers, *model.widths, None],
-            [shard.num_layers, *shard.widths, None],
-            strict=False,
-        )
-        for name, wanted, got in sizes:
+        for name in "num_layers", "head_dim", "value_dim":
+            wanted, got = model.cache.sizes.get(name), shard.cache.sizes.get(name)
             if got != wanted:
                 raise ValueError(
                     f"{op}: cache must have rank {first_sender}'s {name}, {wanted}; got {got} on rank {rank}"
@@ -141,72 +103,68 @@ def _check_pairing(op: str, shards: dict[int, Shard], first_sender: int) -> int:
     return num_tokens
 
 
-def _records(shard: Shard, first_head: int, num_heads: int) -> Iterator[tuple[slice, Record]]:
-    """A token in the dtype and scales of `shard`: all layers at once, or as many as fit a chunk."""
-    one_layer = Record(shard.dtype, shard.itemsize, 1, num_heads, shard.widths, shard.scales)
-    step = max(CHUNK_BYTES // one_layer.starts[-1], 1)
-    for first in range(0, shard.num_layers, step):
-        layers, scales = slice(first, min(first + step, shard.num_layers)), shard.scales
-        if isinstance(scales, list):
-            scales = np.array(scales[layers], np.float32)[:, :, first_head : first_head + num_heads]
-        yield layers, one_layer._replace(num_layers=layers.stop - first, scales=scales)
+def _records(cache: Description, first_head: int, num_heads: int) -> Iterator[tuple[slice, Record]]:
+    """A token in the dtype and scales of `cache`: all layers at once, or as many as fit a chunk."""
+    cache = cache.select(heads=slice(first_head, first_head + num_heads))
+    num_layers = cache.sizes["num_layers"]
+    step = max(CHUNK_BYTES // Record(cache.select(layers=slice(1))).size_bytes, 1)
+    for first in range(0, num_layers, step):
+        layers = slice(first, min(first + step, num_layers))
+        yield layers, Record(cache.select(layers=layers))
 
 
-def plan_lanes(
+def plan_flows(
     op: str,
     rank: int,
     shards: dict[int, Shard],
     senders: Sequence[int],
     receivers: Sequence[int],
     num_heads: int | None,
-) -> list[Lane]:
-    """This rank's lanes, in an order that all ranks share. Raises what `reshard` would."""
+) -> list[Flow]:
+    """This rank's flows, in an order that all ranks share. Raises what `reshard` would."""
     num_tokens = _check_pairing(op, shards, senders[0])
     sides = [[shards[each] for each in side] for side in (senders, receivers)]
-    src_counts, dst_counts = ([shard.num_heads for shard in side] for side in sides)
-    try:
-        moves = head_moves(src_counts, dst_counts, num_heads, op)
-    except ValueError as error:
-        raise ValueError(str(error).replace("srcs", "senders").replace("dsts", "receivers")) from None
+    src_counts, dst_counts = ([shard.cache.sizes["num_heads"] for shard in side] for side in sides)
+    moves = head_moves(src_counts, dst_counts, num_heads, op, ("senders", "receivers"))
 
-    lanes = []
+    flows = []
     for move in moves:
         sender, receiver = senders[move.src_rank], receivers[move.dst_rank]
         if rank not in (sender, receiver):
             continue
         src, dst = shards[sender], shards[receiver]
-        if (src.dtype, src.scales is None) != (dst.dtype, dst.scales is None):
-            _check_conversion(op, src, dst, sender, receiver)
+        if (src.cache.dtype, src.cache.scales is None) != (dst.cache.dtype, dst.cache.scales is None):
+            _check_conversion(op, src.cache, dst.cache, sender, receiver)
         positions = np.flatnonzero(src.holds(num_tokens) & dst.holds(num_tokens))
         # The narrower type travels. Either way there is one conversion, as in `reshard`.
-        form = (dst, move.dst_head) if dst.itemsize < src.itemsize else (src, move.src_head)
+        form = (dst.cache, move.dst_head) if dst.itemsize < src.itemsize else (src.cache, move.src_head)
         peer, head = (receiver, move.src_head) if rank == sender else (sender, move.dst_head)
         for layers, record in _records(*form, move.num_heads):
-            chunk_tokens = max(CHUNK_BYTES // record.starts[-1], 1)
-            lanes.append(
-                Lane(peer, layers, slice(head, head + move.num_heads), record, positions, chunk_tokens)
+            chunk_tokens = max(CHUNK_BYTES // record.size_bytes, 1)
+            flows.append(
+                Flow(peer, layers, slice(head, head + move.num_heads), record, positions, chunk_tokens)
             )
-    return lanes
+    return flows
 
 
-def _check_conversion(op: str, src: Shard, dst: Shard, sender: int, receiver: int) -> None:
+def _check_conversion(op: str, src: Description, dst: Description, sender: int, receiver: int) -> None:
     try:
         copy_tokens(src.stand_in().select(heads=0), dst.stand_in().select(heads=0), [], [])
     except (TypeError, ValueError) as error:
         raise type(error)(
-            f"{op}: cache can't go from {src.dtype} on rank {sender} to {dst.dtype} on rank {receiver}: "
-            f"{str(error).removeprefix('copy_tokens: ')}"
+            f"{op}: cache can't go from {src.dtype} on rank {sender} to {dst.dtype} on rank {receiver} "
+            f"({error})"
         ) from None
 
 
-def chunks(lanes: Sequence[Lane]) -> Iterator[tuple[int, np.ndarray]]:
-    """Each message as (lane, token positions): every lane's first, then every lane's second, and so on.
+def chunks(flows: Sequence[Flow]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each message as (flow, token positions): every flow's first, then every flow's second, and so on.
 
     All ranks thus follow one order over all messages. The first unfinished one is always the next for both
     of its ends, so nothing deadlocks even where a send blocks until it is received, as on NCCL.
     """
-    counts = [-(-len(lane.positions) // lane.chunk_tokens) for lane in lanes]
+    counts = [-(-len(flow.positions) // flow.chunk_tokens) for flow in flows]
     for turn in range(max(counts, default=0)):
-        for index, lane in enumerate(lanes):
+        for index, flow in enumerate(flows):
             if turn < counts[index]:
-                yield index, lane.positions[turn * lane.chunk_tokens : (turn + 1) * lane.chunk_tokens]
+                yield index, flow.positions[turn * flow.chunk_tokens : (turn + 1) * flow.chunk_tokens]

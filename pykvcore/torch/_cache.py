@@ -1,23 +1,22 @@
 """A cache as torch.compile must see it: a list of tensors, and a string that describes them."""
 
 import functools
-import json
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from pykvcore._cache import cache as _cache
 from pykvcore._cache import layout as _layout
+from pykvcore._cache.description import Description, members
 
 
 class Operand:
     """What an operator is given for some layers of a cache. `view` saves it describing them again."""
 
-    def __init__(self, tensors: list[torch.Tensor], fields: dict[str, Any], view: _cache.KVCache) -> None:
-        self.tensors, self.description, self.view = tensors, json.dumps(fields), view
+    def __init__(self, tensors: list[torch.Tensor], description: str, view: _cache.KVCache) -> None:
+        self.tensors, self.description, self.view = tensors, description, view
         entry = _known.setdefault(_key(tensors, self.description), self)
         # An equal cache may have made the entry, which must then outlive that one.
         self._entry = None if entry is self else entry
@@ -42,26 +41,45 @@ def _flatten(nest: Any, tensors: list[torch.Tensor], layer_depth: int, layer: in
     return [_flatten(item, tensors, layer_depth - 1, layer) for item in kept]
 
 
-def _refill(nest: Any, tensors: Iterator[torch.Tensor]) -> Any:
-    return [_refill(item, tensors) for item in nest] if isinstance(nest, list) else next(tensors)
+def _layer_depths(cache: _cache.KVCache) -> list[tuple[Any, int]]:
+    """For each layout, its arrays and the depth of the list that holds their layers, or -1."""
+    layouts = _layout.parse_all(cache.layout, "torch.KVCache")
+    found = []
+    for groups, arrays in zip(layouts, cache.arrays if len(layouts) == 2 else [cache.arrays], strict=True):
+        lists, nest = 0, arrays
+        while isinstance(nest, (list, tuple)):
+            lists, nest = lists + 1, nest[0]
+        listed = ("layer",) in groups[:lists] and _layout.flatten(groups).count("layer") == 1
+        found.append((arrays, groups.index(("layer",)) if listed else -1))
+    return found
 
 
-def _build(fields: dict[str, Any], tensors: Iterator[torch.Tensor]) -> _cache.KVCache:
-    arrays, scales = _refill(fields["nest"], tensors), fields["scales"]
-    if isinstance(scales, dict):
-        scales = _build(scales, tensors)
-    return _cache.KVCache(arrays, fields["layout"], dtype=fields["dtype"], **fields["sizes"], scales=scales)
+def _operand(cache: _cache.KVCache, layer: int | None) -> Operand:
+    """One layer of a cache whose layers are listed, or all of any cache."""
+    tensors: list[torch.Tensor] = []
+
+    def arrange(member: _cache.KVCache) -> tuple[Any, Any]:
+        # A view has all of its parent's arrays.
+        nests = [
+            _flatten(arrays, tensors, -1 if layer is None else depth, layer or 0)
+            for arrays, depth in _layer_depths(member)
+        ]
+        return nests if len(nests) == 2 else nests[0], member.layout
+
+    view = cache.select(layers=layer)
+    description = Description.of(view, arrange)
+    return Operand(tensors, description.to_json(), view)
 
 
 def cache_of(tensors: Sequence[torch.Tensor], description: str) -> _cache.KVCache:
     """The cache over these very tensors. A compiler may pass copies of those that it traced with."""
     operand = _known.get(_key(tensors, description))
-    return _build(json.loads(description), iter(tensors)) if operand is None else operand.view
+    return Description.from_json(description).build(iter(tensors)) if operand is None else operand.view
 
 
 @functools.lru_cache(maxsize=1024)
 def value_dim_of(description: str) -> int:
-    sizes = json.loads(description)["sizes"]
+    sizes = Description.from_json(description).sizes
     if "value_dim" not in sizes:
         raise ValueError("paged_attention: cache must have keys and values; got one without values")
     return sizes["value_dim"]
@@ -83,51 +101,13 @@ class KVCache(_cache.KVCache):
         self, arrays: Any, layout: Any, *, dtype: Any = None, scales: Any = None, **sizes: Any
     ) -> None:
         super().__init__(arrays, layout, dtype=dtype, scales=scales, **sizes)
-        if isinstance(scales, _cache.KVCache) and not isinstance(scales, KVCache):
+        if not all(isinstance(member, KVCache) for member in members(self)):
             raise TypeError("torch.KVCache: scales must be a kv.torch.KVCache too; got a plain KVCache")
-        self._whole = self._operand(None)
+        self._whole = _operand(self, None)
         # Where each layer has tensors of its own, an operator declares only those as read or written.
-        apart = self._lists_layers() and (not isinstance(scales, KVCache) or scales._lists_layers())
-        self._layers = [self._operand(layer) for layer in range(self.num_layers)] if apart else []
+        apart = all(depth >= 0 for member in members(self) for _, depth in _layer_depths(member))
+        self._layers = [_operand(self, layer) for layer in range(self.num_layers)] if apart else []
         self._layer_count = self.num_layers
-
-    def _sides(self) -> list[tuple[Any, int]]:
-        """For each layout, its arrays and the depth of the list that holds their layers, or -1."""
-        layouts = _layout.parse_all(self.layout, "torch.KVCache")
-        sides = []
-        for groups, arrays in zip(layouts, self.arrays if len(layouts) == 2 else [self.arrays], strict=True):
-            lists, nest = 0, arrays
-            while isinstance(nest, (list, tuple)):
-                lists, nest = lists + 1, nest[0]
-            listed = ("layer",) in groups[:lists] and _layout.flatten(groups).count("layer") == 1
-            sides.append((arrays, groups.index(("layer",)) if listed else -1))
-        return sides
-
-    def _lists_layers(self) -> bool:
-        return all(depth >= 0 for _, depth in self._sides())
-
-    def _fields(self, tensors: list[torch.Tensor], layer: int | None) -> dict[str, Any]:
-        """The arguments that rebuild one layer, or all, in a form that fits JSON. Appends the tensors."""
-        nests = [
-            _flatten(arrays, tensors, -1 if layer is None else depth, layer or 0)
-            for arrays, depth in self._sides()
-        ]
-        view: Any = self.select(layers=layer)
-        scales = view.scales
-        if isinstance(self.scales, KVCache):
-            scales = self.scales._fields(tensors, layer)
-        return {
-            "nest": nests if len(nests) == 2 else nests[0],
-            "layout": self.layout,
-            "dtype": self.dtype,
-            "sizes": view._sizes(),
-            "scales": scales.tolist() if isinstance(scales, np.ndarray) else scales,
-        }
-
-    def _operand(self, layer: int | None) -> Operand:
-        tensors: list[torch.Tensor] = []
-        fields = self._fields(tensors, layer)
-        return Operand(tensors, fields, self.select(layers=layer))
 
 
 def operands(cache: KVCache, layer: int | None, op: str) -> tuple[list[torch.Tensor], str, int | None]:

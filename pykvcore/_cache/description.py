@@ -1,0 +1,119 @@
+"""A cache without its memory, in a form that fits JSON: what ranks exchange and torch operators are given.
+
+A new kind of scale, number or compound cache is added here alone. Exported torch programs hold descriptions
+as text, so a field keeps its name and meaning, and a new one has a default.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pykvcore._cache.cache import KVCache
+from pykvcore._core.arrays import empty
+
+PACKED_LAYOUT = "block token layer head dim"
+
+# Gives a cache's `nest` and `layout`.
+Arrange = Callable[[KVCache], tuple[Any, Any]]
+
+
+class PackedArray(NamedTuple):
+    """One array of a packed cache, whose axes are `PACKED_LAYOUT`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return empty(1, self.dtype).strides[0]
+
+
+def packed(cache: KVCache) -> tuple[Any, Any]:
+    """Arranges a cache as one array for each part, whatever its own layout."""
+    return (0, PACKED_LAYOUT) if cache.value_dim is None else ([0, 0], [PACKED_LAYOUT] * 2)
+
+
+def members(cache: KVCache) -> Iterator[KVCache]:
+    """A cache, and then the caches that it was built from."""
+    yield cache
+    if isinstance(cache.scales, KVCache):
+        yield from members(cache.scales)
+
+
+def _refill(nest: Any, arrays: Iterator[Any]) -> Any:
+    return [_refill(item, arrays) for item in nest] if isinstance(nest, list) else next(arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """The arguments of a `KVCache`. Its arrays are kept apart, as one sequence in the order of `members`."""
+
+    nest: Any  # the lists of `arrays`, with a 0 for each array
+    layout: Any
+    dtype: str
+    sizes: dict[str, int]
+    scales: Description | float | list[Any] | None  # the lists are [layer, kv, head]
+
+    @classmethod
+    def of(cls, cache: KVCache, arrange: Arrange) -> Description:
+        """`arrange` is called on each of the cache's `members` in turn."""
+        nest, layout = arrange(cache)
+        scales: Any = cache.scales
+        if isinstance(scales, KVCache):
+            scales = cls.of(scales, arrange)
+        elif isinstance(scales, np.ndarray):
+            scales = scales.tolist()
+        return cls(nest, layout, cache.dtype, cache._sizes(), scales)  # type: ignore[attr-defined]
+
+    def build(self, arrays: Iterator[Any]) -> KVCache:
+        """The cache over the next of `arrays`."""
+        own = _refill(self.nest, arrays)
+        scales = self.scales.build(arrays) if isinstance(self.scales, Description) else self.scales
+        sizes: Any = self.sizes
+        return KVCache(own, self.layout, dtype=self.dtype, scales=scales, **sizes)
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars)
+
+    @classmethod
+    def from_json(cls, text: str) -> Description:
+        return json.loads(text, object_hook=lambda fields: cls(**fields) if "nest" in fields else fields)
+
+    # The rest is for descriptions that are `packed`.
+
+    def packed_arrays(self) -> list[PackedArray]:
+        """The arrays that `build` takes."""
+        outer = [self.sizes[name] for name in ("num_blocks", "block_size", "num_layers", "num_heads")]
+        widths = [self.sizes[name] for name in ("head_dim", "value_dim") if name in self.sizes]
+        own = [PackedArray(self.dtype, (*outer, width)) for width in widths]
+        return own + (self.scales.packed_arrays() if isinstance(self.scales, Description) else [])
+
+    def with_blocks(self, num_blocks: int, block_size: int) -> Description:
+        scales = self.scales
+        if isinstance(scales, Description):
+            scales = scales.with_blocks(num_blocks, block_size)
+        sizes = self.sizes | {"num_blocks": num_blocks, "block_size": block_size}
+        return dataclasses.replace(self, sizes=sizes, scales=scales)
+
+    def select(self, *, layers: slice = slice(None), heads: slice = slice(None)) -> Description:
+        """As `KVCache.select`."""
+        scales = self.scales
+        if isinstance(scales, Description):
+            scales = scales.select(layers=layers, heads=heads)
+        elif isinstance(scales, list):
+            scales = [[part[heads] for part in layer] for layer in scales[layers]]
+        sizes = self.sizes | {
+            "num_layers": len(range(self.sizes["num_layers"])[layers]),
+            "num_heads": len(range(self.sizes["num_heads"])[heads]),
+        }
+        return dataclasses.replace(self, sizes=sizes, scales=scales)
+
+    def stand_in(self) -> KVCache:
+        """A host cache of no blocks, on which an operation's own checks can be run."""
+        hollow = self.with_blocks(0, 1)
+        return hollow.build(empty(array.shape, array.dtype) for array in hollow.packed_arrays())
