@@ -7,6 +7,7 @@ import pykvcore as kv
 from conformance.attention.cases import problem
 from conformance.harness import assert_close, assert_same_bits
 from conformance.harness.caches import WITH_VALUES, Layout
+from conformance.harness.reach import reaching
 from conformance.oracle import numbers
 
 HALVES = ["float16", "bfloat16"]
@@ -18,7 +19,17 @@ BATCHES = {
     "prefill": ([150, 531], 41),
     "ragged": ([77, 300, 9, 0, 130, 40], [1, 45, 0, 2, 3, 40]),
 }
+TENSOR_KERNELS = {
+    "decode": ["attention_decode"],
+    "speculative": ["attention_decode"],
+    "prefill": ["attention_prefill"],
+    "ragged": ["attention_decode", "attention_prefill"],
+}
 each_batch = pytest.mark.parametrize("batch", BATCHES)
+
+
+def on_tensor_cores(backend):
+    return reaching(avoiding=["attention_general"], on=backend)
 
 
 @pytest.mark.sanitize
@@ -28,14 +39,18 @@ each_batch = pytest.mark.parametrize("batch", BATCHES)
     [("bfloat16", None, None), ("bfloat16", "float8_e4m3fn", "token"), ("float32", None, None)],
 )
 def test_each_kernel(backend, rng, batch, dtype, cache_dtype, scales):
-    problem(rng, *BATCHES[batch], dim=128, dtype=dtype, cache_dtype=cache_dtype, scales=scales).run(backend)
+    made = problem(rng, *BATCHES[batch], dim=128, dtype=dtype, cache_dtype=cache_dtype, scales=scales)
+    kernels = ["attention_general"] if dtype == "float32" else TENSOR_KERNELS[batch]
+    with reaching("cpu attention", *kernels, on=backend):
+        made.run(backend)
 
 
 @each_batch
 @pytest.mark.parametrize("dim", [8, 64, 80, 128, 256])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_head_sizes(backend, rng, batch, dim, dtype):
-    problem(rng, *BATCHES[batch], heads=(4, 1), dim=dim, dtype=dtype).run(backend)
+    with on_tensor_cores(backend):
+        problem(rng, *BATCHES[batch], heads=(4, 1), dim=dim, dtype=dtype).run(backend)
 
 
 @pytest.mark.parametrize("dims", [(192, 128), (32, 96), (1, 1), (46, 3), (320, 520), (1024, 16)], ids=str)
@@ -51,7 +66,8 @@ def test_unequal_and_odd_widths(backend, rng, dims, queries):
 def test_quantised_caches(backend, rng, batch, cache_dtype, scales):
     for dtype, dim in zip(FLOATS, (32, *rng.permutation([48, 128, 256])), strict=False):
         options = dict(dtype=dtype, cache_dtype=cache_dtype, scales=scales, layers=2)
-        problem(rng, *BATCHES[batch], dim=int(dim), **options).run(backend)
+        with reaching("attention_general", on=backend) if dtype == "float32" else on_tensor_cores(backend):
+            problem(rng, *BATCHES[batch], dim=int(dim), **options).run(backend)
 
 
 @pytest.mark.parametrize(
@@ -67,13 +83,15 @@ def test_mixed_types_without_scales(backend, rng, dtype, cache_dtype):
 )
 @pytest.mark.parametrize("queries", [None, 3, [2, 0, 11]], ids=str)
 def test_group_sizes(backend, rng, heads, queries):
-    problem(rng, [300, 17, 45], queries, heads=heads, dim=32).run(backend)
+    with on_tensor_cores(backend):
+        problem(rng, [300, 17, 45], queries, heads=heads, dim=32).run(backend)
 
 
 @each_batch
 @pytest.mark.parametrize("block_size", [1, 3, 24, 256])
 def test_block_sizes(backend, rng, batch, block_size):
-    problem(rng, *BATCHES[batch], block_size=block_size).run(backend, index_dtype="int64")
+    with on_tensor_cores(backend):
+        problem(rng, *BATCHES[batch], block_size=block_size).run(backend, index_dtype="int64")
 
 
 @pytest.mark.parametrize("layout", WITH_VALUES)
@@ -83,7 +101,8 @@ def test_layouts(backend, rng, layout):
 
 def test_split_heads_and_tokens(backend, rng):
     layout = Layout("layer kv head token block head token dim", 3, (), {"head": 2, "token": 4})
-    problem(rng, [70, 9], 2, heads=(8, 4), dim=16).run(backend, layout=layout)
+    with reaching("attention_general", on=backend):
+        problem(rng, [70, 9], 2, heads=(8, 4), dim=16).run(backend, layout=layout)
 
 
 @each_batch
@@ -155,21 +174,25 @@ def test_long_and_uneven_sequences(backend, rng, dtype, lens):
 def test_lengths_that_are_nearly_equal(backend, rng, batch, length, kv_heads, queries):
     """The GPU then cuts every sequence alike, or gives each SM whole sequences."""
     lens = length - rng.integers(0, 3, batch)
-    problem(rng, lens, queries, heads=(2 * kv_heads, kv_heads), dim=8).run(backend)
+    with reaching("attention_decode", on=backend):
+        problem(rng, lens, queries, heads=(2 * kv_heads, kv_heads), dim=8).run(backend)
 
 
 @pytest.mark.parametrize("num_splits", [None, 256])
 def test_one_sequence_in_more_parts_than_merge_at_once(backend, rng, num_splits):
-    problem(rng, [20000], heads=(4, 1), dim=8, num_splits=num_splits).run(backend)
+    with reaching("attention_decode", on=backend):
+        problem(rng, [20000], heads=(4, 1), dim=8, num_splits=num_splits).run(backend)
 
 
 def test_many_sequences_of_random_length(backend, rng):
-    problem(rng, (600 * rng.random(1100) ** 8).astype(int), heads=(2, 1), dim=8).run(backend)
+    with reaching("attention_decode", on=backend):
+        problem(rng, (600 * rng.random(1100) ** 8).astype(int), heads=(2, 1), dim=8).run(backend)
 
 
 @pytest.mark.parametrize("kv_heads", [34, 72, 160])
 def test_more_heads_than_the_gpu_has_room_for(backend, rng, kv_heads):
-    problem(rng, [500, 3, 90], heads=(kv_heads, kv_heads), dim=8).run(backend)
+    with reaching("attention_decode", on=backend):
+        problem(rng, [500, 3, 90], heads=(kv_heads, kv_heads), dim=8).run(backend)
 
 
 @pytest.mark.parametrize("cache_dtype", ["bfloat16", "float8_e4m3fn"])
@@ -180,7 +203,8 @@ def test_a_table_far_wider_than_its_sequences(backend, rng, cache_dtype):
 
 
 def test_long_prefill(backend, rng):
-    problem(rng, [700], 700, heads=(2, 1), dim=128).run(backend)
+    with reaching("attention_prefill", on=backend):
+        problem(rng, [700], 700, heads=(2, 1), dim=128).run(backend)
 
 
 @pytest.mark.parametrize("queries", [None, 40])

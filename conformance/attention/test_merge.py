@@ -32,6 +32,13 @@ def check(backend, results, outs, lses, dtype):
     assert_close(lse, want[1], lse_tolerance, what="lse")
 
 
+def check_stacked(backend, rng, shape, dtype):
+    outs, lses = parts(rng, shape, dtype)
+    out = backend.poisoned(shape[1:], dtype), backend.poisoned(shape[1:-1], "float32")
+    assert kv.merge_attention(backend.place(outs, dtype), backend.place(lses), out=out) is out
+    check(backend, out, outs, lses, dtype)
+
+
 def test_a_literal_case_in_the_oracle_and_the_library(backend):
     outs = np.array([[[4, 0]], [[8, 12]], [[np.nan, 1]]], np.float32)
     lses = np.array([[0], [math.log(3)], [-np.inf]], np.float32)
@@ -49,10 +56,7 @@ def test_a_literal_case_in_the_oracle_and_the_library(backend):
     ids=str,
 )
 def test_stacked_parts(backend, rng, dtype, shape):
-    outs, lses = parts(rng, shape, dtype)
-    out = backend.poisoned(shape[1:], dtype), backend.poisoned(shape[1:-1], "float32")
-    assert kv.merge_attention(backend.place(outs, dtype), backend.place(lses), out=out) is out
-    check(backend, out, outs, lses, dtype)
+    check_stacked(backend, rng, shape, dtype)
 
 
 @each_dtype

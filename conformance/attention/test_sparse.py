@@ -63,12 +63,6 @@ def test_sizes(backend, rng, heads, batch, width, picks):
     check(backend, rng, heads, batch, width, picks, 64, 1, ragged=picks > 1)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("width", [100, 3000, 263_000])
-def test_each_kernel(backend, rng, width):
-    check(backend, rng, 1, 2, width, 90, 4, 6, planes=(2,), ragged=True, dtype="int64")
-
-
 def test_random_shapes(backend, rng, rounds):
     for _ in range(25 * rounds):
         sizes = (int(2 ** rng.uniform(0, bits)) for bits in (2, 3, 12, 11, 8, 8))

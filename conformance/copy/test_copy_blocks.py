@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.harness.caches import WITH_VALUES, Layout, cache_pair, run_and_check
+from conformance.harness.caches import HEADS_INNERMOST, WITH_VALUES, Layout, cache_pair, run_and_check
+from conformance.harness.reach import reaching
 from conformance.harness.values import padded, reversed_strides, stepped
 from conformance.oracle import copies, numbers
 
@@ -40,9 +41,18 @@ def test_every_dtype_moves_bit_for_bit(backend, rng, dtype):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64", "complex128"])
 def test_runs_and_transpositions_of_each_width(backend, rng, dtype):
-    copy(*pair(rng, backend, "flashinfer", "trtllm", dtype, head_dim=3), ids_on=backend.device)
+    with reaching("cpu runs", "copy_runs", on=backend):
+        copy(*pair(rng, backend, "flashinfer", "trtllm", dtype, head_dim=3), ids_on=backend.device)
+    shapes = ["cpu tiles", "copy_tiles"] if np.dtype(dtype).itemsize <= 4 else ["cpu runs", "copy_runs"]
+    counts = [16, 5, 1, 0, 9, 2]
+    for layouts in (("flashinfer", HEADS_INNERMOST), (HEADS_INNERMOST, "vllm")):
+        with reaching(*shapes, on=backend):
+            copy(*pair(rng, backend, *layouts, dtype, block_size=16, num_heads=8), num_tokens=counts)
     for layouts in (("flashinfer", "split-keys"), ("split-keys", "vllm")):
-        copy(*pair(rng, backend, *layouts, dtype, block_size=16, head_dim=32), num_tokens=[16, 5, 1, 0, 9, 2])
+        src, dst = pair(rng, backend, *layouts, dtype, block_size=16, head_dim=32)
+        copy(src, dst, num_tokens=counts)
+        with reaching(*shapes, on=backend):
+            copy(src, dst)
 
 
 @pytest.mark.parametrize(
@@ -226,8 +236,10 @@ def test_a_copy_larger_than_the_gpus_cache(cuda, rng, layout):
     src, dst = (cache_pair(rng, "cuda", name, **sizes) for name in ("dynamo", layout))
     src_ids, dst_ids = ([-1, *rng.permutation(530)[:520].tolist()] for _ in range(2))
     counts = rng.integers(0, 17, 521).tolist()
-    run_and_check("copy_blocks", src, dst, src_ids, dst_ids, num_tokens=counts, ids_on="cuda")
-    run_and_check("copy_blocks", src, dst, dst_ids[::-1], src_ids)
+    with reaching("copy_runs<uint4, 2, true>"):
+        run_and_check("copy_blocks", src, dst, src_ids, dst_ids, num_tokens=counts, ids_on="cuda")
+    with reaching("copy_runs<uint4, 2, true>"):
+        run_and_check("copy_blocks", src, dst, dst_ids[::-1], src_ids)
 
 
 def test_many_layers(backend, rng):

@@ -8,6 +8,7 @@ from conformance.copy.test_quantize import AWKWARD_SCALES, every_code
 from conformance.harness import assert_same_bits, random_bits
 from conformance.harness.caches import WITH_VALUES, CachePair, cache_pair, random_tokens, write_and_check
 from conformance.harness.memory import Allocation, Exported
+from conformance.harness.reach import reaching
 from conformance.harness.values import padded, stepped
 from conformance.oracle import copies, numbers
 from conformance.oracle.numbers import EIGHT_BIT
@@ -31,6 +32,11 @@ HEADS = {
 each_shape = pytest.mark.parametrize("heads", HEADS.values(), ids=HEADS)
 
 
+def direct_write(backend, is_taken=True):
+    names = ["direct write", "write_token_items"]
+    return reaching(*names, on=backend) if is_taken else reaching(avoiding=names, on=backend)
+
+
 def write(backend, rng, target, dtype, slots=SLOTS, layer=1):
     __tracebackhide__ = True
     tokens = random_tokens(rng, target, len(slots), dtype, layer)
@@ -41,9 +47,11 @@ def write(backend, rng, target, dtype, slots=SLOTS, layer=1):
 @pytest.mark.parametrize("scales", SCALES)
 @pytest.mark.parametrize("layout", WITH_VALUES)
 def test_quantising_into_every_layout(backend, rng, layout, scales, heads):
-    write(
-        backend, rng, cache_pair(rng, backend.device, layout, FP8, scales=SCALES[scales], **heads), "bfloat16"
-    )
+    target = cache_pair(rng, backend.device, layout, FP8, scales=SCALES[scales], **heads)
+    has_plain_strides = layout not in ("lmcache", "split-keys")
+    has_one_scale = scales not in ("by head", "by token")
+    with direct_write(backend, has_plain_strides and has_one_scale and heads != HEADS["three narrow"]):
+        write(backend, rng, target, "bfloat16")
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT)
@@ -56,7 +64,10 @@ def test_every_16_bit_value(backend, wide_dtype, dtype):
     target, device = CachePair(model, "vllm-mla", backend.device), backend.device
     for layer in range(len(empty)):
         slots = list(range(len(key)))
-        write_and_check(target, [key], wide_dtype, slots, device, layer=layer, ids_on=device, any_nan=True)
+        with direct_write(backend):
+            write_and_check(
+                target, [key], wide_dtype, slots, device, layer=layer, ids_on=device, any_nan=True
+            )
 
 
 @pytest.mark.sanitize
@@ -87,14 +98,16 @@ def test_widths_strides_and_alignment(backend, rng, layout, options, dtype, head
 def test_any_dtype_moves_as_bytes(backend, rng, dtype, heads):
     target = cache_pair(rng, backend.device, dtype=dtype, scales=0.5 if dtype == FP8 else None, **heads)
     tokens = [random_bits(rng, (len(SLOTS), *heads.values()), dtype) for _ in range(2)]
-    write_and_check(target, tokens, dtype, SLOTS, backend.device, layer=0, ids_on=backend.device)
+    with direct_write(backend, heads != HEADS["three narrow"] or dtype in ("float32", "int64")):
+        write_and_check(target, tokens, dtype, SLOTS, backend.device, layer=0, ids_on=backend.device)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("count", [1, 21, 22, 3001])
 def test_counts_that_end_anywhere_in_a_thread_block(backend, rng, count):
     target = cache_pair(rng, backend.device, "trtllm", num_blocks=800, head_dim=64)
-    write(backend, rng, target, "float16", rng.permutation(3200)[:count].tolist())
+    with direct_write(backend):
+        write(backend, rng, target, "float16", rng.permutation(3200)[:count].tolist())
 
 
 @each_shape
@@ -115,7 +128,8 @@ def test_a_view_of_layers_and_heads_with_strided_slots(backend, rng, index_dtype
 def test_a_bad_gpu_slot_is_skipped_and_reported(cuda, rng, bad, heads):
     target = cache_pair(rng, "cuda", **heads)
     tokens = random_tokens(rng, target, 3, "float16", 1)
-    kv.write_tokens(target.cache, *map(cuda.place, tokens), cuda.indices([4, bad, 19], "int64"), layer=1)
+    with direct_write(cuda, heads != HEADS["three narrow"]):
+        kv.write_tokens(target.cache, *map(cuda.place, tokens), cuda.indices([4, bad, 19], "int64"), layer=1)
     with pytest.raises(IndexError, match=rf"write_tokens.*slot {bad} "):
         kv.synchronize()
     copies.write_tokens(target.model, tokens, "float16", [4, -1, 19], 1)
@@ -129,7 +143,8 @@ def test_a_slot_past_four_gibibytes(backend, rng):
     key = random_bits(rng, (1, 1, 256), "uint8")
     memory.store(np.zeros(2 * 4096, np.uint8))
     slots = backend.indices([far * 16 + 15])
-    kv.write_tokens(kv.KVCache(whole, "block token dim"), backend.place(key), None, slots)
+    with direct_write(backend):
+        kv.write_tokens(kv.KVCache(whole, "block token dim"), backend.place(key), None, slots)
     kv.synchronize()
     assert_same_bits(memory.load(far * 4096 + 15 * 256), key.ravel())
     assert not memory.load(0, 2 * 4096).any()

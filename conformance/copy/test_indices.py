@@ -7,8 +7,9 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, random_bits, read
-from conformance.harness.caches import cache_pair, random_tokens, run_and_check
+from conformance.harness.caches import HEADS_INNERMOST, cache_pair, random_tokens, run_and_check
 from conformance.harness.memory import Allocation, Exported
+from conformance.harness.reach import reaching
 from conformance.oracle import copies
 
 TWO_SIDED = {"copy_blocks": 5, "copy_tokens": 20, "reshard": 5, "reshard_tokens": 20}
@@ -130,23 +131,34 @@ def test_a_repeated_slot_spoils_only_itself(backend, rng):
     dst.check()
 
 
+# The kernel that each kind of destination takes.
 KERNEL_SHAPES = {
-    "runs": {"layout": "trtllm"},
-    "tiles": {"layout": "split-keys"},
-    "list-of-blocks": {"layout": "lmcache"},
-    "convert": {"dtype": "int8", "scales": "static"},
-    "reduce": {"dtype": "int8", "scales": "token"},
+    "runs": ("copy_runs", {"layout": "trtllm"}),
+    "tiles": ("copy_tiles", {"layout": HEADS_INNERMOST}),
+    "split-keys": ("copy_runs", {"layout": "split-keys"}),
+    "list-of-blocks": ("copy_runs", {"layout": "lmcache"}),
+    "convert": ("convert", {"dtype": "int8", "scales": "static"}),
+    "reduce": ("quantise", {"dtype": "int8", "scales": "token"}),
 }
+
+
+def caches_for(rng, shape, device="cuda", **sizes):
+    """The kernel, a source on the GPU and a destination on `device`."""
+    kernel, options = KERNEL_SHAPES[shape]
+    src = cache_pair(rng, "cuda", finite=True, num_heads=8, **sizes)
+    return kernel, src, cache_pair(rng, device, num_heads=8, **sizes, **options)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("shape", KERNEL_SHAPES)
 @pytest.mark.parametrize("operation", ["copy_blocks", "copy_tokens"])
 def test_bad_gpu_indices_are_skipped_and_reported(cuda, rng, operation, shape):
-    src, dst = cache_pair(rng, "cuda", finite=True), cache_pair(rng, "cuda", **KERNEL_SHAPES[shape])
+    kernel, src, dst = caches_for(rng, shape)
     bad = [TWO_SIDED[operation], *WILD]
     for src_ids, dst_ids in (([3, *bad], [1] + [0] * len(bad)), ([2] + [0] * len(bad), [4, *bad])):
-        call(kv, operation, src.cache, dst.cache, *(cuda.indices(ids, "int64") for ids in (src_ids, dst_ids)))
+        placed = [cuda.indices(ids, "int64") for ids in (src_ids, dst_ids)]
+        with reaching(kernel):
+            call(kv, operation, src.cache, dst.cache, *placed)
         with pytest.raises(IndexError, match=operation):
             kv.synchronize()
         call(copies, operation, src.model, dst.model, src_ids[:1], dst_ids[:1])
@@ -181,9 +193,10 @@ def test_bad_gpu_slots_write_nothing_and_read_as_zeros(cuda, rng):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("shape", KERNEL_SHAPES)
 def test_bad_gpu_token_counts_are_clamped_and_reported(cuda, rng, shape):
-    src, dst = cache_pair(rng, "cuda", finite=True), cache_pair(rng, "cuda", **KERNEL_SHAPES[shape])
+    kernel, src, dst = caches_for(rng, shape)
     counts = cuda.indices([5, -7, 2**32, 2], "int64")
-    kv.copy_blocks(src.cache, dst.cache, cuda.indices([0, 1, 2, 3]), [4, 3, 2, 0], num_tokens=counts)
+    with reaching(kernel):
+        kv.copy_blocks(src.cache, dst.cache, cuda.indices([0, 1, 2, 3]), [4, 3, 2, 0], num_tokens=counts)
     with pytest.raises(IndexError, match="copy_blocks"):
         kv.synchronize()
     copies.copy_blocks(src.model, dst.model, [0, 1, 2, 3], [4, 3, 2, 0], [4, 0, 4, 2])

@@ -6,6 +6,7 @@ import pytest
 import pykvcore as kv
 from conformance.harness import assert_same_bits, gpu, place, random_bits
 from conformance.harness.caches import GPU_PLACES, WITH_VALUES, cache_pair, ranks, run_and_check
+from conformance.harness.reach import reaching
 from conformance.harness.values import padded, reversed_strides
 
 SRC_IDS, DST_IDS = [3, 0, 1, -1, 4], [4, 1, 2, 3, 0]
@@ -19,27 +20,39 @@ def each(places):
     )
 
 
+def route_for(places, method="auto"):
+    """Of a small copy."""
+    if "cuda" not in places:
+        return "cpu runs"
+    return "staged" if "cpu" in places else "dma" if method == "dma" else "kernel"
+
+
 @each(GPU_PLACES + HOST_PLACES)
 @pytest.mark.parametrize("method", ["auto", "kernel", "dma"])
 def test_one_layout_by_each_method(rng, places, method):
     for layout in ("dynamo", "trtllm", "lmcache", "split-keys"):
         src, dst = (cache_pair(rng, device, layout) for device in places)
-        run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method=method)
-        run_and_check("copy_blocks", src, dst, DST_IDS, SRC_IDS, method=method, num_tokens=[1, 4, 3, 2, 0])
-        run_and_check("copy_tokens", src, dst, [19, 4, 5, 6, -1], [0, 7, 8, 9, 1], method=method)
+        with reaching(route_for(places, method)):
+            run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method=method)
+            run_and_check(
+                "copy_blocks", src, dst, DST_IDS, SRC_IDS, method=method, num_tokens=[1, 4, 3, 2, 0]
+            )
+            run_and_check("copy_tokens", src, dst, [19, 4, 5, 6, -1], [0, 7, 8, 9, 1], method=method)
 
 
 @pytest.mark.parametrize("method", ["auto", "kernel", "dma"])
 def test_method_and_max_sms_change_nothing_between_host_caches(rng, method):
     src, dst = cache_pair(rng, "cpu", "dynamo", finite=True), cache_pair(rng, "cpu", "split-keys", "float32")
-    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method=method, max_sms=2)
+    with reaching("cpu convert"):
+        run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method=method, max_sms=2)
 
 
 @each(GPU_PLACES)
 def test_dma_gathers_layers_into_one_run_a_block(rng, places):
     src, dst = cache_pair(rng, places[0], "vllm", misalign=1), cache_pair(rng, places[1], "vllm-cross-layer")
-    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method="dma")
-    run_and_check("copy_blocks", src, dst, range(5), range(5), method="dma")
+    with reaching(route_for(places, "dma")):
+        run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method="dma")
+        run_and_check("copy_blocks", src, dst, range(5), range(5), method="dma")
 
 
 @each(CROSSINGS)
@@ -88,7 +101,8 @@ def test_conversion_on_the_way(rng, places, dtype, scales):
 @each(GPU_PLACES)
 def test_dma_carries_token_scales(rng, places):
     src, dst = (cache_pair(rng, device, "dynamo", "int8", scales="token") for device in places)
-    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method="dma")
+    with reaching(route_for(places, "dma")):
+        run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method="dma")
 
 
 @each(GPU_PLACES)
@@ -97,13 +111,15 @@ def test_resharding_on_the_way(rng, places, method):
     for src_counts, dst_counts in (([3, 3], [2, 2, 2]), ([6], [1] * 6)):
         srcs = ranks(rng, places[0], src_counts, 6, ("trtllm",))
         dsts = ranks(rng, places[1], dst_counts, 6, ("vllm" if method != "dma" else "trtllm",))
-        run_and_check("reshard", srcs, dsts, SRC_IDS, DST_IDS, method=method)
+        with reaching(route_for(places, method)):
+            run_and_check("reshard", srcs, dsts, SRC_IDS, DST_IDS, method=method)
 
 
 @pytest.mark.gpu
 def test_ranks_in_different_places(rng):
     dsts = [cache_pair(rng, device, num_heads=1) for device in ("cuda", "pinned", "cpu")]
-    run_and_check("reshard", [cache_pair(rng, "cuda", num_heads=3)], dsts, SRC_IDS, DST_IDS)
+    with reaching("kernel", "staged"):
+        run_and_check("reshard", [cache_pair(rng, "cuda", num_heads=3)], dsts, SRC_IDS, DST_IDS)
 
 
 @each(CROSSINGS)
@@ -123,7 +139,8 @@ def test_many_small_dma_copies_on_the_legacy_stream(rng, direction):
     src, dst = (cache_pair(rng, device, "pages", num_layers=1, num_blocks=3000) for device in places)
     for count in (8, 1500):
         ids = list(range(0, 2 * count, 2))
-        run_and_check("copy_blocks", src, dst, ids, ids[::-1], method="dma", stream=0)
+        with reaching("dma"):
+            run_and_check("copy_blocks", src, dst, ids, ids[::-1], method="dma", stream=0)
 
 
 @pytest.mark.gpu
@@ -133,8 +150,9 @@ def test_pageable_copies_larger_than_the_staging_buffers(rng, blocks):
     dst = np.zeros_like(src)
     first, last = kv.KVCache(src, "block dim"), kv.KVCache(dst, "block dim")
     middle, order = first.empty_like(device="cuda"), rng.permutation(blocks)
-    kv.copy_blocks(first, middle, range(blocks), order)
-    kv.copy_blocks(middle, last, order, range(blocks))
+    with reaching("staged"):
+        kv.copy_blocks(first, middle, range(blocks), order)
+        kv.copy_blocks(middle, last, order, range(blocks))
     assert np.array_equal(dst, src)
 
 
@@ -145,8 +163,9 @@ def test_between_two_gpus(rng, method):
         pytest.skip("needs two GPUs with peer access")
     first, second = cache_pair(rng, "cuda:0"), cache_pair(rng, "cuda:1")
     assert (first.cache.device, second.cache.device) == ("cuda:0", "cuda:1")
-    run_and_check("copy_blocks", first, second, SRC_IDS, DST_IDS, method=method)
-    run_and_check("copy_blocks", second, first, SRC_IDS, DST_IDS, method=method)
+    with reaching("dma" if method == "dma" else "kernel"):
+        run_and_check("copy_blocks", first, second, SRC_IDS, DST_IDS, method=method)
+        run_and_check("copy_blocks", second, first, SRC_IDS, DST_IDS, method=method)
 
 
 @pytest.mark.sanitize
@@ -164,5 +183,8 @@ def test_large_copies_to_long_host_runs(rng, places, host_layout, host_dtype):
     )
     src_ids, dst_ids = (rng.permutation(36)[:34].tolist() for _ in range(2))
     src_ids[3] = dst_ids[7] = -1
-    run_and_check("copy_blocks", src, dst, src_ids, dst_ids, num_tokens=rng.integers(0, 17, 34).tolist())
-    run_and_check("copy_blocks", src, dst, dst_ids, src_ids)
+    routes = ["staged"] if "cpu" in places else ["packed", "dma"]
+    with reaching(*routes):
+        run_and_check("copy_blocks", src, dst, src_ids, dst_ids, num_tokens=rng.integers(0, 17, 34).tolist())
+    with reaching(*routes):
+        run_and_check("copy_blocks", src, dst, dst_ids, src_ids)

@@ -48,6 +48,8 @@ OTHERS = {
     "token-scales": Layout("layer kv block token head", 1),
     "key-scales": Layout("block layer head token", has_values=False),
 }
+# With 8 heads, a copy between this and any layout above is a transposition.
+HEADS_INNERMOST = Layout("layer block kv token dim head", 1)
 LAYOUTS = WITH_VALUES | OTHERS
 SIZES = {"num_layers": 2, "num_blocks": 5, "block_size": 4, "num_heads": 3, "head_dim": 16}
 

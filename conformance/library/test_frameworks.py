@@ -78,8 +78,9 @@ def test_tensors_without_plain_memory_are_refused():
     torch = pytest.importorskip("torch")
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(4)
-    for tensor in (torch.ones(4, device="meta"), fake, torch.ones(4).to_sparse()):
-        with pytest.raises(TypeError, match="copy"):
+    meta, sparse = torch.ones(4, device="meta"), torch.ones(4).to_sparse()
+    for error, tensor in ((TypeError, meta), (ValueError, fake), (TypeError, sparse)):
+        with pytest.raises(error, match="copy"):
             kv.copy(tensor, np.zeros(4, np.float32))
 
 

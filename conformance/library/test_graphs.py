@@ -6,24 +6,19 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
+from conformance.copy.test_indices import KERNEL_SHAPES, caches_for
 from conformance.harness import assert_same_bits, capture, random_bits
 from conformance.harness.caches import cache_pair, random_tokens, ranks, run_and_check
+from conformance.harness.reach import reaching
 from conformance.oracle import copies, packing
-
-TARGETS = {
-    "runs": {"layout": "trtllm"},
-    "tiles": {"layout": "split-keys"},
-    "convert": {"dtype": "float8_e4m3fn", "scales": "static"},
-    "reduce": {"dtype": "int8", "scales": "token"},
-}
 
 
 @pytest.mark.parametrize("device", ["cuda", "pinned"])
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_replay_reads_ids_and_counts_afresh(cuda, rng, stream, target, device):
-    src, dst = cache_pair(rng, "cuda", finite=True), cache_pair(rng, device, **TARGETS[target])
+@pytest.mark.parametrize("shape", KERNEL_SHAPES)
+def test_a_replay_reads_ids_and_counts_afresh(cuda, rng, stream, shape, device):
+    kernel, src, dst = caches_for(rng, shape, device)
     table = cuda.indices(np.zeros((3, 3)))
-    with capture(stream) as graph:
+    with reaching(kernel), capture(stream) as graph:
         kv.copy_blocks(src.cache, dst.cache, table[0], table[1], num_tokens=table[2], stream=stream)
     dst.check()
     for values in ([[0, 1, -1], [4, 2, 0], [4, 1, 4]], [[3, 3, 4], [0, 1, 2], [2, 0, 4]]):
@@ -74,7 +69,7 @@ def test_resharding_replays_after_other_calls(cuda, rng, stream, operation):
 def test_views_can_be_taken_during_a_capture(cuda, rng, stream):
     src, dst, ids = (
         cache_pair(rng, "cuda", finite=True),
-        cache_pair(rng, "cuda", **TARGETS["convert"]),
+        cache_pair(rng, "cuda", dtype="float8_e4m3fn", scales="static"),
         cuda.indices([2]),
     )
     with capture(stream) as graph:
@@ -85,17 +80,13 @@ def test_views_can_be_taken_during_a_capture(cuda, rng, stream):
     dst.check()
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_launches_do_not_grow_with_layers_or_blocks(cuda, rng, stream, target):
+@pytest.mark.parametrize("shape", KERNEL_SHAPES)
+def test_launches_do_not_grow_with_layers_or_blocks(cuda, rng, stream, shape):
     counts = []
     for layers, blocks in ((2, 2), (12, 300)):
-        sizes = {"num_layers": layers, "num_blocks": blocks, "num_heads": 1}
-        src, dst, ids = (
-            cache_pair(rng, "cuda", **sizes),
-            cache_pair(rng, "cuda", **TARGETS[target], **sizes),
-            cuda.indices(range(blocks)),
-        )
-        with capture(stream) as graph:
+        kernel, src, dst = caches_for(rng, shape, num_layers=layers, num_blocks=blocks)
+        ids = cuda.indices(range(blocks))
+        with reaching(kernel), capture(stream) as graph:
             kv.copy_blocks(src.cache, dst.cache, ids, ids, stream=stream)
         counts.append(graph.node_count)
     assert 1 <= counts[0] == counts[1]

@@ -12,6 +12,7 @@ import pytest
 import pykvcore as kv
 from conformance.harness import Stream, gpu, stalled
 from conformance.harness.caches import cache_pair, run_and_check
+from conformance.harness.reach import reaching
 from conformance.oracle import copies
 
 PATHS = [("cuda", "kernel"), ("pinned", "kernel"), ("pinned", "dma")]
@@ -46,7 +47,8 @@ def test_host_indices_are_copied_before_the_call_returns(rng, stream, device, me
         cache_pair(rng, place, "pages", num_layers=1, num_blocks=4 * count) for place in ("cuda", device)
     )
     src_ids, dst_ids = np.arange(count), np.arange(count) + count
-    run_and_check("copy_blocks", src, dst, dst_ids, src_ids, method=method, stream=stream)
+    with reaching(method):
+        run_and_check("copy_blocks", src, dst, dst_ids, src_ids, method=method, stream=stream)
     with stalled(stream):
         for _ in range(2):
             kv.copy_blocks(src.cache, dst.cache, src_ids, dst_ids, method=method, stream=stream)

@@ -5,6 +5,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.harness import assert_same_bits, capture, read
+from conformance.harness.reach import reaching
 from conformance.oracle import moe
 
 SIZES = dict(hidden_size=7168, intermediate_size=2048)
@@ -70,12 +71,21 @@ def test_a_million_routes(backend, rng, num_experts, spread):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("routes", "num_experts"), [(600, 40), (8400, 40), (300, 1100), (8400, 1100), (20_100, 20_000)]
+    ("routes", "num_experts", "kernels"),
+    [
+        (600, 40, ["sort_short_strips"]),
+        (8400, 40, ["count_routes", "sort_short_strips"]),
+        (300, 1100, ["place_routes<true>"]),
+        (8400, 1100, ["count_routes", "place_routes<true>"]),
+        (20_100, 20_000, ["count_routes", "place_routes<false>"]),
+    ],
+    ids=str,
 )
-def test_each_sort_with_an_expert_map(backend, rng, routes, num_experts):
+def test_each_sort_with_an_expert_map(backend, rng, routes, num_experts, kernels):
     expert_map = rng.permutation(np.maximum(np.arange(-num_experts, num_experts), -1))
     ids = draw_ids(rng, routes // 3, 3, len(expert_map), "dropped").astype(np.int64)
-    check(backend, ids, num_experts, expert_map, align=8, gated=False, **SIZES)
+    with reaching(*kernels, on=backend):
+        check(backend, ids, num_experts, expert_map, align=8, gated=False, **SIZES)
 
 
 def test_random_shapes(backend, rng, rounds):
@@ -156,9 +166,9 @@ def test_a_bad_gpu_map_entry_is_dropped_and_reported(cuda):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        (dict(topk_ids=[[0, 2]]), IndexError, r"topk_ids\[0, 1\].*\[0, 2\); got 2"),
+        (dict(topk_ids=[[0, 2]]), IndexError, r"topk_ids\[0, 1\].*below 2; got 2"),
         (dict(topk_ids=[[-2, 0]]), IndexError, "got -2"),
-        (dict(expert_map=[0]), IndexError, r"topk_ids.*\[0, 1\); got 1"),
+        (dict(expert_map=[0]), IndexError, r"topk_ids.*below 1; got 1"),
         (dict(expert_map=[0, 2]), IndexError, r"expert_map\[1\].*got 2"),
         (dict(topk_ids=[0, 1]), ValueError, r"topk_ids.*\[tokens, topk\]"),
         (dict(topk_ids=np.zeros((1, 2), np.float32)), TypeError, "topk_ids"),

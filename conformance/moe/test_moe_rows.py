@@ -8,6 +8,7 @@ import pytest
 import pykvcore as kv
 from conformance.harness import assert_same_bits, capture, dtype_of, random_bits, random_values, read
 from conformance.harness.memory import Allocation, Exported
+from conformance.harness.reach import reaching
 from conformance.oracle import moe, numbers
 
 # Each takes a view of an array that is twice as large both ways.
@@ -43,9 +44,13 @@ def test_moves_of_any_dtype_and_width(backend, rng, dtype, width):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("width", [5, 6, 12, 24, 2064])
-def test_moves_at_each_vector_width(backend, rng, width):
-    check_moves(backend, rng, 9, 2, width, "int8")
+@pytest.mark.parametrize(
+    ("width", "unit"),
+    [(5, "unsigned char"), (6, "short unsigned int"), (12, "unsigned int"), (24, "uint2"), (2064, "uint4")],
+)
+def test_moves_at_each_vector_width(backend, rng, width, unit):
+    with reaching(f"scatter_tokens<{unit}>", on=backend):
+        check_moves(backend, rng, 9, 2, width, "int8")
 
 
 @pytest.mark.parametrize(

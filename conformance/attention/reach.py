@@ -1,0 +1,47 @@
+"""A small case for each route and kernel of the attention family. meta/test_reach.py runs them."""
+
+from functools import partial
+
+from conformance.attention import test_merge, test_sparse
+from conformance.attention.cases import problem
+
+WIDE_TYPES = {"kFloat16": {"dtype": "float16"}, "kBFloat16": {"dtype": "bfloat16"}}
+CACHE_TYPES = WIDE_TYPES | {"kInt8": {"cache_dtype": "int8", "scales": "static"}}
+
+
+def attend(backend, rng, rows=4, **options):
+    """`rows` is queries times group."""
+    problem(rng, [300, 41], rows // 4, heads=(4, 1), **options).run(backend)
+
+
+def shorten(backend, rng, width=100):
+    test_sparse.check(backend, rng, 1, 2, width, 90, 4, 6, planes=(2,), ragged=True, dtype="int64")
+
+
+def merge(backend, rng, shape=(2, 5, 64)):
+    test_merge.check_stacked(backend, rng, shape, "bfloat16")
+
+
+CASES = {
+    "cpu attention": attend,
+    "cpu merge": merge,
+    "cpu sparse table": shorten,
+    **{
+        f"attention_decode<{name}, {dim}, {rows}>": partial(attend, rows=rows, dim=dim, **types)
+        for name, types in CACHE_TYPES.items()
+        for dim, rows in ((64, 16), (64, 32), (128, 16), (128, 32), (256, 16))
+    },
+    **{
+        f"attention_prefill<{name}, {dim}>": partial(attend, rows=160, dim=dim, **types)
+        for name, types in WIDE_TYPES.items()
+        for dim in (64, 128, 256)
+    },
+    "attention_general": partial(attend, dtype="float32"),
+    "attention_merge_splits": partial(attend, rows=160, num_splits=2),
+    "merge_parts<true>": merge,
+    "merge_parts<false>": partial(merge, shape=(2, 5, 3)),
+    "store_words": partial(merge, shape=(200, 3, 8)),
+    "shorten_tables<1, true>": shorten,
+    "shorten_tables<4, true>": partial(shorten, width=3000),
+    "shorten_tables<4, false>": partial(shorten, width=263_000),
+}

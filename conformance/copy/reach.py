@@ -1,0 +1,95 @@
+"""A small case for each route and kernel of the copy family. meta/test_reach.py runs them."""
+
+from functools import partial
+
+from conformance.harness.caches import (
+    HEADS_INNERMOST,
+    cache_pair,
+    random_tokens,
+    run_and_check,
+    usual_scales,
+    write_and_check,
+)
+
+SRC_IDS, DST_IDS = [3, 0, -1, 4], [1, 4, 2, 0]
+# Two different types of each width, as a source's and a destination's.
+TYPES_BY_WIDTH = {1: ("float8_e4m3fn", "int8"), 2: ("float16", "bfloat16"), 4: ("float32", "float32")}
+WIDE_TYPES = {"kFloat16": "float16", "kBFloat16": "bfloat16"}
+BYTE_TYPES = {"kE4M3": "float8_e4m3fn", "kE5M2": "float8_e5m2", "kInt8": "int8"}
+
+
+def move(backend, rng, dtype="uint8", layout="trtllm", *, to=None, method="auto", max_sms=None, **sizes):
+    src = cache_pair(rng, backend.device, "flashinfer", dtype, **sizes)
+    dst = cache_pair(rng, to or backend.device, layout, dtype, **sizes)
+    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, method=method, max_sms=max_sms)
+
+
+transpose = partial(move, layout=HEADS_INNERMOST, num_heads=8)
+
+
+def move_past_the_gpus_cache(backend, rng):
+    sizes = {"num_layers": 1, "num_blocks": 65, "head_dim": 2**20}
+    src, dst = (cache_pair(rng, "cuda", "pages", "uint8", **sizes) for _ in range(2))
+    run_and_check("copy_blocks", src, dst, list(range(65)), rng.permutation(65).tolist())
+
+
+def offload_to_long_runs(backend, rng):
+    sizes = {"num_layers": 4, "num_blocks": 20, "block_size": 16, "num_heads": 8, "head_dim": 128}
+    src, dst = cache_pair(rng, "cuda", "dynamo", **sizes), cache_pair(rng, "pinned", "trtllm", **sizes)
+    run_and_check("copy_blocks", src, dst, list(range(20)), rng.permutation(20).tolist())
+
+
+def convert(backend, rng, src_width=2, dst_width=1, *, scales=None, head_dim=16):
+    src_dtype, dst_dtype = TYPES_BY_WIDTH[src_width][0], TYPES_BY_WIDTH[dst_width][1]
+    pair = partial(cache_pair, rng, backend.device, finite=True, head_dim=head_dim)
+    src = pair("flashinfer", src_dtype, scales=usual_scales(src_dtype))
+    dst = pair("trtllm", dst_dtype, scales=scales or usual_scales(dst_dtype))
+    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
+
+
+quantise = partial(convert, scales="token")
+
+
+def write(backend, rng, dtype="float16", cache_dtype="float16"):
+    scales = None if cache_dtype == dtype else 0.7
+    target, slots = cache_pair(rng, "cuda", dtype=cache_dtype, scales=scales, num_heads=4), [19, 0, -1, 7]
+    tokens = random_tokens(rng, target, len(slots), dtype, 1)
+    write_and_check(target, tokens, dtype, slots, "cuda", layer=1, ids_on="cuda")
+
+
+CASES = {
+    "cpu runs": move,
+    "cpu tiles": transpose,
+    "cpu convert": convert,
+    "cpu quantise": quantise,
+    "kernel": move,
+    "direct write": write,
+    "dma": partial(move, layout="flashinfer", to="pinned", method="dma"),
+    "packed": offload_to_long_runs,
+    "staged": partial(move, to="cpu"),
+    "copy_runs<unsigned char>": partial(move, head_dim=3),
+    "copy_runs<short unsigned int>": partial(move, head_dim=6),
+    "copy_runs<unsigned int>": partial(move, head_dim=12),
+    "copy_runs<uint2>": partial(move, head_dim=24),
+    "copy_runs<uint4, 2>": partial(move, head_dim=48),
+    "copy_runs<uint4, 4>": partial(move, head_dim=48, max_sms=2),
+    "copy_runs<uint4, 2, true>": move_past_the_gpus_cache,
+    "copy_tiles<unsigned char, uint2>": transpose,
+    "copy_tiles<short unsigned int, uint4>": partial(transpose, dtype="float16"),
+    "copy_tiles<unsigned int, uint4>": partial(transpose, dtype="float32"),
+    "convert<0, 0>": partial(convert, head_dim=3),
+    **{
+        f"convert<{src}, {dst}>": partial(convert, src_width=src, dst_width=dst)
+        for src in TYPES_BY_WIDTH
+        for dst in TYPES_BY_WIDTH
+        if (src, dst) != (4, 4)
+    },
+    "quantise<0>": partial(quantise, head_dim=3),
+    **{f"quantise<{width}>": partial(quantise, src_width=width) for width in TYPES_BY_WIDTH},
+    "write_token_items<kInt8, kInt8>": write,
+    **{
+        f"write_token_items<{src}, {dst}>": partial(write, dtype=dtype, cache_dtype=cache_dtype)
+        for src, dtype in WIDE_TYPES.items()
+        for dst, cache_dtype in BYTE_TYPES.items()
+    },
+}
