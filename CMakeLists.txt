@@ -26,21 +26,33 @@ if(SKBUILD_SABI_VERSION)
   set(module_suffix ".abi3.so")
 endif()
 
+# One process translates all modules, since most of Cython's time for a module goes into starting up. Its
+# output is one flat folder, so no two .pyx files may have the same name.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} pykvcore/*.pyx)
+file(GLOB_RECURSE declarations CONFIGURE_DEPENDS pykvcore/*.pxd)
+set(translated ${PROJECT_BINARY_DIR}/cython)
+add_custom_command(
+  OUTPUT ${translated}/stamp DEPENDS ${sources} ${declarations} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${translated}
+  COMMAND Python::Interpreter -m cython -3 --cplus --no-c-in-traceback -I . -o ${translated}
+          -X c_string_type=str,c_string_encoding=ascii,annotation_typing=False,auto_pickle=False ${sources}
+  COMMAND ${CMAKE_COMMAND} -E touch ${translated}/stamp)
+add_custom_target(cythonize DEPENDS ${translated}/stamp)
+
 # A module's target has its dotted name.
 set(library_module pykvcore._core.kvcore)
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} pykvcore/*.pyx)
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
   cmake_path(GET source PARENT_PATH folder)
   string(REPLACE "/" "." module ${folder}/${name})
   file(RELATIVE_PATH to_library /${folder} /pykvcore/_core)
+  # Only a module whose translation has changed is compiled again.
   add_custom_command(
-    OUTPUT ${module}.cpp DEPENDS ${source} DEPFILE ${module}.cpp.dep VERBATIM
-    COMMAND Python::Interpreter -m cython -3 --cplus --depfile --no-c-in-traceback -I ${PROJECT_SOURCE_DIR}
-            -X c_string_type=str,c_string_encoding=ascii,annotation_typing=False,auto_pickle=False
-            ${PROJECT_SOURCE_DIR}/${source} -o ${module}.cpp)
+    OUTPUT ${name}.cpp DEPENDS ${translated}/stamp VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different ${translated}/${name}.cpp ${name}.cpp)
   # SHARED, not MODULE, so that the other modules can link to the library's.
-  add_library(${module} SHARED ${module}.cpp)
+  add_library(${module} SHARED ${name}.cpp)
+  add_dependencies(${module} cythonize)
   set_target_properties(${module} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} SUFFIX ${module_suffix} LIBRARY_OUTPUT_DIRECTORY ${folder}
     INSTALL_RPATH "$ORIGIN/${to_library}" CXX_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX)
