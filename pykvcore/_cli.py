@@ -5,18 +5,21 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import pykvcore as kv
 from pykvcore.bench._hardware import system
-from pykvcore.bench._harness import registry
+from pykvcore.bench._harness import registry, survey
 from pykvcore.bench._harness.session import Session
 from pykvcore.bench._output import chart, tables
 from pykvcore.bench._output.report import Report
 
 SWEEP_SCALES = (1, 2, 5, 10)
 DEMO_EFFORT = 0.5
+MAX_DRAWS = 100_000
+SAVE_EVERY_S = 1.0
 
 
 class UsageError(Exception):
@@ -28,6 +31,18 @@ def _effort(text: str) -> float:
     if not (math.isfinite(value) and 0 < value <= 100):
         raise argparse.ArgumentTypeError(f"expected a number above 0 and at most 100, got {text}")
     return value
+
+
+def _draws(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_DRAWS):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {MAX_DRAWS}, got {text}")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 0, got {text}")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,7 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="list the rows and run nothing")
     add("--peers", type=Path, metavar="DIR", help="the folder of the peers' libraries")
     add("--compile-peers", action="store_true", help="also run the torch.compile peers, which compile slowly")
-    add("--sweep", action="store_true", help="time and extra memory at 1 to 10 times the usual sizes")
+    add_kind = bench.add_mutually_exclusive_group().add_argument
+    add_kind("--sweep", action="store_true", help="time and extra memory at 1 to 10 times the usual sizes")
+    add_kind("--survey", type=_draws, metavar="N", help="measure N random workloads of each family")
+    add("--seed", type=_seed, metavar="S", help="the survey's seed (default: 0)")
     add("--effort", type=_effort, default=1.0, metavar="X", help="take X times as many samples")
     add("--json", type=Path, metavar="FILE", help="save everything measured")
     add("--chart", type=Path, metavar="FILE", help="draw an SVG chart")
@@ -79,6 +97,9 @@ def _demo(options: argparse.Namespace) -> int:
 
 def _select(options: argparse.Namespace) -> list[registry.Entry]:
     try:
+        if options.survey:
+            on_gpu = options.device == "cuda" or (options.device is None and kv.cuda_available())
+            return survey.draw(options.names, options.survey, options.seed or 0, on_gpu=on_gpu)
         return registry.select(options.names, "sweep" if options.sweep else "rows")
     except ValueError as error:
         raise UsageError(str(error)) from None
@@ -95,16 +116,19 @@ def _measure(options: argparse.Namespace) -> Report:
         effort=options.effort,
         verbose=options.verbose,
     )
-    report = Report("sweep" if options.sweep else "rows", system.describe(session.gpu), session.limits)
+    kind = "survey" if options.survey else "sweep" if options.sweep else "rows"
+    seed = (options.seed or 0) if options.survey else None
+    report = Report(kind, system.describe(session.gpu), session.limits, seed=seed)
+    saved_at = -math.inf
     runs = [(entry, scale) for entry in entries for scale in (SWEEP_SCALES if options.sweep else (None,))]
     for number, (entry, scale) in enumerate(runs, 1):
         result = session.run_row(*entry, scale=scale)
         report.results.append(result)
         print(f"[{number}/{len(runs)}] {tables.progress_line(result)}", file=sys.stderr, flush=True)
-        if options.json:
+        if options.json and time.monotonic() - saved_at > SAVE_EVERY_S:
             report.save(options.json)  # a run that is cut short keeps its finished rows
-    if not options.sweep:
-        report.summarise(registry.families())
+            saved_at = time.monotonic()
+    report.summarise(registry.families())
     return report
 
 
@@ -116,6 +140,8 @@ def _load(path: Path) -> Report:
 
 
 def _bench(options: argparse.Namespace) -> int:
+    if options.seed is not None and not options.survey:
+        raise UsageError("--seed needs --survey")
     if options.list:
         rows = [(family.name, row.name, row.timing, row.work) for family, row in _select(options)]
         print(tables.grid(("Family", "Row", "Timing", "Work"), rows))

@@ -83,7 +83,7 @@ def test_rows_have_names_of_their_own(capsys):
     assert not set(names) & {family.name for family in registry.families()}
     status, out = run(capsys, "bench", "--list", "onload*", "cache/fork")
     listed = [line.split("|")[2].strip() for line in out.splitlines()[2:]]
-    assert (status, listed) == (0, ["fork", "onload", "onload-shard", "onload-small"])
+    assert (status, listed) == (0, ["fork", "onload", "onload-shard", "onload-small", "onload-layers"])
 
 
 @pytest.mark.parametrize(
@@ -95,6 +95,11 @@ def test_rows_have_names_of_their_own(capsys):
         (["--load", "absent.json"], "--load: expected a file saved by --json"),
         (["--load", "list.json"], "--load: expected a file saved by --json"),
         (["--effort", "nan"], "expected a number above 0"),
+        (["--survey", "0"], "--survey: expected a whole number from 1 to"),
+        (["--survey", "1", "--seed", "-1"], "--seed: expected a whole number"),
+        (["--survey", "1", "sparse"], "no survey for 'sparse'"),
+        (["--survey", "1", "--sweep"], "not allowed with"),
+        (["--seed", "1"], "--seed needs --survey"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message, capsys, tmp_path, monkeypatch):

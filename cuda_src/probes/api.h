@@ -1,4 +1,4 @@
-// What the benchmark needs beside the operations: random data, and the work that sets their limits.
+// What the benchmark needs beside the operations: random data, samples of results, and the limits' work.
 #pragma once
 
 #include "core/number.h"
@@ -41,6 +41,9 @@ void threaded_memcpy(char* dst, const char* src, int64_t size_bytes);
 namespace cuda {
 
 void fill_random(char* data, int64_t size_bytes, DType type, uint64_t seed, void* stream);
+
+// Packs the `piece_bytes` bytes at each of `count` addresses into `dst`.
+void gather(char* dst, const char* const* addresses, int64_t count, int64_t piece_bytes, void* stream);
 
 // Loads every whole 16 bytes once.
 void read_through(const char* data, int64_t size_bytes, void* stream);

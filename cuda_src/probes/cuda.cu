@@ -18,6 +18,12 @@ __global__ void fill_kernel(char* data, int64_t size_bytes, DType type, uint64_t
   }
 }
 
+// A thread moves one byte.
+__global__ void gather_kernel(char* dst, const char* const* addresses, int64_t count, int64_t piece_bytes) {
+  int64_t index = int64_t(blockIdx.x) * kProbeThreads + threadIdx.x;
+  if (index < count * piece_bytes) dst[index] = addresses[index / piece_bytes][index % piece_bytes];
+}
+
 __device__ uint32_t read_sink;
 
 // A CTA reads kLoadsInFlight adjacent rows of kProbeThreads vectors; a thread reads one column.
@@ -45,6 +51,13 @@ void fill_random(char* data, int64_t size_bytes, DType type, uint64_t seed, void
   unsigned ctas = unsigned(ceil_div<int64_t>(size_bytes, 8 * kProbeThreads));
   fill_kernel<<<ctas, kProbeThreads, 0, cudaStream_t(stream)>>>(data, size_bytes, type, seed);
   check(cudaGetLastError(), "fill_random", "launching a kernel");
+}
+
+void gather(char* dst, const char* const* addresses, int64_t count, int64_t piece_bytes, void* stream) {
+  if (count * piece_bytes == 0) return;
+  unsigned ctas = unsigned(ceil_div<int64_t>(count * piece_bytes, kProbeThreads));
+  gather_kernel<<<ctas, kProbeThreads, 0, cudaStream_t(stream)>>>(dst, addresses, count, piece_bytes);
+  check(cudaGetLastError(), "gather", "launching a kernel");
 }
 
 void read_through(const char* data, int64_t size_bytes, void* stream) {

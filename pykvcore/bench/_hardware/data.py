@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,10 @@ from pykvcore.bench._hardware import driver
 
 # NumPy lacks these types, so they travel as their bits.
 BIT_PATTERNS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-E4M3_MAX = 448.0
+LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
+# The bits of the mantissa, and the exponent of the least normal number.
+FP8_FORMATS = {"float8_e4m3fn": (3, -6), "float8_e5m2": (2, -14)}
+NULL_STREAM = 0
 
 
 def storage_dtype(dtype: str) -> np.dtype[Any]:
@@ -61,6 +65,39 @@ def upload(values: np.ndarray, device: str, *, dtype: str | None = None) -> Any:
     return array
 
 
+def gather(addresses: np.ndarray, width: int, dtype: str, *, on_gpu: bool) -> np.ndarray:
+    """The ``width`` adjacent elements at each address, along a new last axis."""
+    addresses = np.ascontiguousarray(addresses, np.int64)
+    device = "cuda" if on_gpu else "cpu"
+    placed, packed = upload(addresses, device), kv.empty((*addresses.shape, width), dtype, device=device)
+    piece_bytes = width * storage_dtype(dtype).itemsize
+    stream = NULL_STREAM if on_gpu else None  # uploads and downloads wait for the whole device
+    _probes.gather(address(packed), address(placed), addresses.size, piece_bytes, stream)
+    return download(packed)
+
+
+def download_rows(array: Any, *index: Any) -> np.ndarray:
+    """``array[index]`` of a contiguous ``kv.Array``, where the indices are arrays that broadcast."""
+    leading, rest = array.shape[: len(index)], array.shape[len(index) :]
+    rows, width = np.ravel_multi_index(index, leading), math.prod(rest)
+    starts = address(array) + rows * (width * storage_dtype(array.dtype).itemsize)
+    return gather(starts, width, array.dtype, on_gpu=is_on_gpu(array)).reshape(*rows.shape, *rest)
+
+
+def strided(array: Any, dtype: str, offset_bytes: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """Any view of a ``kv.Array``'s memory, also on a GPU. Strides are in bytes; bounds are not checked."""
+    view = kv.asarray(array)
+    _probes.restride(view, dtype, offset_bytes, shape, strides)
+    return view
+
+
+def reshaped(array: Any, shape: Sequence[int]) -> Any:
+    """A contiguous ``kv.Array`` with another shape of as many elements."""
+    itemsize = storage_dtype(array.dtype).itemsize
+    strides = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return strided(array, array.dtype, 0, shape, strides)
+
+
 def _e4m3_magnitudes() -> np.ndarray:
     exponent, mantissa = np.divmod(np.arange(127), 8)
     return np.where(exponent, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9).astype(np.float32)
@@ -79,15 +116,19 @@ def to_float32(stored: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def from_float32(values: np.ndarray, dtype: str) -> np.ndarray:
-    """Finite ``values`` rounded to nearest even, as ``download`` would return them; e4m3 saturates."""
+    """Finite ``values`` rounded to nearest even, as ``download`` would return them; 8 bits saturate."""
     values = np.ascontiguousarray(values, np.float32)
     if dtype == "bfloat16":
         bits = values.view(np.uint32)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
-    if dtype == "float8_e4m3fn":
-        size = np.minimum(np.abs(values), np.float32(E4M3_MAX))
-        # A code is 8 for each binade above the smallest, plus the size in steps of that binade.
-        binade = np.frexp(np.maximum(size, np.float32(2.0**-6)))[1] + 5
-        code = 8 * binade + np.rint(np.ldexp(size, 9 - binade)).astype(np.int32)
+    if dtype in FP8_FORMATS:
+        mantissa_bits, least_exponent = FP8_FORMATS[dtype]
+        size = np.minimum(np.abs(values), np.float32(LARGEST[dtype]))
+        # A code counts the steps in the binades below the number's, plus its size in steps of its own.
+        exponent = np.frexp(np.maximum(size, np.float32(2.0**least_exponent)))[1] - 1
+        steps = np.rint(np.ldexp(size, mantissa_bits - exponent)).astype(np.int32)
+        code = ((exponent - least_exponent) << mantissa_bits) + steps
         return (code + 128 * np.signbit(values)).astype(np.uint8)
+    if dtype == "int8":
+        return np.clip(np.rint(values), -128, 127).astype(np.int8)
     return values.astype(np.dtype(dtype))

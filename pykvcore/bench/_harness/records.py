@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from statistics import geometric_mean
 from typing import Any
 
 
@@ -48,6 +49,7 @@ class Result:
     variants: list[Rival] = field(default_factory=list)
     targets: list[Verdict] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
+    plan: str = ""  # from kv.explain, for a row that is timed in turn
     skipped: str = ""
     error: str = ""
     elapsed_s: float = 0.0
@@ -73,6 +75,10 @@ class Result:
         return peer.time_us / self.time_us if peer and peer.time_us and self.time_us else None
 
     @property
+    def absent_peers(self) -> list[str]:
+        return [peer.name for peer in self.peers if peer.time_us is None]
+
+    @property
     def failed(self) -> bool:
         return bool(self.error) or not all(self.checks.values())
 
@@ -91,6 +97,25 @@ class Result:
         result.variants = [Rival(**variant) for variant in saved["variants"]]
         result.targets = [Verdict(**target) for target in saved["targets"]]
         return result
+
+
+@dataclass
+class Spread:
+    """The scores of one family's survey. ``score`` names the ``Result`` property that they are."""
+
+    score: str
+    scores: dict[str, float]  # by the draw's name, the worst first
+
+    @property
+    def mean(self) -> float:
+        return geometric_mean(self.scores.values())
+
+    @property
+    def worst(self) -> float:
+        return min(self.scores.values())
+
+    def show(self, value: float) -> str:
+        return f"{value:.1%}" if self.score == "share" else f"{value:.3f}x"
 
 
 Target = Callable[[Result], Verdict]

@@ -33,8 +33,9 @@ class Session(Testbed):
         result = Result(family.name, row.name, row.work, row.timing, scale=scale or 1)
         started = time.perf_counter()
         try:
-            trial = Trial(self, result, row.device, sweeping=scale is not None)
+            trial = Trial(self, result, row.device, sweeping=scale is not None, in_turn=row.in_turn)
             row.run(trial)
+            trial.take_turns()
             if trial.on_gpu:
                 trial.synchronize()
                 kv.check_indices()

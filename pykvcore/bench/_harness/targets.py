@@ -22,10 +22,24 @@ def speedup(factor: float) -> Target:
         goal = f"{factor:g}x the peer"
         if result.speedup is None:
             return Verdict(goal, "no peer ran", None)
-        absent = [peer.name for peer in result.peers if peer.time_us is None]
+        absent = result.absent_peers
         if absent and result.speedup >= factor:
             return Verdict(goal, f"{result.speedup:.3f}x, without {', '.join(absent)}", None)
         return Verdict(goal, f"{result.speedup:.3f}x", result.speedup >= factor)
+
+    return judge
+
+
+def level_with(name: str, tolerance: float = 0.02) -> Target:
+    """Be no more than ``tolerance`` slower than one peer."""
+
+    def judge(result: Result) -> Verdict:
+        goal = f"level with {name}, within {tolerance:.0%}"
+        peer = next((peer for peer in result.peers if peer.name == name and peer.correct is not False), None)
+        if not (peer and peer.time_us and result.time_us):
+            return Verdict(goal, f"{name} did not run", None)
+        ratio = peer.time_us / result.time_us
+        return Verdict(goal, f"{ratio:.3f}x", ratio >= 1 - tolerance)
 
     return judge
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from pykvcore.bench._harness.testbed import Testbed
 Setup = Callable[[], Call | Mapping[str, Call]]
 Check = Callable[[], bool]
 
+SCREENING_EFFORT = 0.15
+
 
 def describe_error(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
@@ -30,7 +33,9 @@ class Trial:
     Every GPU call must go to ``trial.stream``, which is None on the CPU. It is also torch's current stream.
     """
 
-    def __init__(self, session: Testbed, result: Result, device: str, *, sweeping: bool = False) -> None:
+    def __init__(
+        self, session: Testbed, result: Result, device: str, *, sweeping: bool = False, in_turn: bool = False
+    ) -> None:
         self.session = session
         self.result = result
         self.scale = result.scale
@@ -40,6 +45,10 @@ class Trial:
         self.peers = session.peers
         self.rng = np.random.default_rng(zlib.crc32(result.name.encode()))
         self._sweeping = sweeping
+        self._in_turn = in_turn
+        self._contenders: list[tuple[Result | Rival, Call]] = []
+        # Where the contenders take turns at the end, earlier timings only choose among settings.
+        self._effort = min(session.timers.effort, SCREENING_EFFORT) if in_turn else session.timers.effort
         if not self.on_gpu:
             result.timing = "wall"
 
@@ -63,10 +72,27 @@ class Trial:
 
     def measure(self, call: Call) -> float:
         """The time of ``call`` in microseconds by the row's method, without recording it."""
+        timers = self.session.timers
+        usual_effort, timers.effort = timers.effort, self._effort
+        try:
+            return self.measure_in_turn(call)[0]
+        finally:
+            timers.effort = usual_effort
+
+    def measure_in_turn(self, *calls: Call) -> list[float]:
+        """The same for several calls, whose samples alternate."""
         self.synchronize()
         if self.result.timing == "wall":
-            return self.session.timers.wall(call, on_gpu=self.on_gpu)
-        return float(getattr(self.session.timers, self.result.timing)(call))
+            return self.session.timers.wall_in_turn(*calls, on_gpu=self.on_gpu)
+        return list(getattr(self.session.timers, f"{self.result.timing}_in_turn")(*calls))
+
+    def take_turns(self) -> None:
+        """In a row that is timed in turn, replace the times of our call and its rivals."""
+        if self._contenders:
+            records, calls = zip(*self._contenders, strict=True)
+            for record, time_us in zip(records, self.measure_in_turn(*calls), strict=True):
+                record.time_us = time_us
+            self._contenders.clear()
 
     def time(
         self, call: Call, *, nbytes: int | None = None, limit: str | None = None, flops: int | None = None
@@ -81,6 +107,10 @@ class Trial:
         elif self._sweeping:
             result.extra_bytes = memory.host_extra_bytes(call)
         result.time_us = self.measure(call)
+        if self._in_turn:
+            self._contenders.append((result, call))
+            if isinstance(call, functools.partial):
+                result.plan = repr(kv.explain(call.func, *call.args, **call.keywords))
         if limit and not self._sweeping and (self.on_gpu or limit == "memcpy"):
             result.limit, result.limit_gbps = limit, self.session.limit(limit)
         return result.time_us
@@ -96,8 +126,8 @@ class Trial:
     def peer(self, name: str, setup: Setup, *, check: Check | None = None, reset: Call | None = None) -> None:
         """Time a peer. ``setup`` returns its call, or one for each named setting, of which the best counts.
 
-        ``setup`` may raise; the peer is then reported as absent. With ``check``, the best setting runs once
-        more, after ``reset``, and a peer whose result is wrong does not count.
+        ``setup`` may raise; the peer is then reported as absent. With ``check``, the settings run once more,
+        the fastest first and each after ``reset``, until one is right. A peer with none does not count.
         """
         if self.session.with_rivals and not self._sweeping:
             self.result.peers.append(self._rival(name, setup, check, reset))
@@ -124,18 +154,25 @@ class Trial:
                     failures.append(error)
             if not rival.settings:
                 raise failures[0]
-            rival.setting = min(rival.settings, key=rival.settings.__getitem__)
+            ranked = sorted(rival.settings, key=rival.settings.__getitem__)
+            rival.setting = ranked[0]
             if check:
-                if reset:
-                    reset()
-                self.synchronize()
-                calls[rival.setting]()
-                self.synchronize()
-                rival.correct = bool(check())
+                right = next((one for one in ranked if self._is_right(calls[one], check, reset)), None)
+                rival.setting, rival.correct = ranked[0] if right is None else right, right is not None
             rival.time_us = rival.settings[rival.setting]
+            if self._in_turn and rival.correct is not False:
+                self._contenders.append((rival, calls[rival.setting]))
         except Unavailable as reason:
             rival.absent = str(reason)
         except Exception as error:
             rival.absent = describe_error(error)
             self.session.show_traceback()
         return rival
+
+    def _is_right(self, call: Call, check: Check, reset: Call | None) -> bool:
+        if reset:
+            reset()
+        self.synchronize()
+        call()
+        self.synchronize()
+        return bool(check())

@@ -8,19 +8,22 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pykvcore.bench._harness import survey
 from pykvcore.bench._harness.family import Family
-from pykvcore.bench._harness.records import Result, Verdict
+from pykvcore.bench._harness.records import Result, Spread, Verdict
 
 FORMAT = 1
 
 
 @dataclass
 class Report:
-    kind: str  # "rows" or "sweep"
+    kind: str  # "rows", "sweep" or "survey"
     machine: dict[str, Any]
     limits: dict[str, float]
     results: list[Result] = field(default_factory=list)
     summaries: dict[str, list[Verdict]] = field(default_factory=dict)
+    spreads: dict[str, Spread] = field(default_factory=dict)
+    seed: int | None = None  # of a survey
 
     def by_family(self) -> dict[str, list[Result]]:
         groups: dict[str, list[Result]] = {}
@@ -32,8 +35,15 @@ class Report:
         """Judge the targets that span rows."""
         groups = self.by_family()
         for family in families:
-            timed = [result for result in groups.get(family.name, ()) if result.measured]
-            if family.summary and timed:
+            results = groups.get(family.name, [])
+            timed = [result for result in results if result.measured]
+            if self.kind == "survey" and family.survey and results:
+                spread = survey.spread(family.survey, results)
+                if spread:
+                    self.spreads[family.name] = spread
+                if self.machine["gpu"]:  # the targets are for a GPU
+                    self.summaries[family.name] = survey.judge(family.survey, results, spread)
+            elif self.kind == "rows" and family.summary and timed:
                 self.summaries[family.name] = list(family.summary(timed))
 
     def verdicts(self) -> list[Verdict]:
@@ -58,6 +68,11 @@ class Report:
             "summaries": {
                 name: [asdict(verdict) for verdict in group] for name, group in self.summaries.items()
             },
+            "spreads": {
+                name: {**asdict(spread), "mean": spread.mean, "worst": spread.worst}
+                for name, spread in self.spreads.items()
+            },
+            "seed": self.seed,
         }
         # NumPy scalars reach here through notes and verdicts.
         path.write_text(json.dumps(saved, indent=1, default=lambda scalar: scalar.item()) + "\n")
@@ -69,4 +84,9 @@ class Report:
             raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
         results = [Result.from_json(result) for result in saved["results"]]
         summaries = {name: [Verdict(**one) for one in group] for name, group in saved["summaries"].items()}
-        return cls(saved["kind"], saved["machine"], saved["limits"], results, summaries)
+        spreads = {
+            name: Spread(one["score"], one["scores"]) for name, one in saved.get("spreads", {}).items()
+        }
+        return cls(
+            saved["kind"], saved["machine"], saved["limits"], results, summaries, spreads, saved.get("seed")
+        )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from pykvcore.bench._hardware import system
 from pykvcore.bench._hardware.limits import UNITS
 from pykvcore.bench._harness.records import Result, Rival, Verdict
 from pykvcore.bench._output.report import Report
+
+WORST_DRAWS = 5
 
 
 def figure(value: float | None) -> str:
@@ -57,19 +60,23 @@ def demo_line(result: Result) -> str:
     return f"{result.name:<20} {result.work:<48} {outcome}"
 
 
+def _outcome(verdicts: Sequence[Verdict]) -> str:
+    """One word for a row's targets."""
+    outcomes = {verdict.met for verdict in verdicts}
+    return "MISSED" if False in outcomes else "open" if None in outcomes else "met" if outcomes else "-"
+
+
 def _row(result: Result) -> list[str]:
     if not result.measured:
-        return [result.name, result.timing, *"-----", _trouble(result).partition(":")[0]]
+        return [result.name, *"----", _trouble(result).partition(":")[0]]
     peer = result.best_peer
     return [
         result.name,
-        result.timing,
         figure(result.time_us),
-        figure(result.gbps),
-        f"{result.share:.1%} of {result.limit}" if result.share else "-",
-        f"{peer.name} {figure(peer.time_us)}" if peer else "-",
+        f"{result.share:.0%} {result.limit}" if result.share else "-",
+        f"{peer.name.split()[0]} {figure(peer.time_us)}" if peer else "-",
         f"{result.speedup:.2f}x" if result.speedup else "-",
-        "; ".join(map(_verdict, result.targets)) or "-",
+        _outcome(result.targets),
     ]
 
 
@@ -79,7 +86,9 @@ def _details(results: Sequence[Result]) -> list[str]:
     for result in results:
         if result.skipped:
             absent.setdefault(f"Skipped ({result.skipped})", []).append(result.name)
-        facts = [_trouble(result)] if result.failed else []
+        facts = [_trouble(result)] if result.failed else list(map(_verdict, result.targets))
+        if result.measured and result.gbps:
+            facts.append(f"{figure(result.gbps)} GB/s")
         for peer in result.peers:
             if peer.time_us is None:
                 absent.setdefault(_rival(peer), []).append(result.name)
@@ -88,14 +97,24 @@ def _details(results: Sequence[Result]) -> list[str]:
         facts += [f"ours with {_rival(variant)}" for variant in result.variants]
         facts += [f"{name}: {value}" for name, value in result.notes.items()]
         if facts:
-            lines.append(f"- {result.name}: {'; '.join(facts)}")
+            lines.append(f"- {result.name} ({result.timing}): {'; '.join(facts)}")
     return lines + [f"- {reason}: {', '.join(names)}" for reason, names in absent.items()]
 
 
-def _rows(report: Report) -> list[str]:
-    header = "Row", "Timing", "us", "GB/s", "Of the limit", "Best peer, us", "Speedup", "Targets"
+def _limits(report: Report) -> str:
     limits = [f"{name} {figure(value)} {UNITS[name]}" for name, value in report.limits.items()]
-    parts = [f"Limits: {', '.join(limits)}"] if limits else []
+    return f"Limits: {', '.join(limits)}" if limits else ""
+
+
+def _totals(report: Report) -> str:
+    outcomes = [verdict.met for verdict in report.verdicts()]
+    counts = f"{outcomes.count(True)} met, {outcomes.count(False)} missed, {outcomes.count(None)} open"
+    return f"Targets: {counts}. Rows failed: {sum(result.failed for result in report.results)}."
+
+
+def _rows(report: Report) -> list[str]:
+    header = "Row", "us", "Of the limit", "Best peer, us", "Speedup", "Targets"
+    parts = [_limits(report)]
     for family, results in report.by_family().items():
         shown = [_row(result) for result in results if not result.skipped]
         summary = [f"- {_verdict(verdict)}" for verdict in report.summaries.get(family, ())]
@@ -104,9 +123,41 @@ def _rows(report: Report) -> list[str]:
             grid(header, shown) if shown else "",
             "\n".join(summary + _details(results)),
         ]
-    outcomes = [verdict.met for verdict in report.verdicts()]
-    counts = f"{outcomes.count(True)} met, {outcomes.count(False)} missed, {outcomes.count(None)} open"
-    return [*parts, f"Targets: {counts}. Rows failed: {sum(result.failed for result in report.results)}."]
+    return [*parts, _totals(report)]
+
+
+def _draw(result: Result, outcome: str) -> str:
+    """A survey's draw, with its plan."""
+    facts = [f"{figure(result.time_us)} us"] if result.measured else []
+    facts += [_rival(peer)] if (peer := result.best_peer) else []
+    plan = [f"    {line}" for line in result.plan.splitlines()[1:]]
+    return "\n".join([f"- {outcome}: {'; '.join([result.work, *facts])} [{result.name}]", *plan])
+
+
+def _survey(report: Report) -> list[str]:
+    rows, parts = [], []
+    for family, results in report.by_family().items():
+        spread, verdicts = report.spreads.get(family), report.summaries.get(family, [])
+        lines = [f"- {_verdict(verdict)}" for verdict in verdicts]
+        lines += [_draw(result, _trouble(result)) for result in results if not result.measured]
+        figures = ["0", "-", "-", "-"]
+        if spread:
+            values = spread.mean, spread.worst, max(spread.scores.values())
+            figures = [str(len(spread.scores)), *map(spread.show, values)]
+            by_name = {result.name: result for result in results}
+            worst = list(spread.scores.items())[:WORST_DRAWS]
+            lines += [_draw(by_name[name], spread.show(score)) for name, score in worst]
+        unused = Counter(
+            _rival(peer) if peer.time_us is None else f"{peer.name} gave a WRONG result"
+            for result in results
+            for peer in result.peers
+            if peer.time_us is None or peer.correct is False
+        )
+        lines += [f"- {reason} in {count} of the draws" for reason, count in unused.items()]
+        rows.append([family, *figures, _outcome(verdicts)])
+        parts += [f"## {family}", "\n".join(lines)]
+    table = grid(("Survey", "Draws", "Mean", "Worst", "Best", "Targets"), rows)
+    return [_limits(report), f"Seed: {report.seed}", table, *parts, _totals(report)]
 
 
 def _sweep(report: Report) -> list[str]:
@@ -124,5 +175,5 @@ def _sweep(report: Report) -> list[str]:
 
 
 def render(report: Report) -> str:
-    parts = _sweep(report) if report.kind == "sweep" else _rows(report)
+    parts = {"rows": _rows, "sweep": _sweep, "survey": _survey}[report.kind](report)
     return "\n\n".join(filter(None, [system.headline(report.machine), *parts]))

@@ -1,9 +1,9 @@
-"""Causal attention with dim 128, over shuffled token-major blocks of 16."""
+"""Causal attention in bfloat16, with 32/8 heads of 128 unless stated."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
@@ -11,147 +11,68 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench._hardware.data import download, to_float32
-from pykvcore.bench._harness.family import Family, Row
-from pykvcore.bench._harness.records import Result, Verdict
+from pykvcore.bench._harness.family import Family, Row, Survey, Timing
+from pykvcore.bench._harness.records import Result, Target, Verdict
+from pykvcore.bench._harness.survey import log_uniform
 from pykvcore.bench._harness.targets import speedup
 from pykvcore.bench._harness.trial import Trial
+from pykvcore.bench.attention import _merge, _peers
+from pykvcore.bench.attention._workload import BLOCK_SIZE, FP8, Sequences, Shape, Workload
 
-DIM, BLOCK_SIZE = 128, 16
-FP8, FP8_SCALE = "float8_e4m3fn", 0.5
 MEAN_SPEEDUP = 1.10
-# Of the result's norm. The peer takes fp8 queries, and rounds its weights to fp8 too.
-TOLERANCE, FP8_PEER_TOLERANCE = 0.01, 0.15
-
-
-@dataclass(frozen=True)
-class Shape:
-    batch: int
-    keys: int
-    queries: int = 1
-    heads: int = 32
-    kv_heads: int = 8
-    ragged: bool = False
-    cache_dtype: str = "bfloat16"
-
-    def __str__(self) -> str:
-        keys = f"{self.keys} u^3" if self.ragged else self.keys
-        work = f"batch {self.batch}, {keys} keys, {self.queries} queries, {self.heads}/{self.kv_heads} heads"
-        return work.replace(" 1 queries,", "") + (", e4m3" if self.cache_dtype == FP8 else "")
-
-
-class Workload:
-    """The data of one row, and a check of some of its results in float64."""
-
-    def __init__(self, shape: Shape, trial: Trial) -> None:
-        self.shape, self.trial = shape, trial
-        fractions = trial.rng.random(shape.batch) ** 3 if shape.ragged else np.ones(shape.batch)
-        self.lens = np.maximum(shape.keys * fractions, shape.queries).astype(np.int32)
-        counts = -(-self.lens // BLOCK_SIZE)
-        num_blocks = int(counts.sum())
-        self.table = np.zeros((shape.batch, counts.max()), np.int32)
-        self.table[np.arange(counts.max()) < counts[:, None]] = trial.shuffled(num_blocks, num_blocks)
-        self.pool = trial.random((2, num_blocks, BLOCK_SIZE, shape.kv_heads, DIM), shape.cache_dtype)
-        self.scale = FP8_SCALE if shape.cache_dtype == FP8 else None
-        self.cache = kv.KVCache(self.pool, "kv block token head dim", scales=self.scale)
-        self.q = trial.random((shape.batch, shape.queries, shape.heads, DIM), "bfloat16")
-        self.out = trial.random(self.q.shape, "bfloat16")
-        self.indices = trial.upload(self.table), trial.upload(self.lens)
-        self._expected: dict[tuple[int, int], np.ndarray] = {}
-
-    def call(self) -> None:
-        kv.paged_attention(self.q, self.cache, *self.indices, out=self.out, stream=self.trial.stream)
-
-    def expected(self, sequence: int, query: int) -> np.ndarray:
-        """The result of one query, for the heads of the last KV head."""
-        length = self.lens[sequence] - (self.shape.queries - 1 - query)
-        blocks = self.table[sequence, : -(-length // BLOCK_SIZE)]
-        keys, values = (
-            np.concatenate([download(self.pool, part, block)[:, -1].copy() for block in blocks])[:length]
-            for part in (0, 1)
-        )
-        keys, values = (to_float32(x, self.pool.dtype) * np.float64(self.scale or 1) for x in (keys, values))
-        scores = self.last_group(self.q, sequence, query) @ keys.T * DIM**-0.5
-        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        return weights @ values / weights.sum(axis=1, keepdims=True)
-
-    def last_group(self, array: Any, sequence: int, query: int) -> np.ndarray:
-        return to_float32(download(array, sequence, query), "bfloat16")[
-            -self.shape.heads // self.shape.kv_heads :
-        ]
-
-    def is_right(self, out: Any, tolerance: float = TOLERANCE) -> bool:
-        for place in {(int(self.lens.argmax()), 0), (self.shape.batch - 1, self.shape.queries - 1)}:
-            if place not in self._expected:
-                self._expected[place] = self.expected(*place)
-        return all(
-            np.linalg.norm(self.last_group(out, *place) - want) <= tolerance * np.linalg.norm(want)
-            for place, want in self._expected.items()
-        )
-
-
-def flash_attention_3(work: Workload, result: Any) -> dict[str, Callable[[], object]]:
-    """Its calls for each ``num_splits``, with the schedule computed beforehand."""
-    peers, shape = work.trial.peers, work.shape
-    ops, torch = peers.ops("vllm_fa3.so")._vllm_fa3_C, peers.torch()
-    (keys, values), (table, lens) = peers.tensor(work.pool), map(peers.tensor, work.indices)
-    q, out = peers.tensor(work.q).flatten(0, 1).to(keys.dtype), peers.tensor(result).flatten(0, 1)
-    offsets = torch.arange(shape.batch + 1, dtype=torch.int32, device="cuda") * shape.queries
-    longest = int(work.lens.max())
-    descales: list[Any] = [None] * 3
-    if work.scale:
-        descales = [
-            torch.full((shape.batch, shape.kv_heads), x, device="cuda") for x in (1.0, *[work.scale] * 2)
-        ]
-
-    def with_splits(splits: int) -> Callable[[], object]:
-        schedule = ops.get_scheduler_metadata(
-            shape.batch, shape.queries, longest, shape.heads, shape.kv_heads, DIM, DIM, keys.dtype, lens,
-            offsets, None, None, None, None, BLOCK_SIZE, 0, True, -1, -1, False, splits, None, 0,
-        )  # fmt: skip
-        return partial(
-            ops.fwd, q, keys, values, None, None, None, out, offsets, None, None, None, lens, shape.queries,
-            longest, table, None, None, None, None, None, *descales, DIM**-0.5, True, -1, -1, 0.0, True,
-            schedule, splits, None, 0, None, 1, 0, None,
-        )  # fmt: skip
-
-    return {f"num_splits={splits}": with_splits(splits) for splits in (0, 1, 32)}
-
-
-def gather_and_sdpa(work: Workload, result: Any) -> dict[str, Callable[[], object]]:
-    """For one query and equal lengths. A group's heads go in as heads, or as the queries of one head."""
-    peers, shape = work.trial.peers, work.shape
-    torch = peers.torch(on_gpu=False)
-    pool, q, out = (peers.tensor(array) for array in (work.pool, work.q, result))
-    blocks = torch.from_numpy(work.table).flatten()
-
-    def call(heads: int) -> None:
-        keys, values = (
-            part.index_select(0, blocks).view(shape.batch, -1, shape.kv_heads, DIM).transpose(1, 2)
-            for part in pool
-        )
-        rows = q.view(shape.batch, heads, -1, DIM)
-        attended = torch.nn.functional.scaled_dot_product_attention(rows, keys, values, enable_gqa=True)
-        out.view(rows.shape).copy_(attended)
-
-    return {"enable_gqa": partial(call, shape.heads), "packed": partial(call, shape.kv_heads)}
+LIST_TABLE_SHAPE, LIST_FACTOR = (256, 2048), 1.5
+STEP_TOKENS = 16384  # about the most prompt tokens that an engine puts in one batch
 
 
 def run(shape: Shape, trial: Trial, *, with_peer: bool = True) -> None:
-    work = Workload(replace(shape, keys=shape.keys * trial.scale), trial)
-    keys = int(work.lens.sum())
-    if shape.queries > BLOCK_SIZE:
-        pairs = shape.queries * keys - shape.batch * shape.queries * (shape.queries - 1) // 2
-        trial.time(work.call, flops=4 * pairs * shape.heads * DIM)
+    groups = tuple(replace(group, keys=group.keys * trial.scale) for group in shape.groups)
+    work = Workload(replace(shape, groups=groups), trial)
+    many_queries = work.query_counts.max() > BLOCK_SIZE
+    if many_queries:
+        trial.time(work.call(dense=shape.dense), flops=work.flops)
     else:
-        nbytes = 2 * keys * shape.kv_heads * DIM * (1 if work.scale else 2)
-        trial.time(work.call, nbytes=nbytes, limit="read")
+        trial.time(work.call(dense=shape.dense), nbytes=work.key_bytes, limit="read")
     trial.check("out", work.is_right(work.out))
     if with_peer:
-        result = trial.random(work.q.shape, "bfloat16")
-        name, setup = ("FlashAttention-3", flash_attention_3) if trial.on_gpu else ("torch", gather_and_sdpa)
-        tolerance = FP8_PEER_TOLERANCE if work.scale else TOLERANCE
-        trial.peer(name, partial(setup, work, result), check=partial(work.is_right, result, tolerance))
+        _peers.add(work)
+    if many_queries and shape.dense:
+        trial.variant("query_offsets", work.call(dense=False), check=partial(work.is_right, work.out))
+
+
+def run_lists(trial: Trial) -> None:
+    """Each sequence has one key, so that reading the table is all the work."""
+    batch, width = LIST_TABLE_SHAPE
+    table = trial.rng.integers(0, width, LIST_TABLE_SHAPE)
+    pool = trial.rng.standard_normal((2, width, 1, 1, 16), np.float32)
+    q, out = trial.rng.standard_normal((2, batch, 1, 1, 16), np.float32)
+    arguments = q, kv.KVCache(pool, "kv block token head dim"), table.tolist(), np.ones(batch, np.int32)
+    time_us, numpy_us = trial.measure_in_turn(
+        partial(kv.paged_attention, *arguments, out=out), partial(np.array, arguments[2])
+    )
+    trial.result.time_us, factor = time_us, time_us / numpy_us
+    trial.check("out", np.allclose(out, pool[1, table[:, 0]]))
+    goal = f"{LIST_FACTOR}x the time of np.array"
+    trial.result.targets.append(Verdict(goal, f"{factor:.2f}x", factor <= LIST_FACTOR))
+
+
+def draw(rng: np.random.Generator, index: int, on_gpu: bool) -> Row:
+    """In equal parts: decodes, speculative queries, decodes beside a chunk, and prompts."""
+    shrink = 1 if on_gpu else 32
+    count, keys = log_uniform(rng, 1, 256 // shrink), log_uniform(rng, 1024 // shrink, 16384 // shrink)
+    chunk = log_uniform(rng, 128 // shrink, 2048 // shrink)
+    decodes = Sequences(count, keys, skew=2)
+    # The mean of u^2 is a third.
+    prompts = Sequences(min(count, 3 * STEP_TOKENS // shrink // keys), keys, None, skew=2)
+    groups = [
+        (decodes,),
+        (replace(decodes, queries=int(rng.integers(2, 9))),),
+        (decodes, Sequences(1, int(rng.integers(chunk, max(keys, chunk) + 1)), chunk)),
+        (prompts,),
+    ][index % 4]
+    kv_heads, group = int(rng.integers(1, 9)), int(rng.integers(1, 17))
+    dim, dtype = int(rng.choice([64, 96, 128, 256])), FP8 if rng.integers(2) else "bfloat16"
+    shape = Shape(groups, kv_heads * group, kv_heads, dim, dtype)
+    return Row("attention", str(shape), "gpu", partial(run, shape))
 
 
 def fp8_target(result: Result) -> Verdict:
@@ -168,8 +89,21 @@ def mean_speedup(results: Sequence[Result]) -> list[Verdict]:
     return [Verdict(goal, f"{mean:.3f}x", mean >= MEAN_SPEEDUP)]
 
 
-def row(name: str, shape: Shape, target: Callable[[Result], Verdict]) -> Row:
-    return Row(name, str(shape), "gpu", partial(run, shape), [target])
+def dense(batch: int, keys: int, queries: int = 1, *, skew: int = 0, **sizes: Any) -> Shape:
+    return Shape((Sequences(batch, keys, queries, skew),), dense=True, **sizes)
+
+
+def with_offsets(*groups: Sequences, **sizes: Any) -> Shape:
+    return Shape(groups, **sizes)
+
+
+def row(name: str, shape: Shape, target: Target) -> Row:
+    return Row(name, str(shape), "gpu", partial(run, shape), [target], in_turn=not shape.dense)
+
+
+def merge(name: str, queries: int, timing: Timing) -> Row:
+    work = f"two partial results of [{queries}, {_merge.HEADS}, {_merge.DIM}]"
+    return Row(name, work, timing, partial(_merge.run, queries), [speedup(1)], in_turn=True)
 
 
 def anywhere(shape: Shape) -> Row:
@@ -177,27 +111,46 @@ def anywhere(shape: Shape) -> Row:
 
 
 DECODE_SHAPES = {
-    "decode": Shape(64, 4096),
-    "ragged": Shape(64, 8192, ragged=True),
-    "long": Shape(1, 131072),
-    "single": Shape(1, 4096),
-    "small": Shape(8, 2048),
-    "wide": Shape(256, 1024),
-    "shard": Shape(64, 8192, heads=8, kv_heads=1),
-    "speculative": Shape(32, 8192, 4, heads=64),
+    "decode": dense(64, 4096),
+    "ragged": dense(64, 8192, skew=3),
+    "long": dense(1, 131072),
+    "single": dense(1, 4096),
+    "small": dense(8, 2048),
+    "wide": dense(256, 1024),
+    "shard": dense(64, 8192, heads=8, kv_heads=1),
+    "speculative": dense(32, 8192, 4, heads=64),
 }
-CPU_SHAPE = Shape(8, 2048)
+TWO_PROMPTS = Sequences(2, 4096, None)
+CPU_SHAPE = dense(8, 2048)
 
 FAMILY = Family(
     "attention",
     [
         *(row(name, shape, speedup(1)) for name, shape in DECODE_SHAPES.items()),
-        row("decode-fp8", Shape(64, 8192, cache_dtype=FP8), fp8_target),
-        row("chunk", Shape(4, 8192, 512), speedup(0.5)),
-        row("prefill", Shape(2, 8192, 8192), speedup(0.5)),
+        row("decode-fp8", dense(64, 8192, cache_dtype=FP8), fp8_target),
+        row("chunk", dense(4, 8192, 512), speedup(1)),
+        row("prefill", dense(2, 8192, 8192), speedup(1.03)),
+        row("prefill-64", with_offsets(TWO_PROMPTS, heads=64, dim=64), speedup(1)),
+        row("prefill-96", with_offsets(TWO_PROMPTS, kv_heads=32, dim=96), speedup(1)),
+        row("prefill-256", with_offsets(TWO_PROMPTS, heads=16, dim=256), speedup(1)),
+        row("prefill-fp8", with_offsets(TWO_PROMPTS, cache_dtype=FP8), speedup(1)),
+        row("prompts", with_offsets(Sequences(24, 1500, None, skew=1)), speedup(1)),
+        row("prompts-1", with_offsets(Sequences(1, 512, None)), speedup(1)),
+        row("drafts", with_offsets(Sequences(32, 8000, 8, skew=2), heads=64), speedup(1.05)),
+        row(
+            "drafts-256",
+            with_offsets(Sequences(32, 12000, 3, skew=2), heads=16, kv_heads=2, dim=256),
+            speedup(1.05),
+        ),
+        row("mixed", with_offsets(Sequences(60, 6000, skew=2), Sequences(1, 5000, 1024)), speedup(1.15)),
+        row("few", with_offsets(Sequences(6, 4000, skew=2), heads=48, kv_heads=4), speedup(1.1)),
+        merge("merge", 8192, "gpu"),
+        merge("merge-small", 64, "chain"),
         Row("cpu-decode", str(CPU_SHAPE), "wall", partial(run, CPU_SHAPE), [speedup(1)], device="cpu"),
+        Row("cpu-lists", "a block table of 256 x 2048 as nested lists", "wall", run_lists, device="cpu"),
     ],
-    demo=[anywhere(Shape(16, 2048))],
-    sweep=[anywhere(Shape(16, 4096))],
+    demo=[anywhere(dense(16, 2048))],
+    sweep=[anywhere(dense(16, 4096))],
     summary=mean_speedup,
+    survey=Survey(draw, "speedup", worst=0.90, mean=1.10),
 )

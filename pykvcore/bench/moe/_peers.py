@@ -11,14 +11,23 @@ import numpy as np
 
 from pykvcore.bench._harness.trial import Trial
 
-EXPERTS, TOPK, WIDTH, INTERMEDIATE = 256, 8, 7168, 2048
+INTERMEDIATE = 2048
 
 # The aligning sorts pad each expert to a GEMM tile. Ours is timed unpadded, so they may be too.
 ALIGN_BLOCK_SIZES = (1, 16, 64, 128)
 
 
+@dataclass(frozen=True)
+class Shape:
+    tokens: int
+    topk: int = 8
+    experts: int = 256
+    width: int = 7168
+
+
 @dataclass
 class Batch:
+    shape: Shape
     ids: np.ndarray
     placed_ids: Any
     routing: Any
@@ -26,7 +35,7 @@ class Batch:
 
     @property
     def counts(self) -> np.ndarray:
-        return np.bincount(self.ids.reshape(-1), minlength=EXPERTS)
+        return np.bincount(self.ids.reshape(-1), minlength=self.shape.experts)
 
 
 def _integers(trial: Trial, *shape: int) -> Any:
@@ -40,7 +49,7 @@ def _add_aligning_sort(trial: Trial, batch: Batch, name: str, bind: Callable[...
     def setup() -> dict[str, Any]:
         calls = {}
         for size in ALIGN_BLOCK_SIZES:
-            rows = batch.ids.size + min(EXPERTS + 1, batch.ids.size) * (size - 1)
+            rows = batch.ids.size + min(batch.shape.experts + 1, batch.ids.size) * (size - 1)
             rows += -rows % max(size, 4)  # filled by 16-byte stores
             outputs[size] = _integers(trial, rows), _integers(trial, rows // size), _integers(trial, 1)
             calls[f"block size {size}"] = bind(trial.peers.tensor(batch.placed_ids), size, *outputs[size])
@@ -62,7 +71,8 @@ def _add_gemm_sort(trial: Trial, batch: Batch, name: str, bind: Callable[..., An
     outputs: list[Any] = []
 
     def setup() -> Any:
-        shapes = (EXPERTS + 1,), (EXPERTS, 3), (EXPERTS, 3), (batch.ids.size,), (batch.ids.size,)
+        experts = batch.shape.experts
+        shapes = (experts + 1,), (experts, 3), (experts, 3), (batch.ids.size,), (batch.ids.size,)
         outputs.extend(_integers(trial, *shape) for shape in shapes)
         return bind(trial.peers.tensor(batch.placed_ids), *outputs)
 
@@ -70,22 +80,24 @@ def _add_gemm_sort(trial: Trial, batch: Batch, name: str, bind: Callable[..., An
 
 
 def add_sorts(trial: Trial, batch: Batch) -> None:
+    experts, width = batch.shape.experts, batch.shape.width
+
     def sglang_align(ids: Any, size: int, *outputs: Any) -> Any:
         op = trial.peers.ops("sglang.so").sgl_kernel.moe_align_block_size.default
         # It keeps expert 0 for dropped routes, and is spared from filling the padding.
-        return partial(op, ids, EXPERTS + 1, size, *outputs, _integers(trial, EXPERTS + 2), False, False)
+        return partial(op, ids, experts + 1, size, *outputs, _integers(trial, experts + 2), False, False)
 
     def vllm_align(ids: Any, size: int, *outputs: Any) -> Any:
         op = trial.peers.ops("vllm_moe.so")._moe_C.moe_align_block_size.default
-        return partial(op, ids, EXPERTS, size, *outputs, None)
+        return partial(op, ids, experts, size, *outputs, None)
 
     def sglang_gemm(ids: Any, offsets: Any, *outputs: Any) -> Any:
         op = trial.peers.ops("sglang.so").sgl_kernel.prepare_moe_input.default
-        return partial(op, ids, offsets, None, *outputs, EXPERTS, INTERMEDIATE, WIDTH)
+        return partial(op, ids, offsets, None, *outputs, experts, INTERMEDIATE, width)
 
     def vllm_gemm(ids: Any, *outputs: Any) -> Any:
         op = trial.peers.ops("vllm_cache.so")._C.get_cutlass_moe_mm_data.default
-        return partial(op, ids, *outputs, EXPERTS, INTERMEDIATE, WIDTH, None, True)
+        return partial(op, ids, *outputs, experts, INTERMEDIATE, width, None, True)
 
     _add_aligning_sort(trial, batch, "SGLang moe_align_block_size", sglang_align)
     _add_aligning_sort(trial, batch, "vLLM moe_align_block_size", vllm_align)
@@ -128,7 +140,9 @@ def add_combines(
 
     def vllm() -> Any:
         op = trial.peers.ops("vllm_moe.so")._moe_C.moe_unpermute.default
-        return partial(op, tensor(rows), tensor(weights), tensor(route_rows), None, TOPK, tensor(y))
+        return partial(
+            op, tensor(rows), tensor(weights), tensor(route_rows), None, batch.shape.topk, tensor(y)
+        )
 
     for name, setup in (("SGLang apply_shuffle_mul_sum", sglang), ("vLLM moe_unpermute", vllm)):
         trial.peer(name, setup, check=check, reset=lambda: tensor(y).zero_())
