@@ -1,4 +1,4 @@
-"""The processes behind `test_distributed.py`: `python -m conformance.library.ranks SCENARIO DEVICE FOLDER`.
+"""The processes behind `test_distributed.py`: `python -m conformance.distributed.ranks SCENARIO DEVICE FOLDER`.
 
 Starting torch is slow, so one process imports it and forks the ranks, and they run many cases in one Gloo
 group on loopback. Every rank draws the same random shards, and so knows what the oracle expects of its own.

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reaso
 
 
 def run_ranks(scenario, device, folder):
-    done = run_python("-m", "conformance.library.ranks", scenario, device, folder, timeout=300)
+    done = run_python("-m", "conformance.distributed.ranks", scenario, device, folder, timeout=300)
     assert (done.returncode, done.stdout) == (0, "all ranks passed\n"), done.stderr
 
 

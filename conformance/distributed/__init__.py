@@ -1,0 +1,1 @@
+"""`kv.distributed` between real processes, and its decisions for NCCL."""
