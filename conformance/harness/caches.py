@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 import pykvcore as kv
-from conformance.harness import assert_same_bits, place, random_bits, random_values
+from conformance.harness import assert_same_bits, place, random_bits, random_values, read
 from conformance.oracle import copies, layouts, numbers
 
 GPU_PLACES = [("cuda", "cuda"), ("cuda", "pinned"), ("pinned", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
@@ -63,16 +63,16 @@ def _nest(array, depth, leaf):
 
 
 def _unnest(nested):
-    return np.stack([_unnest(item) for item in nested]) if isinstance(nested, list) else nested.read()
+    return np.stack([_unnest(item) for item in nested]) if isinstance(nested, list) else read(nested)
 
 
 class CachePair:
     """`cache` is the library's, `model` the oracle's; they start out equal. `check` compares them.
 
-    `restride` gives each array other strides and the same content.
+    `restride` gives each array other strides and the same content. `place` puts one on the device.
     """
 
-    def __init__(self, model, layout, device, *, misalign=0, restride=None):
+    def __init__(self, model, layout, device, *, misalign=0, restride=None, place=place):
         self.model, self.layout = model, LAYOUTS[layout] if isinstance(layout, str) else layout
         layout = self.layout
 
@@ -85,14 +85,20 @@ class CachePair:
         self.scales = None
         if model.token_scales:
             scale_layout = "token-scales" if len(model.parts) == 2 else "key-scales"
-            self.scales = CachePair(copies.Cache(model.token_scales, "float32"), scale_layout, device)
+            scales = copies.Cache(model.token_scales, "float32")
+            self.scales = CachePair(scales, scale_layout, device, place=place)
         self.sizes = dict(zip(SIZES, model.parts[0].shape, strict=True))
         self.sizes["value_dim"] = model.parts[1].shape[-1] if len(model.parts) == 2 else None
-        self.cache = kv.KVCache(
+        self.cache = self.build()
+
+    def build(self, **options):
+        """Another `KVCache` over the same arrays."""
+        layout = self.layout
+        return kv.KVCache(
             self.arrays[0] if isinstance(layout.pattern, str) else self.arrays,
             layout.pattern,
-            scales=self.scales.cache if self.scales else model.scales,
             **{name: self.sizes[name] for name in layout.given},
+            **{"scales": self.scales.cache if self.scales else self.model.scales} | options,
         )
 
     def content(self):

@@ -118,6 +118,14 @@ class Stream:
         """Queues a memset."""
         call("cuMemsetD8Async", address, byte, size_bytes, self.raw, device=self.device)
 
+    def wait_for(self, other):
+        """Orders this stream after the work that `other` has queued."""
+        without_timing = 2
+        event = call("cuEventCreate", without_timing, device=other.device)
+        call("cuEventRecord", event, other.raw, device=other.device)
+        call("cuStreamWaitEvent", self.raw, event, 0, device=self.device)
+        call("cuEventDestroy", event, device=other.device)
+
     def close(self):
         call("cuStreamDestroy", self.raw, device=self.device)
 
@@ -199,20 +207,27 @@ class Graph:
         self._executable = call("cuGraphInstantiate", graph, 0)
         call("cuGraphDestroy", graph)
 
+    def launch(self, stream):
+        call("cuGraphLaunch", self._executable, stream.raw)
+
     def replay(self):
         """Runs the graph and waits for it."""
-        call("cuGraphLaunch", self._executable, self.stream.raw)
+        self.launch(self.stream)
         self.stream.synchronize()
+
+    def close(self):
+        call("cuGraphExecDestroy", self._executable)
 
 
 @contextlib.contextmanager
-def capture(stream):
-    """Captures the block's work on `stream` in the strictest mode, and yields the `Graph`.
+def capture(stream, mode="GLOBAL"):
+    """Captures the block's work on `stream`, by default in the strictest mode, and yields the `Graph`.
 
     Place arrays before the block: allocating is not allowed during a capture.
     """
     graph = Graph(stream)
-    call("cuStreamBeginCapture", stream.raw, driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    mode = getattr(driver().CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{mode}")
+    call("cuStreamBeginCapture", stream.raw, mode)
     try:
         yield graph
     except BaseException:

@@ -1,0 +1,1 @@
+"""A seeded imitation of an inference engine, checked against the oracles."""
