@@ -1,15 +1,12 @@
-"""The processes behind `test_distributed.py`: `python -m conformance.distributed.ranks SCENARIO DEVICE FOLDER`.
+"""Transfers and their failures, as each rank runs them.
 
-Starting torch is slow, so one process imports it and forks the ranks, and they run many cases in one Gloo
-group on loopback. Every rank draws the same random shards, and so knows what the oracle expects of its own.
+Every rank draws the same random shards, and so knows what the oracle expects of its own.
 """
 
 import contextlib
 import datetime
 import functools
-import multiprocessing
 import os
-import sys
 import time
 import types
 from unittest import mock
@@ -134,26 +131,37 @@ def run_cases(device, names, how, **options):
 
 
 @contextlib.contextmanager
-def like_nccl(device):
+def like_nccl(device, stream=None):
     """Sends and receives that block until they are matched. With a GPU they take GPU tensors alone, and are
-    ordered against the current stream only."""
+    ordered against the current stream only, which must be `stream` if that is given."""
     real_isend, real_irecv = dist.isend, dist.irecv
     done = types.SimpleNamespace(wait=lambda: None)
 
-    def isend(tensor, *args, **options):
+    def check(tensor):
         assert tensor.device.type == device
+        assert stream is None or torch.cuda.current_stream().cuda_stream == stream.handle
+
+    def isend(tensor, *args, **options):
+        check(tensor)
         real_isend(tensor.cpu(), *args, **options).wait()
         return done
 
     def irecv(tensor, *args, **options):
-        assert tensor.device.type == device
+        check(tensor)
         host = torch.empty_like(tensor, device="cpu")
         real_irecv(host, *args, **options).wait()
         tensor.copy_(host)
         return done
 
     config = "cuda:nccl" if device == "cuda" else "cpu:gloo"
-    with mock.patch.multiple(dist, isend=isend, irecv=irecv, get_backend_config=lambda group: config):
+    with mock.patch.multiple(
+        dist,
+        isend=isend,
+        irecv=irecv,
+        P2POp=lambda post, tensor, peer, group, tag: lambda: post(tensor, peer, group=group, tag=tag),
+        batch_isend_irecv=lambda operations: [start() for start in operations],
+        get_backend_config=lambda group: config,
+    ):
         yield
 
 
@@ -171,7 +179,10 @@ def transfers(device):
             run_cases(device, PIPELINED, f"chunks of {chunk_bytes}", stream=stream)
     with mock.patch.object(_wire, "CHUNK_BYTES", 600), like_nccl(device):
         run_cases(device, PIPELINED, "blocking sends")
-        run_cases(device, PIPELINED[:1], "blocking sends on a side stream", stream=stream)
+    with mock.patch.object(_wire, "CHUNK_BYTES", 600), like_nccl(device, stream):
+        run_cases(device, ["2 to 4", "GPU to host"], "blocking sends on a side stream", stream=stream)
+    with mock.patch.object(_wire.Outline, "of", return_value=None):
+        run_cases(device, ["quantised on the way", "token scales kept"], "described in full")
     with case("only what is needed travels"):
         only_what_is_needed_travels(device)
 
@@ -287,29 +298,3 @@ def failures(device):
         _wire.CHUNK_BYTES, _pipeline.Pipeline._copy = 64, copy_or_die
         with case("a peer that dies on the way"), lost():
             transfer(device, 2, Side([3], [2]), Side([4], [2]), group=dying)
-
-
-def run_rank(rank, scenario, device, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", TIMEOUT, WORLD, rank)
-    kv.set_num_threads(1)
-    {"transfers": transfers, "failures": failures}[scenario](device)
-    if scenario == "transfers":
-        dist.barrier()
-
-
-def main(*arguments):
-    """Fails as soon as one rank does."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(rank, *arguments), daemon=True) for rank in range(WORLD)]
-    for rank in ranks:
-        rank.start()
-    while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes):
-        time.sleep(0.02)
-    if any(codes):
-        sys.exit(f"the ranks' exit codes: {codes}")
-    print("all ranks passed")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""`kv.distributed` between real Gloo processes. The cases are in `ranks.py`."""
+"""`kv.distributed` between real Gloo processes. `__main__.py` starts them, and names the cases."""
 
 import importlib.util
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reaso
 
 
 def run_ranks(scenario, device, folder):
-    done = run_python("-m", "conformance.distributed.ranks", scenario, device, folder, timeout=300)
+    done = run_python("-m", "conformance.distributed", scenario, device, folder, timeout=300)
     assert (done.returncode, done.stdout) == (0, "all ranks passed\n"), done.stderr
 
 
@@ -20,7 +20,7 @@ def test_transfers_give_what_reshard_gives(backend, tmp_path):
     run_ranks("transfers", backend.device, tmp_path)
 
 
-def test_mismatches_and_lost_peers_raise_on_every_rank(tmp_path):
+def test_mismatches_interrupts_and_lost_peers_raise(tmp_path):
     run_ranks("failures", "cpu", tmp_path)
 
 

@@ -13,6 +13,7 @@ from pykvcore._core.runtime import Event
 from pykvcore._ops.copy import stream_for
 from pykvcore.distributed._peers import Peers
 from pykvcore.distributed._pipeline import CARRIERS, Pipeline
+from pykvcore.distributed._transport import Transport
 from pykvcore.distributed._wire import Shard, plan_flows
 
 __all__ = ["recv_blocks", "send_blocks"]
@@ -50,13 +51,13 @@ def send_blocks(
     senders, receivers : list of int
         Global ranks in tensor-parallel order, the same on every rank. No other rank takes part.
     group : torch.distributed.ProcessGroup, optional
-        On Gloo or NCCL. Its timeout bounds the wait for a dead peer.
+        On Gloo or NCCL. Its timeout bounds the wait for a dead peer. It runs one transfer at a time.
     num_heads : int, optional
         The model's KV heads, as for `reshard`. Needed only when both sides replicate heads.
     stream : object with ``__cuda_stream__`` or int, optional
         The copies run there, after the work already queued.
     """
-    _Party("send_blocks", cache, senders, receivers, group).prepare(block_ids, num_heads, stream).send()
+    _Party("send_blocks", cache, senders, receivers, group, stream).transfer(block_ids, num_heads)
 
 
 def recv_blocks(
@@ -74,7 +75,7 @@ def recv_blocks(
     It returns when this rank's blocks are written. If a peer is lost on the way, it raises
     ``torch.distributed.DistNetworkError``, and the content of those blocks is unspecified.
     """
-    _Party("recv_blocks", cache, senders, receivers, group).prepare(block_ids, num_heads, stream).receive()
+    _Party("recv_blocks", cache, senders, receivers, group, stream).transfer(block_ids, num_heads)
 
 
 def _integer(value: Any) -> int:
@@ -98,14 +99,17 @@ def _ranks(op: str, name: str, given: Any, members: list[int]) -> list[int]:
 class _Party:
     """One rank's way from its arguments to a `Pipeline`, in two rounds that fail on all ranks or on none."""
 
-    def __init__(self, op: str, cache: KVCache, senders: Any, receivers: Any, group: Any) -> None:
+    def __init__(
+        self, op: str, cache: KVCache, senders: Any, receivers: Any, group: Any, stream: Any
+    ) -> None:
         # Without usable lists of ranks there is nobody to tell, so these errors are this rank's alone.
         if not dist.is_initialized():
             raise ValueError(f"{op}: torch.distributed must be initialised; call init_process_group first")
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"{op}: group must be a ProcessGroup that holds this rank; got {group!r}")
-        members = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
-        self.op, self.cache, self.sending = op, cache, op == "send_blocks"
+        group = dist.group.WORLD if group is None else group
+        members = dist.get_process_group_ranks(group)
+        self.op, self.cache, self.stream, self.sending = op, cache, stream, op == "send_blocks"
         self.senders = _ranks(op, "senders", senders, members)
         self.receivers = _ranks(op, "receivers", receivers, members)
         if set(self.senders) & set(self.receivers):
@@ -120,10 +124,15 @@ class _Party:
             )
         device = cache.device if isinstance(cache, KVCache) else "cpu"
         gpu = int(device.removeprefix("cuda:")) if device.startswith("cuda") else None
-        self.peers = Peers(op, self.senders + self.receivers, group, gpu)
+        self.transport = Transport(op, group, self.senders + self.receivers, gpu, stream)
+        self.peers = Peers(op, self.senders + self.receivers, self.transport)
 
-    def prepare(self, block_ids: Any, num_heads: Any, stream: Any) -> Pipeline:
-        notes = self.peers.agree(lambda: self._describe(block_ids, num_heads, stream))
+    def transfer(self, block_ids: Any, num_heads: Any) -> None:
+        move = Pipeline.send if self.sending else Pipeline.receive
+        self.transport.run(lambda: move(self._prepare(block_ids, num_heads)))
+
+    def _prepare(self, block_ids: Any, num_heads: Any) -> Pipeline:
+        notes = self.peers.agree(lambda: self._describe(block_ids, num_heads))
         # Every rank sees the same notes, and so comes to the same verdict.
         first, *others = notes
         for rank in others:
@@ -133,10 +142,19 @@ class _Party:
                         f"{self.op}: {name} must be the same on all ranks; got {notes[first][name]} on rank "
                         f"{first} and {notes[rank][name]} on rank {rank}"
                     )
-        self.peers.agree(lambda: self._stage(notes, stream))
+        self.peers.agree(lambda: self._stage(notes))
         return self._pipeline
 
-    def _describe(self, block_ids: Any, num_heads: Any, stream: Any) -> dict[str, Any]:
+    def _find_stream(self, *, on_nccl: bool) -> None:
+        """A host cache has no stream of its own, but NCCL needs one."""
+        op, transport = self.peers.origin, self.transport
+        gpu = transport.gpu if on_nccl else None
+        stream = stream_for(op, self.cache, self.stream, written=not self.sending, gpu=gpu)
+        if on_nccl and stream is not None and stream[0] != gpu:
+            raise ValueError(f"{op}: cache and stream must be on group's cuda:{gpu}; got cuda:{stream[0]}")
+        transport.stream = stream
+
+    def _describe(self, block_ids: Any, num_heads: Any) -> dict[str, Any]:
         op, cache = self.peers.origin, self.cache
         side, ranks = ("senders", self.senders) if self.sending else ("receivers", self.receivers)
         if self.peers.rank not in ranks:
@@ -148,10 +166,11 @@ class _Party:
                 num_heads = _integer(num_heads)
             except TypeError:
                 raise TypeError(f"{op}: num_heads must be an integer; got {num_heads!r}") from None
-        self._stream = stream_for(op, cache, stream, written=not self.sending)
-        if self._stream is not None and not isinstance(block_ids, (list, tuple, range, np.ndarray)):
+        self._find_stream(on_nccl=not self.transport.carries_host)
+        stream = self.transport.stream
+        if stream is not None and not isinstance(block_ids, (list, tuple, range, np.ndarray)):
             # Ids on the GPU may still be in the making.
-            Event(*self._stream).wait()
+            Event(*stream).wait()
         self._ids = host_indices(block_ids, op)
         self._check_ids()
         shard = Shard.of(cache, self._ids)
@@ -179,18 +198,15 @@ class _Party:
                     f"{op}: block_ids must name a destination once; got {distinct[uses > 1][0]} again"
                 )
 
-    def _stage(self, notes: dict[int, Any], stream: Any) -> None:
-        peers = self.peers
+    def _stage(self, notes: dict[int, Any]) -> None:
+        peers, transport = self.peers, self.transport
         shards = {rank: Shard.from_note(note["shard"]) for rank, note in notes.items()}
         flows = plan_flows(
             peers.origin, peers.rank, shards, self.senders, self.receivers, notes[peers.rank]["num_heads"]
         )
-        gpu_staging = peers.carries_gpu and (
-            not peers.carries_host or all(each.on_gpu for each in shards.values())
+        gpu_staging = transport.carries_gpu and (
+            not transport.carries_host or all(each.on_gpu for each in shards.values())
         )
-        if gpu_staging and self._stream is None:
-            # A host cache has no stream of its own.
-            self._stream = stream_for(
-                peers.origin, self.cache, stream, written=not self.sending, gpu=peers.gpu.index
-            )
-        self._pipeline = Pipeline(peers, self.cache, self._ids, flows, self._stream, gpu_staging)
+        if gpu_staging:
+            self._find_stream(on_nccl=True)
+        self._pipeline = Pipeline(peers, self.cache, self._ids, flows, gpu_staging)

@@ -1,9 +1,8 @@
 """One rank's side of a transfer: staging buffers, and the loop that packs or unpacks them."""
 
 import collections
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,8 @@ def _as_cache(buffer: torch.Tensor, record: Record) -> KVCache:
     """A buffer as a cache of one token a block, so that a short chunk is a prefix of it."""
     rows = buffer[: len(buffer) // record.size_bytes * record.size_bytes].view(-1, record.size_bytes)
     arrays = (
-        rows[:, span].view(CARRIERS[array.itemsize]).unflatten(1, array.shape[1:])
-        for array, span in zip(record.arrays, record.spans, strict=True)
+        rows[:, span].view(CARRIERS[array.itemsize])[:, elements].unflatten(1, array.shape[1:])
+        for array, (span, elements) in zip(record.arrays, record.places, strict=True)
     )
     return record.token.with_blocks(len(rows), 1).build(arrays)
 
@@ -34,39 +33,23 @@ def _as_cache(buffer: torch.Tensor, record: Record) -> KVCache:
 class Pipeline:
     """Everything that can fail on one rank alone happens in the constructor, before any block moves.
 
-    `stream` is the (GPU, handle) on which copies run, or None if all is on the host. With `gpu_staging` the
-    buffers are on that GPU, and NCCL orders them against the stream. Otherwise the host waits for each copy.
+    Copies run on the transport's stream. With `gpu_staging` the buffers are on its GPU, and NCCL orders them
+    against the stream. Otherwise the host waits for each copy.
     """
 
     def __init__(
-        self,
-        peers: Peers,
-        cache: KVCache,
-        ids: np.ndarray,
-        flows: list[Flow],
-        stream: tuple[int, int] | None,
-        gpu_staging: bool,
+        self, peers: Peers, cache: KVCache, ids: np.ndarray, flows: list[Flow], gpu_staging: bool
     ) -> None:
         self._peers, self._ids, self._flows, self._block_size = peers, ids, flows, cache.block_size
-        self._stream, self._gpu_staging = stream, gpu_staging
+        self._transport, self._stream = peers.transport, peers.transport.stream
+        self._gpu_staging = gpu_staging
         self._views = [cache.select(layers=flow.layers, heads=flow.heads) for flow in flows]
         self._chunks = list(chunks(flows))
         size_bytes = max((flow.largest_bytes for flow in flows), default=0)
-        with self._current_stream():
+        with self._transport.on_stream():
             self._buffers = [self._allocate(size_bytes) for _ in self._chunks[:NUM_BUFFERS]]
             uses = {(step % NUM_BUFFERS, flow) for step, (flow, _) in enumerate(self._chunks)}
             self._staged = {(at, flow): _as_cache(self._buffers[at], flows[flow].record) for at, flow in uses}
-
-    @contextlib.contextmanager
-    def _current_stream(self) -> Iterator[None]:
-        """Makes the stream torch's current one, which is what its allocator and NCCL order against."""
-        if self._stream is None or not torch.cuda.is_available():
-            yield
-            return
-        gpu, handle = self._stream
-        stream = torch.cuda.ExternalStream(handle, gpu) if handle else torch.cuda.default_stream(gpu)
-        with torch.cuda.device(gpu), torch.cuda.stream(stream):
-            yield
 
     def _allocate(self, size_bytes: int) -> torch.Tensor:
         pinned = self._stream is not None and not self._gpu_staging and torch.cuda.is_available()
@@ -97,11 +80,11 @@ class Pipeline:
         index, positions = self._chunks[step]
         flow = self._flows[index]
         message = self._buffers[step % NUM_BUFFERS][: len(positions) * flow.record.size_bytes]
-        return self._peers.start(message, flow.peer, sending=sending)
+        return self._transport.start(message, flow.peer, self._peers.op, sending=sending)
 
     def send(self) -> None:
         travelling: collections.deque[Callable[[], None]] = collections.deque()
-        with self._current_stream():
+        with self._transport.on_stream():
             for step in range(len(self._chunks)):
                 if len(travelling) == NUM_BUFFERS:
                     travelling.popleft()()
@@ -112,7 +95,7 @@ class Pipeline:
         self._wait_for_stream()
 
     def receive(self) -> None:
-        with self._current_stream():
+        with self._transport.on_stream():
             started = (self._start(step, sending=False) for step in range(len(self._chunks)))
             travelling = collections.deque(itertools.islice(started, NUM_BUFFERS))
             for step in range(len(self._chunks)):

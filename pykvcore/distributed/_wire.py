@@ -1,4 +1,7 @@
-"""What travels between ranks: each rank's description of its shard, and the chunks that follow from all."""
+"""What travels between ranks: each rank's description of its shard, and the chunks that follow from all.
+
+An engine upgrades its processes one at a time, so all that version 0.1.0 could send keeps its form.
+"""
 
 import itertools
 import math
@@ -8,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pykvcore._cache.cache import KVCache
-from pykvcore._cache.description import Description, packed
+from pykvcore._cache.description import PACKED_LAYOUT, Description, packed
 from pykvcore._cache.heads import head_moves
 from pykvcore._ops.copy import copy_tokens
 
@@ -16,6 +19,40 @@ from pykvcore._ops.copy import copy_tokens
 CHUNK_BYTES = 16 << 20
 # Each array of a record starts at such a boundary, so that copies can use their widest vectors.
 ALIGN_BYTES = 16
+# The field of a note for a cache that has no `Outline`. Version 0.1.0 refuses it on all ranks, by this name.
+FULL_DESCRIPTION = "cache_that_needs_a_newer_pykvcore"
+
+
+class Outline(NamedTuple):
+    """A cache as version 0.1.0 describes it."""
+
+    num_layers: int
+    block_size: int
+    num_heads: int
+    widths: list[int]  # of keys, and of values if any
+    dtype: str
+    scales: Any  # None, "token", a float, or nested lists [layer, kv, head]
+
+    @classmethod
+    def of(cls, cache: Description) -> "Outline | None":
+        """None if that would leave something out."""
+        sizes = cache.sizes
+        widths = [sizes[name] for name in ("head_dim", "value_dim") if name in sizes]
+        scales = "token" if isinstance(cache.scales, Description) else cache.scales
+        outline = cls(
+            sizes["num_layers"], sizes["block_size"], sizes["num_heads"], widths, cache.dtype, scales
+        )
+        return outline if outline.description() == cache.with_blocks(0, outline.block_size) else None
+
+    def description(self) -> Description:
+        """Of a packed cache with no blocks."""
+        scales = self.scales
+        if scales == "token":
+            scales = self._replace(widths=[1] * len(self.widths), dtype="float32", scales=None).description()
+        sizes = {name: getattr(self, name) for name in ("num_layers", "block_size", "num_heads")}
+        sizes |= {"num_blocks": 0, **dict(zip(("head_dim", "value_dim"), self.widths, strict=False))}
+        nest, layout = (0, PACKED_LAYOUT) if len(self.widths) == 1 else ([0, 0], [PACKED_LAYOUT] * 2)
+        return Description(nest, layout, self.dtype, sizes, scales)
 
 
 class Shard(NamedTuple):
@@ -32,11 +69,17 @@ class Shard(NamedTuple):
         return cls(Description.of(cache, packed), cache.device.startswith("cuda"), len(ids), skipped)
 
     def to_note(self) -> dict[str, Any]:
-        return self._asdict() | {"cache": self.cache.to_json()}
+        outline = Outline.of(self.cache)
+        cache = {FULL_DESCRIPTION: self.cache.to_json()} if outline is None else outline._asdict()
+        return cache | {"on_gpu": self.on_gpu, "num_ids": self.num_ids, "skipped": self.skipped}
 
     @classmethod
     def from_note(cls, note: dict[str, Any]) -> "Shard":
-        return cls(Description.from_json(note["cache"]), note["on_gpu"], note["num_ids"], note["skipped"])
+        if FULL_DESCRIPTION in note:
+            cache = Description.from_json(note[FULL_DESCRIPTION])
+        else:
+            cache = Outline(*(note[name] for name in Outline._fields)).description()
+        return cls(cache, note["on_gpu"], note["num_ids"], note["skipped"])
 
     @property
     def block_size(self) -> int:
@@ -54,15 +97,25 @@ class Shard(NamedTuple):
 
 
 class Record:
-    """How one token lies in a message: its share of each array of a packed cache, one after another."""
+    """How one token lies in a message: its share of each array of a packed cache, one after another.
+
+    `places` has each array's bytes in the record, and which of the elements in those bytes are its own.
+    """
 
     def __init__(self, cache: Description) -> None:
         self.token = cache.with_blocks(1, 1)
         self.arrays = self.token.packed_arrays()
         sizes = [math.prod(array.shape) * array.itemsize for array in self.arrays]
+        # The token scales of an outline's keys and values alternate, as [layer, head, kv].
+        paired = len(sizes) == 4 and Outline.of(cache) is not None
+        if paired:
+            sizes[2:] = [sum(sizes[2:])]
         aligned = (-(-size // ALIGN_BYTES) * ALIGN_BYTES for size in sizes)
         *starts, self.size_bytes = [0, *itertools.accumulate(aligned)]
-        self.spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        self.places = [(span, slice(None)) for span in spans]
+        if paired:
+            self.places[2:] = [(spans[2], slice(part, None, 2)) for part in range(2)]
         self.has_padding = sum(sizes) != self.size_bytes
 
 
