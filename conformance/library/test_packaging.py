@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from packaging.requirements import Requirement
 
 import pykvcore as kv
 from pykvcore._cache import layout
@@ -38,6 +39,14 @@ def readelf(option, name):
 
 def test_the_version_is_the_project_s():
     assert kv.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+
+@pytest.mark.parametrize("bindings", ["12.9.4", "13.0.3"])
+def test_the_dependencies_admit_the_cuda_bindings_that_torch_pins(bindings):
+    """cuda-python requires the cuda-bindings of its own version."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (cuda_python,) = (each for each in map(Requirement, listed) if each.name == "cuda-python")
+    assert bindings in cuda_python.specifier
 
 
 def test_every_compiled_module_has_a_stub():
