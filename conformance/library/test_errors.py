@@ -290,3 +290,22 @@ def test_places_that_do_not_go_together(cuda, rng):
     with pytest.raises((ValueError, kv.CudaError)):
         kv.empty((1,), "int8", device="cuda:999")
     host.check()
+
+
+TWO_BLOCKS = kv.KVCache(zeros(2, 4), "block token")
+BORDERLINE_CASES = {
+    "mixed dtypes": (ValueError, lambda: kv.KVCache([zeros(2), zeros(2, dtype="int16")], "layer block")),
+    "a scalar count": (ValueError, lambda: kv.copy_blocks(TWO_BLOCKS, TWO_BLOCKS, [0], [1], num_tokens=5)),
+    "a listed count": (IndexError, lambda: kv.copy_blocks(TWO_BLOCKS, TWO_BLOCKS, [0], [1], num_tokens=[5])),
+    "a stop": (ValueError, lambda: kv.slots([0], 4, stop=5)),
+    "a head": (IndexError, lambda: TWO_BLOCKS.select(heads=1)),
+    "a huge allocation": (MemoryError, lambda: kv.empty((2**30, 2**30), "uint8")),
+    "a huge array": (ValueError, lambda: kv.asarray(np.broadcast_to(np.uint8(0), (2**30, 2**30)))),
+}
+
+
+@pytest.mark.parametrize("name", BORDERLINE_CASES)
+def test_a_borderline_case_raises_what_the_rules_say(name):
+    error, call = BORDERLINE_CASES[name]
+    with pytest.raises(error):
+        call()
