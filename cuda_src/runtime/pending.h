@@ -6,8 +6,8 @@
 namespace kv::cuda {
 
 // Ends a call: frees its scratch memory in stream order, and keeps what it holds until the stream has passed
-// this point. `owner`, if not null, is kept too, and handed back by collect(). Returns whether it was kept:
-// under graph capture nothing is.
+// this point; under capture, until the graph and its instances have been destroyed and have finished.
+// `owner`, if not null, is kept too, and handed back by collect(). Returns whether it was kept.
 bool finish(Launch& launch, void* owner);
 
 // Releases what finished work held, and appends its owners. It does not wait.
