@@ -15,6 +15,11 @@ def test_the_process_neither_hangs_nor_crashes(backend, scenario):
     run_quietly("-m", "conformance.library.scenarios", scenario, backend.device)
 
 
+@pytest.mark.parametrize("scenario", ["rising_sizes", "under_capture"])
+def test_no_launch_depends_on_an_earlier_one(cuda, scenario):
+    run_quietly("-m", "conformance.library.first_launches", scenario)
+
+
 def test_memory_stays_flat(backend, rounds):
     count = 100 * rounds if backend.is_cuda else 10_000
     run_quietly("-m", "conformance.library.scenarios", "leaks", backend.device, str(count))
