@@ -156,7 +156,12 @@ def prepare(
         call.finish()
     if out is not None:
         return out
-    return Routing(**{FIELDS[field]: call.publish(results[field]) for field in range(len(results))})
+    # A frozen dataclass's __init__ would take a tenth of the call.
+    routing = object.__new__(Routing)
+    cdef dict fields = routing.__dict__
+    for field in range(len(FIELDS)):
+        fields[FIELDS[field]] = call.publish(results[field]) if field < len(results) else None
+    return routing
 
 
 def dispatch(x, routing, *, out=None, stream=None):
