@@ -11,7 +11,7 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 import numpy as np
 
 CPU, CUDA, CUDA_HOST = 1, 2, 3
-READ_ONLY = 1
+READ_ONLY, IS_COPIED = 1, 2
 
 TYPE_CODES = {
     **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
@@ -74,6 +74,11 @@ def tensor_in(capsule):
     if name == b"dltensor_versioned":
         return Versioned.from_address(_pointer(capsule, name)).tensor
     return Tensor.from_address(_pointer(capsule, b"dltensor"))
+
+
+def flags_in(capsule):
+    """The flags of an unconsumed, versioned capsule."""
+    return Versioned.from_address(_pointer(capsule, b"dltensor_versioned")).flags
 
 
 def export(carrier, *, shape, strides, version=(1, 1), flags=0, **fields):

@@ -1,4 +1,4 @@
-"""The DLPack importer, on capsules built field by field."""
+"""The DLPack importer, on capsules built field by field, and the exporter's copies."""
 
 import sys
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.harness import dlpack
+from conformance.harness import dlpack, place, read
 
 DATA = np.arange(64, dtype=np.int32)
 
@@ -160,3 +160,43 @@ def test_fuzzed_tensors_are_refused_or_reported_faithfully(rng, rounds):
             assert shape == fields["shape"] and min(shape, default=0) >= 0 and fields["lanes"] == 1, fields
         assert producer.undeleted == 0, fields
     assert accepted > 300
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_an_export_says_whether_it_is_a_copy(backend, readonly):
+    placed = backend.place(DATA, readonly=readonly)
+    for copy in (None, False, True):
+        capsule = kv.asarray(placed).__dlpack__(
+            max_version=(1, 0), dl_device=placed.__dlpack_device__(), copy=copy
+        )
+        assert dlpack.flags_in(capsule) == (dlpack.IS_COPIED if copy else dlpack.READ_ONLY * readonly)
+        assert (dlpack.tensor_in(capsule).data != placed.address) == bool(copy)
+
+
+def test_a_consumer_on_the_host_gets_a_copy(backend):
+    array = kv.asarray(backend.place(DATA.reshape(8, 8).T[::-1]))
+    got = np.from_dlpack(array, device="cpu", copy=None if backend.is_cuda else True)
+    assert got.tolist() == DATA.reshape(8, 8).T[::-1].tolist()
+    got[:] = 0
+    assert read(array).any()
+
+
+@pytest.mark.parametrize(("source", "kind"), [("cuda", "CPU"), ("cpu", "CUDA"), ("pinned", "CUDA")])
+def test_an_export_to_another_device(cuda, source, kind):
+    array, device = kv.asarray(place(DATA, source)), (getattr(dlpack, kind), 0)
+
+    class Elsewhere:
+        def __dlpack__(self, max_version):
+            return array.__dlpack__(max_version=max_version, dl_device=device)
+
+    capsule = Elsewhere().__dlpack__((1, 0))
+    assert (dlpack.flags_in(capsule), dlpack.tensor_in(capsule).device_type) == (dlpack.IS_COPIED, device[0])
+    assert read(Elsewhere()).tolist() == DATA.tolist()
+    with pytest.raises(BufferError, match="needs a copy; got copy=False"):
+        array.__dlpack__(dl_device=device, copy=False)
+
+
+@pytest.mark.parametrize("device", [(dlpack.CUDA, 999), (dlpack.CUDA, -1), (dlpack.CPU, 1), (10, 0)])
+def test_an_export_to_a_device_that_is_not_there(device):
+    with pytest.raises(BufferError, match="DLPack device"):
+        kv.asarray(DATA).__dlpack__(dl_device=device)

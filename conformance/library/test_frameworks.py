@@ -84,16 +84,22 @@ def test_tensors_without_plain_memory_are_refused():
             kv.copy(tensor, np.zeros(4, np.float32))
 
 
-def test_lazily_conjugated_and_negated_tensors_are_not_misread():
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_lazily_conjugated_and_negated_tensors_are_refused():
     torch = pytest.importorskip("torch")
-    conjugate = torch.tensor([1 + 2j]).conj()
-    for tensor, want in ((conjugate, np.complex64([1 - 2j])), (conjugate.imag, np.float32([-2]))):
-        got = np.zeros_like(want)
-        try:
-            kv.copy(tensor, got)
-        except ValueError:
-            want = np.zeros_like(want)
-        assert_same_bits(got, want)
+    kinds = torch.complex32, torch.complex64, torch.complex128
+    conjugates = [torch.tensor([1 + 2j]).to(kind).conj() for kind in kinds]
+    negations = [torch._neg_view(torch.ones(1, dtype=kind)) for kind in (torch.bfloat16, torch.int64)]
+    for lazy in (*conjugates, *(conjugate.imag for conjugate in conjugates), *negations):
+        plain = torch.empty(1, dtype=lazy.dtype)
+        for call, *arguments in ((kv.copy, lazy, plain), (kv.copy, plain, lazy), (kv.asarray, lazy)):
+            with pytest.raises(ValueError, match="lazy conjugate or negation"):
+                call(*arguments)
+    with pytest.raises(ValueError, match="row_map must not be a lazy"):
+        kv.moe.shuffle_rows(torch.ones(2, 2), negations[1])
+    half = torch.zeros(1, dtype=torch.float16)
+    kv.copy(conjugates[0].imag.resolve_neg(), half)
+    assert half.item() == -2
 
 
 def test_torchs_current_stream_is_the_default(cuda):

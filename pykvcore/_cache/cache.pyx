@@ -10,11 +10,12 @@ from pykvcore._cache.storage cimport (
     Store, check_limits, check_scalable, checked_sizes, describe_array, fill_part, import_arrays,
     make_resident, read_scales, without_repeats,
 )
+from pykvcore._cache.touched cimport Touched, check_anchors, movable_stores
 from pykvcore._core.array_import cimport Origin, import_array
 from pykvcore._core.arrays cimport device_name
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
-    Storage, View, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kStaticScales, kToken, kTokenScales,
+    Storage, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kStaticScales, kToken, kTokenScales,
     kUniformScale, raise_error,
 )
 
@@ -47,14 +48,29 @@ cdef KVCache as_cache(object cache, const char* op, const char* name):
     return <KVCache>cache
 
 
-cdef int read_cache(Call call, KVCache cache) except -1:
+cdef int use_cache(Call call, KVCache cache, const char* name, bint written) except -1:
+    if written and cache.read_only is not None:
+        raise ValueError(f"{call.launch.op}: {name} must be writable; got {cache.read_only}")
     return call.use(cache.memory, cache.library, cache.borrowed, cache.native.device)
 
 
+cdef int check_memory(
+    KVCache cache, int64_t layer, const View* ids, bint by_token, list seen, const char* op, const char* name
+) except -1:
+    if not cache.movable:
+        return 0
+    cdef Touched touched = Touched(layer, ids, cache.native.size(kToken) if by_token else 1)
+    return check_anchors(cache.movable, &cache.native, touched, seen, op, name)
+
+
+cdef int read_cache(Call call, KVCache cache, int64_t layer=-1) except -1:
+    check_memory(cache, layer, NULL, False, None, call.launch.op, "cache")
+    return use_cache(call, cache, "cache", False)
+
+
 cdef int write_cache(Call call, KVCache cache, const char* name) except -1:
-    if cache.read_only is not None:
-        raise ValueError(f"{call.launch.op}: {name} must be writable; got {cache.read_only}")
-    return read_cache(call, cache)
+    check_memory(cache, -1, NULL, False, None, call.launch.op, name)
+    return use_cache(call, cache, name, True)
 
 
 cdef object _selection(object index, int64_t size, const char* name):
@@ -209,6 +225,7 @@ cdef class KVCache:
         view.native, view.library, view.borrowed = self.native, self.library, self.borrowed
         view.read_only, view.memory, view.order = self.read_only, self.memory, self.order
         view.layout, view.arrays, view.scales = self.layout, self.arrays, self.scales
+        view.movable = self.movable
         layer_range = _selection(slice(None) if layers is None else layers, self.num_layers, "layers")
         head_range = _selection(slice(None) if heads is None else heads, self.num_heads, "heads")
         view.native.select(kLayer, layer_range.start, layer_range.step, len(layer_range))
@@ -236,6 +253,7 @@ cdef class KVCache:
         cdef vector[Region] found
         as_cache(self, "regions", "self")
         _owner = import_array(host_indices(block_ids, "regions"), "regions", "block_ids", &ids, &origin, None)
+        check_memory(self, -1, &ids, False, None, "regions", "the cache")
         with nogil:
             found = list_regions(self.native, ids, "regions")
         regions = np.empty((found.size(), 2), np.uint64)
@@ -423,4 +441,5 @@ cdef int _describe(
     if cache.native.device != kHost:
         make_resident(stores, cache.native.device, op)
     cache.memory = (stores, scale_memory)
+    cache.movable = movable_stores(cache.memory)
     return 0

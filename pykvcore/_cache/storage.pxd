@@ -1,5 +1,6 @@
 cimport cython
 
+from pykvcore._core.anchor cimport Anchor
 from pykvcore._core.array_import cimport Library
 from pykvcore._core.kvcore cimport DType, Part, Storage, View
 
@@ -7,7 +8,9 @@ from pykvcore._core.kvcore cimport DType, Part, Storage, View
 @cython.final
 cdef class Store:
     cdef Storage storage
-    cdef list owners
+    cdef list owners  # for each array; an Anchor where its memory can move
+    cdef bint can_move
+    cdef Anchor sole_anchor  # where all of the arrays are views of one torch storage
     cdef list axes  # of the nested lists, then of each array
     cdef View first
     cdef Library library

@@ -7,7 +7,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._core.array_import cimport CUPY, OTHER, TORCH, Origin, import_array, why_read_only
+from pykvcore._core.array_import cimport CUPY, OTHER, TORCH, Origin, anchor_of, import_array, why_read_only
 from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.dtypes cimport dtype_name, integer, numpy_dtype
 from pykvcore._core.kvcore cimport Step, is_8bit, kMaxIndex, make_axis, raise_error, release_finished
@@ -98,7 +98,7 @@ cdef Store import_arrays(object arrays, const char* op):
     cdef Store store = Store.__new__(Store)
     cdef View* first = &store.first
     lengths, flat = _flatten_lists(arrays, op)
-    store.owners = []
+    store.owners, anchors = [], {}
     for index, array in enumerate(flat):
         owner = import_array(array, op, "arrays", &view, &origin, None)
         if index == 0:
@@ -115,8 +115,10 @@ cdef Store import_arrays(object arrays, const char* op):
         store.read_only = why_read_only(array, &view, origin) or store.read_only
         store.borrowed &= origin.library == store.library
         store.foreign |= origin.library == OTHER and type(array) is not Array
-        # An alias keeps the memory even if the tensor is given other memory later.
-        store.owners.append(array.detach() if origin.library == TORCH else owner)
+        anchor = anchor_of(array, &view, origin, anchors, op, "arrays")
+        store.owners.append(anchor or owner)
+        store.can_move |= anchor is not None
+        store.sole_anchor = anchor if index == 0 or anchor is store.sole_anchor else None
         store.storage.arrays.push_back(view.data)
         store.storage.address_bits |= <int64_t>view.data
     store.storage.device = first.device

@@ -1,3 +1,4 @@
+from pykvcore._core.anchor cimport Anchor
 from pykvcore._core.kvcore cimport View
 
 
@@ -18,6 +19,12 @@ cdef struct Origin:
 # without a current stream is made ready on `stream`, as DLPack spells it.
 cdef object import_array(
     object array, const char* op, const char* name, View* view, Origin* origin, object stream
+)
+
+# For whatever keeps an imported array's address beyond a call: what says whether the memory is still there,
+# and keeps it alive too; or None for memory that can't move. `known` is as for anchor_tensor().
+cdef Anchor anchor_of(
+    object array, const View* view, Origin origin, dict known, const char* op, const char* name
 )
 
 # What keeps an imported array from being written, such as "a read-only array"; or None.

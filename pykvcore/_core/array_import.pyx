@@ -9,9 +9,10 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsul
 from libc.stdint cimport int64_t
 
 from pykvcore._core cimport dlpack as dl
-from pykvcore._core.arrays cimport Array, check_axes, max_span_bytes, shape_of
+from pykvcore._core.anchor cimport anchor_tensor, unpin_stale
+from pykvcore._core.arrays cimport Array, check_axes, check_in_place, max_span_bytes, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_from_dlpack, dtype_from_numpy, dtype_name, parse_dtype
-from pykvcore._core.kvcore cimport DType, kFloat32, kFloat64, kHost, kMaxDims
+from pykvcore._core.kvcore cimport DType, kHost, kMaxDims
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
@@ -210,8 +211,17 @@ cdef object _import_dlpack(
     return lease
 
 
+cdef int _refuse_lazy(const char* op, const char* name) except -1:
+    raise ValueError(
+        f"{op}: {name} must not be a lazy conjugate or negation; call resolve_conj or resolve_neg"
+    )
+
+
 cdef object _import_torch(object tensor, const char* op, const char* name, View* view, Origin* origin):
     cdef dl.DLTensor described
+    # A lazy negation or conjugate changes a tensor's values but not its bytes.
+    if tensor.is_neg():
+        _refuse_lazy(op, name)
     if not _torch_api:
         return _import_dlpack(tensor.detach(), op, name, view, origin, None)
     try:
@@ -220,12 +230,8 @@ cdef object _import_torch(object tensor, const char* op, const char* name, View*
         reason = str(error).partition("\n")[0]
         raise TypeError(f"{op}: {name} must be a strided tensor with memory; torch says: {reason}") from None
     _read_tensor(&described, TORCH, view, op, name)
-    # These flags change a tensor's values but not its bytes.
-    is_complex, may_be_imaginary = described.dtype.code == 5, view.dtype in (kFloat32, kFloat64)
-    if (is_complex and tensor.is_conj()) or (may_be_imaginary and tensor.is_neg()):
-        raise ValueError(
-            f"{op}: {name} must not be a lazy conjugate or negation; call resolve_conj or resolve_neg"
-        )
+    if described.dtype.code == dl.CODE_COMPLEX and tensor.is_conj():
+        _refuse_lazy(op, name)
     origin.writable = True
     return tensor
 
@@ -233,7 +239,17 @@ cdef object _import_torch(object tensor, const char* op, const char* name, View*
 cdef object import_array(
     object array, const char* op, const char* name, View* view, Origin* origin, object stream
 ):
+    owner = _import_any(array, op, name, view, origin, stream)
+    if view.device == kHost:
+        unpin_stale(view)
+    return owner
+
+
+cdef inline object _import_any(
+    object array, const char* op, const char* name, View* view, Origin* origin, object stream
+):
     if type(array) is Array:
+        check_in_place(<Array>array, op, name)
         view[0] = (<Array>array).view
         origin.library, origin.writable = OTHER, (<Array>array).writable
         return array
@@ -253,6 +269,16 @@ cdef object import_array(
     raise TypeError(
         f"{op}: {name} must be an array with DLPack or the buffer protocol; got {type(array).__name__}"
     )
+
+
+cdef Anchor anchor_of(
+    object array, const View* view, Origin origin, dict known, const char* op, const char* name
+):
+    if origin.library == TORCH:
+        return anchor_tensor(array, view, known, op, name)
+    if type(array) is Array and type((<Array>array).owner) is Anchor:
+        return (<Array>array).owner
+    return None
 
 
 cdef str why_read_only(object array, const View* view, Origin origin):
@@ -282,10 +308,8 @@ def asarray(x, *, dtype=None):
     cdef Array array = Array.__new__(Array)
     cdef Origin origin
     array.owner = import_array(x, "asarray", "x", &array.view, &origin, None)
-    array.writable = origin.writable
-    if origin.library == TORCH:
-        # An alias keeps the memory even if the tensor is given other memory later.
-        array.owner, array.writable = x.detach(), not x.requires_grad
+    array.owner = anchor_of(x, &array.view, origin, {}, "asarray", "x") or array.owner
+    array.writable = not x.requires_grad if origin.library == TORCH else origin.writable
     if dtype is not None:
         array.view.dtype = parse_dtype(dtype, "asarray")
         if dtype_bytes(array.view.dtype) != array.view.itemsize:

@@ -1,13 +1,18 @@
 from libc.stdint cimport int64_t
 
+from pykvcore._core.anchor cimport Anchor
 from pykvcore._core.kvcore cimport DType, View
 
 
 cdef class Array:
     cdef View view
-    cdef object owner
+    cdef object owner  # an Anchor if the memory is torch's
     cdef bint writable
     cdef object __weakref__
+
+
+cdef inline int check_in_place(Array array, const char* op, const char* name) except -1:
+    return (<Anchor>array.owner).check(op, name, "Array") if type(array.owner) is Anchor else 0
 
 
 cdef inline double max_span_bytes() noexcept nogil:

@@ -33,6 +33,7 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     int device_count()
     int current_device() except +raise_error
+    void wait_for_default_stream(int device, const char* op) except +raise_error
 
 
 cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
@@ -191,44 +192,28 @@ cdef class Array:
         return dl.DEVICE_CPU if self.view.device == kHost else dl.DEVICE_CUDA, max(self.view.device, 0)
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        cdef View* view = &self.view
-        cdef int64_t strides[kMaxDims]
-        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise BufferError(f"Array: can't export {self.device} memory to DLPack device {dl_device}")
-        if copy:
-            return _duplicate(self).__dlpack__(stream=stream, max_version=max_version)
+        check_in_place(self, "Array", "the array")
+        cdef int device = self.view.device if dl_device is None else _export_device(self, dl_device)
+        if dlpack_dtype(self.view.dtype) is None:
+            raise BufferError(f"Array: DLPack can't describe dtype {self.dtype}")
         versioned = max_version is not None and max_version[0] >= dl.MAJOR_VERSION
-        if not self.writable and not versioned:
-            raise BufferError("Array: a read-only array needs a consumer of DLPack 1.0 or later")
-        _natural_strides(view, strides)
-        described = dlpack_dtype(view.dtype)
-        if described is None or any([strides[axis] % view.itemsize for axis in range(view.ndim)]):
-            raise BufferError(f"Array: DLPack can't describe dtype {self.dtype} with strides {self.strides}")
-        if view.device != kHost and stream != -1:
-            order_after_pending(view.device, <void*><size_t>(0 if stream in (None, 1) else stream), "Array")
+        if device == self.view.device and not copy:
+            return _export(self, stream, versioned, 0 if self.writable else dl.FLAG_READ_ONLY)
+        if copy is not None and not copy:
+            raise BufferError(
+                f"Array: exporting {self.device} memory to {device_name(device)} needs a copy; got copy=False"
+            )
+        return _export(_duplicate(self, device), stream, versioned, dl.FLAG_IS_COPIED)
 
-        cdef _Export* export = <_Export*>calloc(1, sizeof(_Export))
-        if not export:
-            raise MemoryError("Array: out of host memory")
-        cdef dl.DLTensor* tensor = &export.versioned.dl_tensor if versioned else &export.legacy.dl_tensor
-        for axis in range(view.ndim):
-            export.shape[axis], export.strides[axis] = view.shape[axis], strides[axis] // view.itemsize
-        tensor.data, tensor.ndim = view.data, view.ndim
-        tensor.shape, tensor.strides = export.shape, export.strides
-        tensor.device.device_type, tensor.device.device_id = self.__dlpack_device__()
-        tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes = described
-        Py_INCREF(self)
-        export.owner = <void*>self
-        if not versioned:
-            export.legacy.manager_ctx, export.legacy.deleter = export, _delete_legacy
-            return PyCapsule_New(&export.legacy, "dltensor", _delete_unused)
-        export.versioned.version = dl.DLPackVersion(dl.MAJOR_VERSION, dl.MINOR_VERSION)
-        export.versioned.manager_ctx, export.versioned.deleter = export, _delete_versioned
-        export.versioned.flags = 0 if self.writable else dl.FLAG_READ_ONLY
-        return PyCapsule_New(&export.versioned, "dltensor_versioned", _delete_unused)
+    @property
+    def __array_interface__(self):
+        # NumPy asks for this next, having swallowed the buffer protocol's error.
+        check_in_place(self, "Array", "the array")
+        raise AttributeError("__array_interface__")
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
         cdef View* view = &self.view
+        check_in_place(self, "Array", "the array")
         if view.device != kHost:
             raise BufferError(f"Array: the buffer protocol needs host memory; got {self.device}")
         if flags & PyBUF_WRITABLE and not self.writable:
@@ -288,19 +273,65 @@ cdef Array allocate(int ndim, const int64_t* shape, DType dtype, int device, bin
     return array
 
 
-cdef Array _duplicate(Array array):
-    """A copy on the same device. On a GPU it runs on the default stream, after the library's pending work."""
+cdef int _export_device(Array array, object dl_device) except -2:
+    """The ordinal, or kHost, of the device that a consumer asks for."""
+    kind, ordinal = dl_device
+    if (kind, ordinal) == (dl.DEVICE_CPU, 0):
+        return kHost
+    if kind == dl.DEVICE_CUDA and 0 <= ordinal < device_count():
+        return ordinal
+    raise BufferError(f"Array: can't export {array.device} memory to DLPack device {dl_device}")
+
+
+cdef object _export(Array array, object stream, bint versioned, int flags):
+    """A DLPack capsule over the array's memory, ready on the consumer's stream."""
     cdef View* view = &array.view
-    cdef Array duplicate = allocate(view.ndim, view.shape, view.dtype, view.device, False, "Array")
+    cdef int64_t strides[kMaxDims]
+    if flags & dl.FLAG_READ_ONLY and not versioned:
+        raise BufferError("Array: a read-only array needs a consumer of DLPack 1.0 or later")
+    _natural_strides(view, strides)
+    if any([strides[axis] % view.itemsize for axis in range(view.ndim)]):
+        raise BufferError(f"Array: DLPack can't describe dtype {array.dtype} with strides {array.strides}")
+    if view.device != kHost and stream != -1:
+        order_after_pending(view.device, <void*><size_t>(0 if stream in (None, 1) else stream), "Array")
+
+    cdef _Export* export = <_Export*>calloc(1, sizeof(_Export))
+    if not export:
+        raise MemoryError("Array: out of host memory")
+    cdef dl.DLTensor* tensor = &export.versioned.dl_tensor if versioned else &export.legacy.dl_tensor
+    for axis in range(view.ndim):
+        export.shape[axis], export.strides[axis] = view.shape[axis], strides[axis] // view.itemsize
+    tensor.data, tensor.ndim = view.data, view.ndim
+    tensor.shape, tensor.strides = export.shape, export.strides
+    tensor.device.device_type, tensor.device.device_id = array.__dlpack_device__()
+    tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes = dlpack_dtype(view.dtype)
+    Py_INCREF(array)
+    export.owner = <void*>array
+    if not versioned:
+        export.legacy.manager_ctx, export.legacy.deleter = export, _delete_legacy
+        return PyCapsule_New(&export.legacy, "dltensor", _delete_unused)
+    export.versioned.version = dl.DLPackVersion(dl.MAJOR_VERSION, dl.MINOR_VERSION)
+    export.versioned.manager_ctx, export.versioned.deleter = export, _delete_versioned
+    export.versioned.flags = flags
+    return PyCapsule_New(&export.versioned, "dltensor_versioned", _delete_unused)
+
+
+cdef Array _duplicate(Array array, int device):
+    """A copy on `device`. With a GPU it runs on the default stream, after the library's pending work."""
+    cdef View* view = &array.view
+    cdef Array duplicate = allocate(view.ndim, view.shape, view.dtype, device, False, "Array")
     cdef Launch launch
-    launch.op, launch.device = "Array", view.device
-    if view.device != kHost:
-        order_after_pending(view.device, NULL, "Array")
+    launch.op, launch.device = "Array", device if view.device == kHost else view.device
+    if launch.device != kHost:
+        order_after_pending(launch.device, NULL, "Array")
     try:
         with nogil:
             copy_array(launch, view[0], duplicate.view)
+            # A consumer's stream orders neither the host's reads and writes nor another GPU's.
+            if device != view.device:
+                wait_for_default_stream(launch.device, "Array")
     finally:
-        if view.device != kHost:
+        if launch.device != kHost:
             finish_launch(launch, (array, duplicate))
     return duplicate
 

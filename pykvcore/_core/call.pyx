@@ -33,6 +33,7 @@ cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
 
 
 cdef dict _modules = sys.modules
+cdef object _empty_on_host = None, _empty_on_gpu = None, _torch_gpu = None  # see _empty_tensor
 
 # A range costs its caller nothing, so a mistaken one must not fill the memory.
 cdef int64_t MAX_RANGE_ENTRIES = 1 << 26
@@ -60,6 +61,11 @@ cdef void* _cupy_stream(int device) except? NULL:
 cdef bint _torch_has_started() except -1:
     cuda = getattr(_modules.get("torch"), "cuda", None)
     return hasattr(cuda, "is_initialized") and cuda.is_initialized()
+
+
+cdef object _memory_of(object owner):
+    """What to hold in place of a torch tensor, which `set_` can part from its memory."""
+    return owner.untyped_storage() if isinstance(owner, _modules["torch"].Tensor) else owner
 
 
 class _Stream:
@@ -180,6 +186,8 @@ cdef class Call:
         if view.device == kHost and not is_data:
             self.temporaries = [owner, self.temporaries]
             return owner
+        if view.device == kHost and origin.library == TORCH:
+            owner = _memory_of(owner)
         self.keep(owner, origin.library, view.device != kHost)
         if view.device != kHost and origin.library in (OTHER, JAX) and type(array) is not Array:
             self.foreign = [*(self.foreign or ()), array]
@@ -335,7 +343,7 @@ cdef class Call:
             return 0
         held = self.owners
         if self.torch_owners is not None and not self.on_torch_stream:
-            held = [held, self.torch_owners]
+            held = [held, *[_memory_of(owner) for owner in self.torch_owners]]
         if self.cupy_owners is not None and not self.on_cupy_stream:
             held = [held, self.cupy_owners]
         return finish_launch(self.launch, held)
@@ -381,6 +389,27 @@ def host_indices(indices, str op):
     return np.asarray(_fetch(call, &view)).astype(np.int64, copy=False)
 
 
+cdef object _empty_tensor(tuple sizes, object kind, int device):
+    """As `torch.empty`, but by the allocators of Inductor's generated code, which skip the dispatcher."""
+    global _empty_on_host, _empty_on_gpu, _torch_gpu
+    torch = _modules["torch"]
+    if _empty_on_host is None:
+        # They are not public, so a version of torch may lack them.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        _empty_on_gpu = getattr(guards, "_empty_strided_cuda", False)
+        _torch_gpu = getattr(torch._C, "_cuda_getDevice", False)
+        _empty_on_host = getattr(guards, "_empty_strided_cpu", False)
+    empty_strided = _empty_on_host if device == kHost else _torch_gpu and _empty_on_gpu
+    if not empty_strided or (device != kHost and _torch_gpu() != device):
+        return torch.empty(sizes, dtype=kind, device="cpu" if device == kHost else device)
+    cdef int64_t stride = 1
+    strides = ()
+    for size in reversed(sizes):
+        strides = (stride,) + strides
+        stride *= max(<int64_t>size, 1)
+    return empty_strided(sizes, strides, kind)
+
+
 cdef object _torch_result(Call call, tuple sizes, DType dtype):
     """None if torch lacks the type. A GPU tensor belongs to the call's stream in torch's allocator."""
     torch = _modules["torch"]
@@ -390,15 +419,15 @@ cdef object _torch_result(Call call, tuple sizes, DType dtype):
         return None
     try:
         if device == kHost:
-            return torch.empty(sizes, dtype=kind, device="cpu")
+            return _empty_tensor(sizes, kind, device)
         if not torch.version.cuda:
             return None
         if call.on_torch_stream:
-            return torch.empty(sizes, dtype=kind, device=device)
+            return _empty_tensor(sizes, kind, device)
         handle = <size_t>call.launch.stream
         stream = torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
         with torch.cuda.stream(stream):
-            return torch.empty(sizes, dtype=kind, device=device)
+            return _empty_tensor(sizes, kind, device)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
             raise MemoryError(f"{call.launch.op}: allocating a result of shape {sizes} failed") from error

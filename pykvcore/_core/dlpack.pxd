@@ -12,6 +12,8 @@ cdef enum:
     DEVICE_CUDA_HOST = 3
     DEVICE_CUDA_MANAGED = 13
 
+    CODE_COMPLEX = 5
+
     FLAG_READ_ONLY = 1
     FLAG_IS_COPIED = 2
 

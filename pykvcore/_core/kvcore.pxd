@@ -84,6 +84,8 @@ cdef extern from "core/cache.h" namespace "kv" nogil:
         Step step
         int64_t split
         Step outer_step
+        int64_t first, pace
+        Step offset(int64_t index)
 
     cdef cppclass Storage:
         vector[char*] arrays

@@ -4,7 +4,8 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libcpp cimport bool as cbool
 
-from pykvcore._core.array_import cimport TORCH, Origin, import_array
+from pykvcore._core.anchor cimport Anchor, forget_pin, watch_pin
+from pykvcore._core.array_import cimport Origin, anchor_of, import_array
 from pykvcore._core.arrays cimport device_name
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport integer
@@ -178,19 +179,32 @@ def get_num_threads():
 class Pin:
     """Host memory that `pin` has page-locked, until `close` or the end of a ``with``."""
 
-    def __init__(self, address, owner):
-        self._held = [(address, owner)] if address else []
+    def __init__(self, address, owner, end=0):
+        self._held = [(address, end, owner)] if address else []
+        self._anchors = [owner] if type(owner) is Anchor else []
         # If nobody closes it the memory stays pinned, and so must stay allocated.
         if address:
             _open_pins[address] = owner
+        if self._anchors:
+            watch_pin(address, end, owner, self._unpin)
 
     def close(self):
-        """Wait for the GPU, and unpin the memory. Closing again does nothing."""
+        """Wait for the GPU, and unpin the memory. Closing again does nothing.
+
+        If torch has moved the tensor's memory meanwhile, this unpins the old and raises ValueError.
+        """
+        self._unpin()
+        anchors, self._anchors = self._anchors, []
+        for anchor in anchors:
+            (<Anchor>anchor).check("pin", "array", "Pin")
+
+    def _unpin(self):
         cdef size_t address
         try:
-            address, _owner = self._held.pop()
+            address, end, _owner = self._held.pop()
         except IndexError:
             return
+        forget_pin(end)
         del _open_pins[address]
         with nogil:
             unpin(<void*>address, "pin")
@@ -227,6 +241,7 @@ def pin(array):
     owner = import_array(array, "pin", "array", &view, &origin, None)
     if view.device != kHost:
         raise ValueError(f"pin: array must be in host memory; got {device_name(view.device)}")
+    owner = anchor_of(array, &view, origin, {}, "pin", "array") or owner
     parse_device("pinned", "pin")
     if view.size() == 0:
         return Pin(0, None)
@@ -237,4 +252,4 @@ def pin(array):
             return Pin(0, None)
         with nogil:
             pin_range(first, end - first, not origin.writable, "pin")
-    return Pin(<size_t>first, array.detach() if origin.library == TORCH else owner)
+    return Pin(<size_t>first, owner, <size_t>end)

@@ -138,7 +138,7 @@ def paged_attention(
     result, lse = result_pair(out, "paged_attention") if job.has_lse else (out, None)
 
     call.read(q, "q", &job.q)
-    read_cache(call, source)
+    read_cache(call, source, job.layer)
     call.indices(block_table, "block_table", &job.block_table)
     call.indices(seq_lens, "seq_lens", &job.seq_lens)
     job.has_offsets = query_offsets is not None

@@ -12,6 +12,8 @@ cdef class CopyTask:
     cdef Call call
     cdef CopyJob job
     cdef bint by_token
+    cdef list anchors  # of the torch memory that it touches
+    cdef bint deferred  # it may run after the call that made it has returned
     cdef list gpus  # that hold its caches
     cdef readonly int64_t num_layers
 

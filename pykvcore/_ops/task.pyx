@@ -4,7 +4,8 @@ import numbers
 
 cimport cython
 
-from pykvcore._cache.cache cimport as_cache, read_cache, write_cache
+from pykvcore._cache.cache cimport as_cache, check_memory, use_cache
+from pykvcore._core.anchor cimport Anchor
 from pykvcore._core.arrays cimport device_name
 from pykvcore._core.call cimport begin
 from pykvcore._core.dtypes cimport integer
@@ -36,10 +37,7 @@ cdef class CopyTask:
             self.refuse(name, "value_dim", cache, model)
         if not self.by_token and own.size(kToken) != other.size(kToken):
             self.refuse(name, "block_size", cache, model)
-        if written:
-            write_cache(self.call, cache, name)
-        else:
-            read_cache(self.call, cache)
+        use_cache(self.call, cache, name, written)
         if own.device != kHost and own.device not in self.gpus:
             self.gpus.append(own.device)
         self.num_layers = own.size(kLayer)
@@ -55,7 +53,7 @@ cdef class CopyTask:
     cdef int add_ids(self, object ids, KVCache cache, const char* name) except -1:
         cdef View view
         self.take_list(ids, name, &view)
-        return self.job.add_ids(view, cache.native, name)
+        return _add_list(self, &view, cache, name)
 
     cdef int take_list(self, object entries, const char* name, View* view) except -1:
         self.call.indices(entries, name, view)
@@ -104,15 +102,25 @@ cdef class CopyTask:
 
     def check(self):
         """Raises if running it would. Returns whether running it keeps the host busy."""
+        self.deferred = True
         return self.job.check(self.call.launch)
 
     cpdef int run_layers(self, int64_t first, int64_t count) except -1:
+        if self.deferred and first == 0:
+            for anchor in self.anchors:
+                (<Anchor>anchor).check(self.call.launch.op, "each cache", "cache")
         with nogil:
             self.job.run(self.call.launch, first, count)
         return 0
 
     def finish(self):
         self.call.finish()
+
+
+cdef int _add_list(CopyTask task, const View* ids, KVCache cache, const char* name) except -1:
+    cdef const char* side = "the source" if name[0] == b"s" else "the destination"  # src_ids, dst_slots, ...
+    check_memory(cache, -1, ids, task.by_token, task.anchors, task.call.launch.op, side)
+    return task.job.add_ids(ids[0], cache.native, name)
 
 
 cdef CopyTask _new_task(const char* op, bint by_token, object method, object max_sms, object stream):
@@ -123,7 +131,7 @@ cdef CopyTask _new_task(const char* op, bint by_token, object method, object max
     options.method = _METHODS[method]
     if max_sms is not None:
         options.max_sms = integer(max_sms, op, "max_sms", 1, kMaxIndex)
-    task.call, task.by_token, task.gpus = begin(op, stream), by_token, []
+    task.call, task.by_token, task.gpus, task.anchors = begin(op, stream), by_token, [], []
     task.job.begin(op, by_token, options)
     return task
 
@@ -175,7 +183,7 @@ cdef list _add_rank_ids(CopyTask task, object ids, list caches, const char* name
         return [task.add_ids(own, cache, name) for own, cache in zip(ids, caches)]
     task.take_list(ids, name, &view)
     if view.ndim != 2:
-        return [task.job.add_ids(view, cache.native, name) for cache in caches]
+        return [_add_list(task, &view, cache, name) for cache in caches]
     if view.shape[0] != len(caches):
         raise ValueError(
             f"{op}: {name} must be one list, or one for each of {len(caches)} ranks; got {view.shape[0]}"
@@ -184,7 +192,7 @@ cdef list _add_rank_ids(CopyTask task, object ids, list caches, const char* name
     row.ndim, row.shape[0], row.strides[0] = 1, view.shape[1], view.strides[1]
     lists = []
     for cache in caches:
-        lists.append(task.job.add_ids(row, cache.native, name))
+        lists.append(_add_list(task, &row, cache, name))
         row.data += view.strides[0]
     return lists
 

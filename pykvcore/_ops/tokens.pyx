@@ -3,7 +3,7 @@
 import numpy as np
 from libc.stdint cimport int64_t
 
-from pykvcore._cache.cache cimport KVCache, as_cache, read_cache, write_cache
+from pykvcore._cache.cache cimport KVCache, as_cache, check_memory, use_cache
 from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
@@ -114,12 +114,13 @@ def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
     cdef KVCache target = as_cache(cache, "write_tokens", "cache")
     cdef Call call = begin("write_tokens", stream)
     cdef int64_t index = -1 if layer is None else target.layer_index(layer, "write_tokens")
-    write_cache(call, target, "cache")
+    use_cache(call, target, "cache", True)
     _check_value(target, value, "write_tokens", "value")
     call.read(key, "key", &tokens[0])
     if value is not None:
         call.read(value, "value", &tokens[1])
     _take_slots(call, slots, &places)
+    check_memory(target, index, &places, True, None, "write_tokens", "cache")
     _check_tokens(target, tokens, layer, &places, "write_tokens", "")
     _start(call, target.native.device, tokens[0].device, &places)
     try:
@@ -163,8 +164,9 @@ def read_tokens(cache, slots, *, layer=None, dtype=None, out=None, stream=None):
     cdef DType wanted = kFloat32 if is_8bit(source.native.format.dtype) else source.native.format.dtype
     if dtype is not None:
         wanted = parse_dtype(dtype, "read_tokens")
-    read_cache(call, source)
+    use_cache(call, source, "cache", False)
     _take_slots(call, slots, &places)
+    check_memory(source, index, &places, True, None, "read_tokens", "cache")
     results = [None, None]
     if out is None:
         _start(call, source.native.device, kHost, &places)
@@ -236,6 +238,7 @@ def block_bytes(cache, layer, int64_t part, int64_t block):
         raise IndexError(f"block_view: part must be from 0 to {source.native.num_parts - 1}; got {part}")
     if not 0 <= block < source.native.size(kBlock):
         raise IndexError(f"block_view: block must be from 0 to {source.num_blocks - 1}; got {block}")
+    check_memory(source, index, NULL, False, None, "block_view", "cache")
 
     cdef const Part* own = &source.native.parts[part]
     cdef const Axis* dim = &own.axes[<int>kDim]
