@@ -53,9 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="show the version, the GPUs and the array libraries")
 
     add = bench.add_argument
-    add(
-        "names", nargs="*", metavar="NAME", help="rows, families or patterns such as 'onload*' (default: all)"
-    )
+    add("names", nargs="*", metavar="NAME", help="rows, families or patterns such as 'onload*'")
     add("--list", action="store_true", help="list the rows and run nothing")
     add("--peers", type=Path, metavar="DIR", help="the folder of the peers' libraries")
     add("--compile-peers", action="store_true", help="also run the torch.compile peers, which compile slowly")
@@ -100,7 +98,8 @@ def _select(options: argparse.Namespace) -> list[registry.Entry]:
         if options.survey:
             on_gpu = options.device == "cuda" or (options.device is None and kv.cuda_available())
             return survey.draw(options.names, options.survey, options.seed or 0, on_gpu=on_gpu)
-        return registry.select(options.names, "sweep" if options.sweep else "rows")
+        names = options.names or (["*"] if options.list else [])
+        return registry.select(names, "sweep" if options.sweep else "rows")
     except ValueError as error:
         raise UsageError(str(error)) from None
 

@@ -78,7 +78,8 @@ def test_demo_checks_every_step(backend, capsys):
 
 
 def test_rows_have_names_of_their_own(capsys):
-    names = [row.name for _, row in registry.select()]
+    names = [row.name for _, row in registry.select(["*"])]
+    assert "hit" in names and "hit" not in [row.name for _, row in registry.select()]
     assert len(set(names)) == len(names)
     assert not set(names) & {family.name for family in registry.families()}
     status, out = run(capsys, "bench", "--list", "onload*", "cache/fork")

@@ -49,6 +49,7 @@ class Family:
 
     ``demo`` rows run on either device and are small. ``sweep`` rows multiply their work by ``trial.scale``.
     ``summary`` judges targets that span rows, given the results of this family that have a time.
+    With ``only_when_named``, a run without names leaves the family out.
     """
 
     name: str
@@ -57,3 +58,4 @@ class Family:
     sweep: Sequence[Row] = ()
     summary: Callable[[Sequence[Result]], Sequence[Verdict]] | None = None
     survey: Survey | None = None
+    only_when_named: bool = False

@@ -41,7 +41,7 @@ def families() -> tuple[Family, ...]:
 
 
 def select(names: Sequence[str] = (), kind: Kind = "rows") -> list[Entry]:
-    """The rows that ``names`` (rows, families or patterns) match, in table order; all if there are none."""
+    """The rows that ``names`` (rows, families or patterns) match, in table order; the usual ones if none."""
     known = [(family, row) for family in families() for row in getattr(family, kind)]
 
     def matches(name: str, family: Family, row: Row) -> bool:
@@ -52,4 +52,6 @@ def select(names: Sequence[str] = (), kind: Kind = "rows") -> list[Entry]:
         if not any(matches(name, *entry) for entry in known):
             choices = dict.fromkeys([family.name for family, _ in known] + [row.name for _, row in known])
             raise ValueError(f"no row or family matches {name!r}; expected one of: {', '.join(choices)}")
-    return [entry for entry in known if not names or any(matches(name, *entry) for name in names)]
+    if not names:
+        return [(family, row) for family, row in known if not family.only_when_named]
+    return [entry for entry in known if any(matches(name, *entry) for name in names)]
