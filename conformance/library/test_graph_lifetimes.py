@@ -9,7 +9,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.attention.cases import problem
-from conformance.harness import assert_same_bits, capture, gpu, random_bits
+from conformance.harness import assert_same_bits, capture, random_bits
 from conformance.harness.caches import cache_pair
 from conformance.library.test_frameworks import torch_on
 from conformance.oracle import copies
@@ -78,7 +78,7 @@ def test_destroying_the_graph_lets_go(cuda, stream):
     graph.replay()
     alive = weakref.ref(dst)
     del dst
-    gpu.call("cuGraphExecDestroy", graph._executable)
+    graph.close()
     # The driver tells of it from a thread of its own.
     deadline = time.monotonic() + 10
     while alive() is not None and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""torch can move or free a tensor's memory under a cache, a `kv.Array` or a `Pin`. No stale address is used."""
+"""torch can move or free a tensor's memory under a cache, a `kv.Array` or a `Pin`, which must notice."""
 
 import itertools
 import threading

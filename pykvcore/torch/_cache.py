@@ -27,8 +27,8 @@ _known: weakref.WeakValueDictionary[tuple[Any, ...], Operand] = weakref.WeakValu
 
 
 def _key(tensors: Sequence[torch.Tensor], description: str) -> tuple[Any, ...]:
-    # The storage tells a tensor from an earlier one at its address, whose memory has moved since. A view holds
-    # its storages, so their ids can't recur.
+    # The storage tells a tensor from an earlier one at its address, whose memory has moved since. A view
+    # holds its storages, so their ids can't recur.
     return description, *[
         (id(each.untyped_storage()), each.data_ptr(), each.shape, each.stride(), each.dtype)
         for each in tensors
