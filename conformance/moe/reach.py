@@ -23,8 +23,8 @@ def dispatch(backend, rng, row_bytes=48):
     test_moe_rows.check_moves(backend, rng, 9, 2, row_bytes, "int8")
 
 
-def combine(backend, rng, width=48, dtype="bfloat16"):
-    test_moe_rows.check_combine(backend, rng, 9, 3, width, dtype)
+def combine(backend, rng, width=48, dtype="bfloat16", topk=5):
+    test_moe_rows.check_combine(backend, rng, 9, topk, width, dtype)
 
 
 CASES = {
@@ -45,8 +45,13 @@ CASES = {
         )
     },
     **{
-        f"sum_rows<{unit}<{name}>>": partial(combine, width=width, dtype=dtype)
+        f"sum_rows<{unit}<{name}>, 8>": partial(combine, width=width, dtype=dtype)
         for unit, width in (("VectorUnit", 48), ("ScalarUnit", 3))
         for name, dtype in TYPES.items()
+    },
+    **{
+        f"sum_rows<VectorUnit<{name}>, {topk}>": partial(combine, dtype=TYPES[name], topk=topk)
+        for name in ("kFloat32", "kFloat16", "kBFloat16")
+        for topk in (2, 4)
     },
 }

@@ -89,9 +89,16 @@ def check_combine(backend, rng, tokens, topk, width, dtype, weight_dtype="float3
 
 
 @pytest.mark.parametrize("tokens", [100, 180, 256])
-@pytest.mark.parametrize(("width", "topk"), [(7168, 2), (899, 9)])
+@pytest.mark.parametrize(("width", "topk"), [(7168, 5), (14336, 3), (899, 9)])
 def test_combine_around_one_wave_of_threads(backend, rng, tokens, width, topk):
     check_combine(backend, rng, tokens, topk, width, "bfloat16")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("topk", range(1, 12))
+@pytest.mark.parametrize("width", [8, 520, 2880, 4104])
+def test_combine_with_any_topk(backend, rng, topk, width):
+    check_combine(backend, rng, 7, topk, width, "bfloat16")
 
 
 @pytest.mark.sanitize
