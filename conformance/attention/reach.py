@@ -18,8 +18,8 @@ def shorten(backend, rng, width=100):
     test_sparse.check(backend, rng, 1, 2, width, 90, 4, 6, planes=(2,), ragged=True, dtype="int64")
 
 
-def merge(backend, rng, shape=(2, 5, 64)):
-    test_merge.check_stacked(backend, rng, shape, "bfloat16")
+def merge(backend, rng, shape=(2, 5, 64), dtype="bfloat16"):
+    test_merge.check_stacked(backend, rng, shape, dtype)
 
 
 CASES = {
@@ -38,8 +38,11 @@ CASES = {
     },
     "attention_general": partial(attend, dtype="float32"),
     "attention_merge_splits": partial(attend, rows=160, num_splits=2),
-    "merge_parts<true>": merge,
-    "merge_parts<false>": partial(merge, shape=(2, 5, 3)),
+    "merge_vectors<kFloat32>": partial(merge, dtype="float32"),
+    "merge_vectors<kFloat16>": partial(merge, dtype="float16"),
+    "merge_vectors<kBFloat16>": merge,
+    "merge_partials<true>": partial(merge, shape=(2, 5, 12)),
+    "merge_partials<false>": partial(merge, shape=(2, 5, 3)),
     "store_words": partial(merge, shape=(200, 3, 8)),
     "shorten_tables<1, true>": shorten,
     "shorten_tables<4, true>": partial(shorten, width=3000),

@@ -73,7 +73,7 @@ CALLS = {
     ),
     "merge_attention": (
         "cpu merge",
-        "merge_parts",
+        "merge_vectors",
         lambda a: (a.data(2, 3, 64), a.data(2, 3, dtype="float32")),
     ),
     "sparse_block_table": (

@@ -91,8 +91,9 @@ def paged_attention(q, cache, block_table, seq_lens, *, sinks=None, **options):
 
 
 def merge_attention(outs, lses):
-    """`out, lse` in float64, for parts stacked along the first axis."""
+    """`out, lse` in float64, for partials stacked along the first axis."""
     outs, lses = np.asarray(outs, np.float64), np.asarray(lses, np.float64)
+    lses = np.where(np.isinf(lses), -np.inf, lses)
     with np.errstate(all="ignore"):
         lse = np.logaddexp.reduce(lses, axis=0, initial=-np.inf)
         shares = np.exp(lses - lse)[..., None] * outs

@@ -179,11 +179,11 @@ def paged_attention(
     return (call.publish(result), call.publish(lse)) if job.has_lse else call.publish(result)
 
 
-cdef int read_parts(Call call, object parts, const char* name, MergeInput* side) except -1:
+cdef int read_partials(Call call, object partials, const char* name, MergeInput* side) except -1:
     cdef View view
-    side.stacked = not isinstance(parts, (list, tuple))
-    for part in (parts,) if side.stacked else tuple(parts):
-        call.read(part, name, &view)
+    side.stacked = not isinstance(partials, (list, tuple))
+    for partial in (partials,) if side.stacked else tuple(partials):
+        call.read(partial, name, &view)
         side.views.push_back(view)
     return 0
 
@@ -201,24 +201,24 @@ def merge_attention(outs, lses, *, out=None, stream=None):
     Parameters
     ----------
     outs : float32, float16 or bfloat16 arrays, ``[..., dim]``
-        A list of them, or one array with the parts along its first axis.
+        A list of them, or one array with the partials along its first axis.
     lses : float32 arrays, ``[...]``
-        Likewise. A row whose lse is ``-inf`` is ignored.
+        Likewise. They are natural logarithms. A row whose lse is ``-inf`` or ``+inf`` is ignored.
     out : tuple of two arrays, optional
-        They may be one part's own arrays.
+        They may be one partial's own arrays.
     stream : stream, optional
 
     Returns
     -------
-    out, lse : arrays like one part's
-        0 and ``-inf`` in a row that no part has a key for.
+    out, lse : arrays like one partial's
+        0 and ``-inf`` in a row that no partial has a key for.
     """
     cdef Call call = begin("merge_attention", stream)
     cdef MergeCall job
     cdef size_t index
     result, lse = result_pair(out, "merge_attention")
-    read_parts(call, outs, "outs", &job.outs)
-    read_parts(call, lses, "lses", &job.lses)
+    read_partials(call, outs, "outs", &job.outs)
+    read_partials(call, lses, "lses", &job.lses)
     cdef View like = check_merge(job, call.launch.op)
     call.start(like.device)
     try:

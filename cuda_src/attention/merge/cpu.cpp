@@ -14,19 +14,21 @@ constexpr int64_t kTaskNumbers = 1 << 15;
 
 void merge_attention(const MergePlan& plan) {
   const MergeShape& shape = plan.shape;
-  int64_t grain = 1 + kTaskNumbers / ((shape.dim + 1) * (shape.num_parts + 1));
+  int64_t grain = 1 + kTaskNumbers / ((shape.dim + 1) * (shape.num_partials + 1));
   parallel_for(shape.num_rows, grain, [&](int64_t begin, int64_t end) {
     std::vector<float> acc(shape.dim), weighted(shape.dim);
     for (int64_t row = begin; row < end; ++row) {
       auto row_of = [&](int entry) { return shape.row_of(plan.table.data(), entry, uint32_t(row)); };
       SoftmaxState<NaturalExp> state;
-      for (int part = 1; part <= shape.num_parts; ++part)
-        state.row_max = std::max(state.row_max, load_number(row_of(part).lse, kFloat32));
+      for (int partial = 1; partial <= shape.num_partials; ++partial) {
+        float lse = load_number(row_of(partial).lse, kFloat32);
+        if (!is_empty_row(lse)) state.row_max = std::max(state.row_max, lse);
+      }
       std::fill(acc.begin(), acc.end(), 0.f);
-      for (int part = 1; part <= shape.num_parts; ++part) {
-        MergeRow from = row_of(part);
+      for (int partial = 1; partial <= shape.num_partials; ++partial) {
+        MergeRow from = row_of(partial);
         float lse = load_number(from.lse, kFloat32);
-        if (lse == -INFINITY) continue;
+        if (is_empty_row(lse)) continue;
         float weight = state.add(lse);
         decode_row(from.out, from.dim_bytes, shape.dtype, weight, weighted.data(), shape.dim);
         for (int64_t dim = 0; dim < shape.dim; ++dim) acc[dim] += weighted[dim];

@@ -1,9 +1,11 @@
-// A warp takes one row, and a lane four dims of every 128. Parts are added in their order. Each number is
-// read before its place in the result is written, so the result may be one of the parts.
+// The kernel for any call. A warp takes one row, and a lane four dims of every 128. Partials are added in
+// their order. Each number is read before its place in the result is written, so the result may be one of the
+// partials.
 #include "attention/merge/cuda.h"
 
 #include <algorithm>
 
+#include "attention/merge/vectors.h"
 #include "device/launch.cuh"
 #include "device/number.cuh"
 #include "runtime/memory.h"
@@ -64,28 +66,30 @@ __device__ __forceinline__ void store_four(const MergeShape& shape, const MergeR
 
 template <bool kPacked>
 __global__ void __launch_bounds__(kWarps * 32)
-    merge_parts(const __grid_constant__ MergeShape shape, const __grid_constant__ Words words,
-                const int64_t* stored) {
+    merge_partials(const __grid_constant__ MergeShape shape, const __grid_constant__ Words words,
+                   const int64_t* stored) {
   uint32_t row = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (row >= uint32_t(shape.num_rows)) return;
   auto row_of = [&](int entry) {
     return stored ? shape.row_of(stored, entry, row) : shape.row_of(words.at, entry, row);
   };
-  auto lse_of = [](const MergeRow& part) {
-    return kPacked ? *reinterpret_cast<const float*>(part.lse) : load_number(part.lse, kFloat32);
+  auto lse_of = [](const MergeRow& partial) {
+    return kPacked ? *reinterpret_cast<const float*>(partial.lse) : load_number(partial.lse, kFloat32);
   };
   SoftmaxState<NaturalExp> state;
-  for (int part = 1; part <= shape.num_parts; ++part)
-    state.row_max = fmaxf(state.row_max, lse_of(row_of(part)));
+  for (int partial = 1; partial <= shape.num_partials; ++partial) {
+    float lse = lse_of(row_of(partial));
+    if (!is_empty_row(lse)) state.row_max = fmaxf(state.row_max, lse);
+  }
   MergeRow to = row_of(0);
   // Lane 0 needs row_sum for the lse even if there are no dims.
   for (int64_t dim = lane * 4; dim < shape.dim || dim == 0; dim += 128) {
     float4 sum = {};
     state.row_sum = 0;
-    for (int part = 1; part <= shape.num_parts; ++part) {
-      MergeRow from = row_of(part);
+    for (int partial = 1; partial <= shape.num_partials; ++partial) {
+      MergeRow from = row_of(partial);
       float lse = lse_of(from);
-      if (lse == -INFINITY) continue;
+      if (is_empty_row(lse)) continue;
       float weight = state.add(lse);
       float4 x = load_four<kPacked>(shape, from, dim);
       sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z),
@@ -101,6 +105,7 @@ __global__ void __launch_bounds__(kWarps * 32)
 }  // namespace
 
 void merge_attention(const MergePlan& plan, Launch& launch) {
+  if (try_merge_vectors(plan, launch)) return;
   size_t count = plan.table.size();
   auto stored =
       static_cast<int64_t*>(count > kInlineWords ? scratch(launch, count * sizeof(int64_t)) : nullptr);
@@ -111,9 +116,9 @@ void merge_attention(const MergePlan& plan, Launch& launch) {
     if (stored) launch_kernel(launch, kernel<store_words>(), {1, taken}, words, stored + first);
   }
   Grid grid{ceil_div<unsigned>(plan.shape.num_rows, kWarps), kWarps * 32};
-  if (!plan.packed)
-    explain_reason(launch, "wide accesses need contiguous, aligned rows of a multiple of 4 dims");
-  launch_kernel(launch, plan.packed ? kernel<merge_parts<true>>() : kernel<merge_parts<false>>(), grid,
+  const bool packed = plan.access_bytes >= 4 * bytes_of(plan.shape.dtype);
+  if (!packed) explain_reason(launch, "wide accesses need contiguous, aligned rows of a multiple of 4 dims");
+  launch_kernel(launch, packed ? kernel<merge_partials<true>>() : kernel<merge_partials<false>>(), grid,
                 plan.shape, words, stored);
 }
 

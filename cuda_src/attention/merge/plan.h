@@ -1,4 +1,5 @@
-// merge_attention as both back ends see it: a table of addresses and strides, with one entry for each part.
+// merge_attention as both back ends see it: a table of addresses and strides, with one entry for each
+// partial, which is the result of attention over some of the keys.
 #pragma once
 
 #include <vector>
@@ -10,9 +11,9 @@
 
 namespace kv {
 
-constexpr int kMaxMergeParts = 1 << 16;
+constexpr int kMaxPartials = 1 << 16;
 
-// The arrays of one side, as a list or as one array with the parts along its first axis.
+// The arrays of one side, as a list or as one array with the partials along its first axis.
 struct MergeInput {
   std::vector<View> views;
   bool stacked = false;
@@ -23,10 +24,13 @@ struct MergeCall {
   View out, lse;
 };
 
-// Checks the inputs, and returns a view with the shape and dtype of one part's `out`.
+// Checks the inputs, and returns a view with the shape and dtype of one partial's `out`.
 View check_merge(const MergeCall& call, const char* op);
 
-// One row of one part, or of the result.
+// A row that saw no key has an lse of -inf here, and of +inf in FlashAttention.
+KV_HD bool is_empty_row(float lse) { return fabsf(lse) == INFINITY; }
+
+// One row of one partial, or of the result.
 struct MergeRow {
   char *out, *lse;
   int64_t dim_bytes;
@@ -35,7 +39,7 @@ struct MergeRow {
 // The table's first entry is the result's. An entry holds the addresses of out and lse and the stride of dim,
 // then the strides of out and lse along each axis of rows, innermost first.
 struct MergeShape {
-  int num_parts, num_rows, num_axes;
+  int num_partials, num_rows, num_axes;
   int64_t dim;
   DType dtype;
   FastDivmod sizes[kMaxDims];
@@ -57,7 +61,9 @@ struct MergeShape {
 struct MergePlan {
   MergeShape shape;
   std::vector<int64_t> table;
-  bool packed;  // every lse, and every run of four dims, is one aligned access
+  // The widest aligned access, up to 16 bytes, that rows can be cut into. It is 0 unless dims are
+  // contiguous and lses aligned.
+  int access_bytes;
 };
 
 MergePlan plan_merge(const MergeCall& call);
