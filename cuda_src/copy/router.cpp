@@ -4,6 +4,7 @@
 #include "copy/plan/plan.h"
 #include "core/explanation.h"
 #include "runtime/device.h"
+#include "runtime/peers.h"
 #include "runtime/residence.h"
 
 namespace kv {
@@ -55,6 +56,24 @@ void Router::check_dma(const Move& move) const {
   cuda::refuse_capture(launch_, "method=\"dma\"");
 }
 
+void Router::check_peer(const Move& move, int role) const {
+  const Operand& operand = move.operands[role];
+  cuda::enable_peer_access(launch_.device, operand.device, launch_.op);
+  // The copy engines reach any memory.
+  if (options_.method == Method::kDma) return;
+  bool written = role == kDst || (role == kDstScale && move.computes_scales());
+  auto require = [&](const char* address) {
+    cuda::require_access(cuda::memory_access(launch_.device, address, launch_.op), written, launch_.device,
+                         operand.device, launch_.op);
+  };
+  if (!operand.storage) return require(reinterpret_cast<const char*>(operand.origin.bytes));
+  // A mapped array may consist of several ranges, and grows at its end.
+  for (const char* array : operand.storage->arrays) {
+    require(array + operand.storage->lowest_offset);
+    require(array + operand.storage->end_offset - 1);
+  }
+}
+
 bool Router::prepare(Move* moves, size_t count) {
   bool involves_host = false;
   for (Move* move = moves; move != moves + count; ++move) {
@@ -69,7 +88,7 @@ bool Router::prepare(Move* moves, size_t count) {
       if (operand.device == kHost)
         operand.staged = !cuda::is_pinned(*move, role);
       else
-        cuda::enable_peer_access(launch_.device, operand.device, launch_.op);
+        check_peer(*move, role);
     }
     if (options_.method == Method::kDma) check_dma(*move);
     if (has_ids_at(*move, Ids::kOnHost)) cuda::refuse_capture(launch_, "indices on the host");

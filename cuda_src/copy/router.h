@@ -30,6 +30,7 @@ class Router {
   const char* dma_obstacle(const Move& move) const;
   int sm_bound(const Move& move) const;
   void check_dma(const Move& move) const;
+  void check_peer(const Move& move, int role) const;
 
   Launch& launch_;
   const CopyOptions options_;

@@ -21,8 +21,7 @@ struct Device {
   DeviceInfo info;
   std::mutex mutex;
   cudaStream_t streams[2] = {};
-  std::vector<cudaEvent_t> spare_events;
-  bool reaches[kMaxDevices] = {};
+  std::vector<cudaEvent_t> spare_events[2];  // without timing, and with it
 };
 
 // Never destroyed: other threads may still be launching while the process exits.
@@ -147,17 +146,18 @@ void order_streams(int device, void* stream, int waiter_device, void* waiter, co
 
 int device_of_stream(void* stream, int fallback, const char* op) {
   if (!stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread) return fallback;
-  int device;
-  check(cudaStreamGetDevice(cudaStream_t(stream), &device), op, "querying the stream");
+  // cudaStreamGetDevice would invalidate a capture.
+  int device = device_of_context_of(stream);
+  if (device < 0) check(cudaErrorInvalidResourceHandle, op, "querying the stream");
   return device;
 }
 
-Event::Event(int device, const char* op) : device_(device), op_(op) {
+Event::Event(int device, const char* op, bool timed) : device_(device), op_(op), timed_(timed) {
   std::lock_guard lock(devices[device].mutex);
-  auto& spares = devices[device].spare_events;
+  auto& spares = devices[device].spare_events[timed];
   if (spares.empty()) {
-    check(cudaEventCreateWithFlags(reinterpret_cast<cudaEvent_t*>(&handle_), cudaEventDisableTiming), op,
-          "creating an event");
+    unsigned flags = timed ? cudaEventDefault : cudaEventDisableTiming;
+    check(cudaEventCreateWithFlags(reinterpret_cast<cudaEvent_t*>(&handle_), flags), op, "creating an event");
   } else {
     handle_ = spares.back();
     spares.pop_back();
@@ -165,12 +165,15 @@ Event::Event(int device, const char* op) : device_(device), op_(op) {
 }
 
 Event::Event(Event&& other) noexcept
-    : device_(other.device_), op_(other.op_), handle_(std::exchange(other.handle_, nullptr)) {}
+    : device_(other.device_),
+      op_(other.op_),
+      timed_(other.timed_),
+      handle_(std::exchange(other.handle_, nullptr)) {}
 
 Event::~Event() {
   if (!handle_) return;
   std::lock_guard lock(devices[device_].mutex);
-  devices[device_].spare_events.push_back(cudaEvent_t(handle_));
+  devices[device_].spare_events[timed_].push_back(cudaEvent_t(handle_));
 }
 
 void Event::record(void* stream) {
@@ -204,22 +207,12 @@ void Event::hold_back(void* stream) const {
 
 bool Event::is_done() const { return cudaEventQuery(cudaEvent_t(handle_)) != cudaErrorNotReady; }
 
-void enable_peer_access(int device, int peer, const char* op) {
-  DeviceScope scope(device, op);
-  std::lock_guard lock(devices[device].mutex);
-  if (devices[device].reaches[peer]) return;
-  int possible;
-  check(cudaDeviceCanAccessPeer(&possible, device, peer), op, "querying peer access");
-  if (!possible)
-    fail(ErrorKind::kValue, op, "cuda:", device, " has no peer access to cuda:", peer,
-         "; copy through the host");
+double Event::seconds_since(const Event& start) const {
   RelaxedCapture relaxed;
-  cudaError_t status = cudaDeviceEnablePeerAccess(peer, 0);
-  if (status == cudaErrorPeerAccessAlreadyEnabled)
-    cudaGetLastError();
-  else
-    check(status, op, "enabling peer access");
-  devices[device].reaches[peer] = true;
+  float milliseconds;
+  check(cudaEventElapsedTime(&milliseconds, cudaEvent_t(start.handle_), cudaEvent_t(handle_)), op_,
+        "timing a copy");
+  return milliseconds * 1e-3;
 }
 
 void wait_for_default_stream(int device, const char* op) {

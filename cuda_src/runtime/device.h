@@ -67,29 +67,29 @@ void* private_stream(int device, StreamUse use);
 // Makes `waiter` wait for the work now queued on `stream`.
 void order_streams(int device, void* stream, int waiter_device, void* waiter, const char* op);
 
-// The GPU that a stream belongs to; `fallback` for the default streams, which every GPU has.
+// The GPU that a stream belongs to; `fallback` for the default streams, which every GPU has. It is safe
+// during a capture.
 int device_of_stream(void* stream, int fallback, const char* op);
 
-// A timing-free event on the current device, taken from and given back to a shared stock.
+// An event on the current device, taken from and given back to a shared stock.
 class Event {
  public:
-  Event(int device, const char* op);
+  Event(int device, const char* op, bool timed = false);
   Event(Event&& other) noexcept;
   ~Event();
   void record(void* stream);
   void wait() const;
   bool wait_for(int milliseconds) const;  // whether it is done
   void hold_back(void* stream) const;
-  bool is_done() const;  // also after a failure, since no work runs then
+  bool is_done() const;                            // also after a failure, since no work runs then
+  double seconds_since(const Event& start) const;  // both timed, and done
 
  private:
   int device_;
   const char* op_;
+  bool timed_;
   void* handle_ = nullptr;
 };
-
-// Lets the current device reach the memory of `peer`, or throws ValueError.
-void enable_peer_access(int device, int peer, const char* op);
 
 void wait_for_default_stream(int device, const char* op);
 
