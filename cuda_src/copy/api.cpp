@@ -5,6 +5,7 @@
 #include "core/explanation.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
+#include "runtime/peers.h"
 
 namespace kv {
 namespace {
@@ -108,12 +109,43 @@ void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& 
   run_moves(launch, {}, moves, copy.num_pairs, ids);
 }
 
+int64_t token_bytes(const Cache& cache) {
+  auto count = [](const Part& part) {
+    return part.axes[kLayer].size * part.axes[kHead].size * part.axes[kDim].size;
+  };
+  int64_t bytes = 0;
+  for (int part = 0; part < cache.num_parts; ++part) {
+    bytes += count(cache.parts[part]) * cache.format.itemsize;
+    if (cache.format.has_token_scales()) bytes += count(cache.scales[part]) * sizeof(float);
+  }
+  return bytes;
+}
+
+int64_t count_tokens(const CacheCopy& copy, const std::vector<int32_t>& host_ids) {
+  int64_t tokens = 0;
+  for (int64_t pair = 0; pair < copy.num_pairs; ++pair) {
+    auto entry = [&](List list, int64_t otherwise) -> int64_t {
+      const Ids& ids = copy.lists[list];
+      return ids.place == Ids::kOnHost ? host_ids[ids.first_host_id + pair] : otherwise;
+    };
+    if (entry(kSrcIds, 0) >= 0 && entry(kDstIds, 0) >= 0)
+      tokens += copy.by_token ? 1 : std::max<int64_t>(entry(kTokenCounts, copy.num_tokens), 0);
+  }
+  return tokens;
+}
+
 }  // namespace
 
 void CopyJob::begin(const char* op, bool by_token, const CopyOptions& options) {
   op_ = op;
   by_token_ = by_token;
   options_ = options;
+}
+
+Ids CopyJob::add_list(const View& list, IndexRule rule, const char* name) {
+  Ids ids = lists_.add(list, rule, op_, name);
+  if (ids.place == Ids::kOnGpu && list.shape[0]) gpu_lists_.push_back(list);
+  return ids;
 }
 
 int CopyJob::add_ids(const View& view, const Cache& cache, const char* name) {
@@ -126,7 +158,7 @@ int CopyJob::add_ids(const View& view, const Cache& cache, const char* name) {
       return int(index);
     }
   }
-  Ids ids = lists_.add(view, rule, op_, name);
+  Ids ids = add_list(view, rule, name);
   if (!id_lists_.empty() && view.shape[0] != id_lists_[0].count) {
     fail(ErrorKind::kValue, op_, name, " must have as many entries as ", id_lists_[0].name, ", ",
          id_lists_[0].count, "; got ", view.shape[0]);
@@ -136,7 +168,7 @@ int CopyJob::add_ids(const View& view, const Cache& cache, const char* name) {
 }
 
 void CopyJob::limit_tokens(const View& counts, const Cache& cache) {
-  counts_ = lists_.add(counts, IndexRule::token_counts(cache.size(kToken)), op_, "num_tokens");
+  counts_ = add_list(counts, IndexRule::token_counts(cache.size(kToken)), "num_tokens");
   num_counts_ = counts.shape[0];
 }
 
@@ -178,8 +210,41 @@ std::vector<Move> CopyJob::describe(int64_t first_layer, int64_t num_layers) con
   return moves;
 }
 
+int64_t CopyJob::written_bytes() const {
+  int64_t bytes = 0;
+  for (const CacheCopy& copy : copies_)
+    bytes += count_tokens(copy, lists_.host_ids()) * token_bytes(copy.caches[kDst]);
+  return bytes;
+}
+
+void CopyJob::snapshot_gpu_lists(Launch& launch, Launch& runner) {
+  for (View& list : gpu_lists_) {
+    View snapshot = list;
+    snapshot.make_contiguous();
+    snapshot.device = launch.device;
+    std::shared_ptr<char> memory = cuda::shared_scratch(launch, list.size() * list.itemsize);
+    runner.held.push_back(memory);
+    snapshot.data = memory.get();
+    copy_array(launch, list, snapshot);
+    const IndexArray<1> original(list);
+    for (CacheCopy& copy : copies_) {
+      for (Ids& ids : copy.lists) {
+        if (ids.place == Ids::kOnGpu && ids.on_gpu.data == original.data && ids.on_gpu.same_layout(original))
+          ids.on_gpu = IndexArray<1>(snapshot);
+      }
+    }
+    list = snapshot;
+  }
+}
+
 bool CopyJob::check(Launch& launch) {
   if (copies_.empty()) return false;
+  for (const View& list : gpu_lists_) {
+    if (list.device == launch.device) continue;
+    cuda::enable_peer_access(launch.device, list.device, op_);
+    cuda::require_access(cuda::memory_access(launch.device, list.data, op_), false, launch.device,
+                         list.device, op_);
+  }
   std::vector<Move> moves = describe(0, copies_[0].caches[kSrc].size(kLayer));
   return run_moves(launch, options_, moves, copies_[0].num_pairs, host_ids_, nullptr, true);
 }

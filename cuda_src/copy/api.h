@@ -24,6 +24,18 @@ class CopyJob {
   void add_caches(const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head,
                   int64_t dst_head, int64_t num_heads);
 
+  // The bytes that the destinations take, scales included. A pair counts in full unless a list on the host
+  // says otherwise.
+  int64_t written_bytes() const;
+
+  bool has_gpu_lists() const { return !gpu_lists_.empty(); }
+
+  // Copies the GPU lists on the launch's stream, and from then on reads those copies, which `runner` holds.
+  void snapshot_gpu_lists(Launch& launch, Launch& runner);
+
+  // A second stream on the same GPU, with which a restore that runs in steps keeps the link busy.
+  void set_link_stream(void* stream) { pack_buffer_.link_stream = stream; }
+
   // Throws if run() would. Returns whether run() has work for the host, which it waits for.
   bool check(Launch& launch);
 
@@ -39,6 +51,7 @@ class CopyJob {
     const char* name;
   };
 
+  Ids add_list(const View& list, IndexRule rule, const char* name);
   std::vector<Move> describe(int64_t first_layer, int64_t num_layers) const;
 
   const char* op_ = "";
@@ -46,6 +59,7 @@ class CopyJob {
   CopyOptions options_;
   PairLists lists_;
   std::vector<IdList> id_lists_;
+  std::vector<View> gpu_lists_;
   int64_t num_tokens_ = -1, num_counts_ = 0;
   Ids counts_;
   std::vector<CacheCopy> copies_;

@@ -168,18 +168,31 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
   if (!buffer.data) {
     buffer.bytes = std::min(kPackBytes, staged_bytes(move));
     try {
-      buffer.data = static_cast<char*>(scratch(launch, buffer.bytes));
+      buffer.data = static_cast<char*>(scratch(launch, buffer.bytes * (buffer.link_stream ? 2 : 1)));
     } catch (const Error& error) {
       if (error.kind == ErrorKind::kMemory) return false;
       throw;
     }
+    for (auto& free : buffer.free) {
+      if (buffer.link_stream) free.emplace(launch.device, launch.op).record(launch.stream);
+    }
   }
   explain_route(launch, kPackedRoute, "through a GPU buffer of ", buffer.bytes, " bytes");
   for_each_slice(launch, move, buffer.bytes, [&](Move slice) {
-    Move across = redirect(slice, host, buffer.data, launch.device);
-    if (host == kSrc) run_dma(launch, across, ids);
+    int turn = buffer.link_stream ? buffer.turns++ % 2 : 0;
+    std::optional<Event>& free = buffer.free[turn];
+    Move across = redirect(slice, host, buffer.data + turn * buffer.bytes, launch.device);
+    if (host == kSrc && free) {
+      Launch on_link{launch.op, launch.device, buffer.link_stream};
+      free->hold_back(on_link.stream);
+      run_dma(on_link, across, ids);
+      order_streams(launch.device, on_link.stream, launch.device, launch.stream, launch.op);
+    } else if (host == kSrc) {
+      run_dma(launch, across, ids);
+    }
     run_kernels(launch, &slice, 1, ids, 0);
     if (host == kDst) run_dma(launch, across, ids);
+    if (free) free->record(launch.stream);
   });
   return true;
 }

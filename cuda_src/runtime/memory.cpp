@@ -10,6 +10,7 @@
 #include "core/explanation.h"
 #include "core/index_array.h"
 #include "runtime/device.h"
+#include "runtime/pending.h"
 
 namespace kv::cuda {
 namespace {
@@ -151,6 +152,15 @@ void* scratch(Launch& launch, size_t bytes) {
         launch.op, "allocating scratch memory");
   launch.scratch.push_back(address);
   return address;
+}
+
+std::shared_ptr<char> shared_scratch(Launch& launch, size_t bytes) {
+  char* address = static_cast<char*>(scratch(launch, bytes));
+  launch.scratch.pop_back();
+  std::shared_ptr<char> owned(address,
+                              [device = launch.device](char* dropped) { discard_pooled(device, dropped); });
+  launch.held.push_back(owned);
+  return owned;
 }
 
 std::shared_ptr<char> borrow_pinned(size_t wanted_bytes, const char* op) {

@@ -26,6 +26,10 @@ uint64_t unpin_count();
 // call only counts it.
 void* scratch(Launch& launch, size_t bytes);
 
+// The same, but it lasts for as long as its owners, so that other streams may use it once they are in order
+// with the launch's. The launch is one of them.
+std::shared_ptr<char> shared_scratch(Launch& launch, size_t bytes);
+
 // A pinned buffer that goes back to a shared stock when its last owner drops it.
 std::shared_ptr<char> borrow_pinned(size_t bytes, const char* op);
 

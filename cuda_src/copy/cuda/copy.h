@@ -2,10 +2,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "copy/plan/move.h"
 #include "copy/plan/token_write.h"
 #include "core/launch.h"
+#include "runtime/device.h"
 
 namespace kv::cuda {
 
@@ -41,6 +43,11 @@ void run_staged(Launch& launch, const Move& move, const HostIds& ids,
 struct PackBuffer {
   char* data = nullptr;
   int64_t bytes = 0;
+  // With a second stream there are two buffers of that size, and a restore's copy engines fill one on that
+  // stream while a kernel unpacks the other. The link then doesn't idle between slices.
+  void* link_stream = nullptr;
+  std::optional<Event> free[2];  // where the launch's stream is done with each
+  int64_t turns = 0;
 };
 
 // A move with host ids between a GPU and long runs of pinned memory, through a GPU buffer of bounded size
