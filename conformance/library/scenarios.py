@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -35,10 +36,21 @@ def assert_copies(background, src, dst):
     assert host.all()
 
 
+def assert_refused(function, *arguments):
+    try:
+        function(*arguments)
+    except ValueError as error:
+        assert "forked" in str(error)
+    else:
+        raise AssertionError(f"{function} worked in a forked child")
+
+
 def fork(device):
     kv.set_num_threads(3)
     background, busy = kv.CopyStream(), caches("cpu")
     assert_copies(background, *caches(device))
+    finished = submit(background, *caches(device))
+    finished.wait()
     for _ in range(20):
         in_flight = submit(background, *busy)
     child = os.fork()
@@ -46,9 +58,14 @@ def fork(device):
         signal.alarm(30)
         with kv.CopyStream() as own:
             assert_copies(own, *caches("cpu"))
-        for inherited in (in_flight.wait, lambda: submit(background, *busy).wait(), background.close):
-            with contextlib.suppress(ValueError, kv.CudaError):
-                inherited()
+        assert_refused(lambda: submit(background, *busy))
+        assert_refused(background.__cuda_stream__)
+        for transfer in (finished, in_flight):
+            for method in (transfer.done, transfer.wait, transfer.wait_on, transfer.__await__().__next__):
+                assert_refused(method)
+            for name in ("nbytes", "seconds", "error"):
+                assert_refused(getattr, transfer, name)
+        background.close()
         sys.exit(0)
     assert os.waitpid(child, 0)[1] == 0
     assert_copies(background, *caches(device))
@@ -75,6 +92,56 @@ def interrupt(device):
             until_interrupted(lambda: kv.synchronize(stream))
         transfer.wait()
     assert_copies(background, src, dst)
+
+
+def is_interrupted(action, point):
+    """Runs it with Ctrl-C at one of the points where Python handles signals: on entering a function, and
+    after one that is written in C. False if it has fewer points."""
+    points = itertools.count()
+
+    def strike(frame, event, argument):
+        if event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(strike)
+        action()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+def interrupt_at_every_point(device):
+    signal.alarm(100)
+    gc.disable()  # an interrupt inside a finalizer is printed, not raised
+    src = kv.KVCache.empty(
+        "layer block dim", dtype="uint8", device=device, num_layers=2, num_blocks=BLOCKS, head_dim=1 << 15
+    )
+    kv.copy(np.ones(src.arrays.shape, np.uint8), src.arrays)
+    dst, pageable = (
+        src.empty_like(device="cpu" if device == "cpu" else "pinned"),
+        src.empty_like(device="cpu"),
+    )
+    host = np.asarray(memoryview(dst.arrays))
+
+    def use():
+        first = submit(background, src, dst, layerwise=True)
+        first.wait_on(layer=0)
+        last = submit(background, dst, pageable)
+        last.wait()
+        assert first.done() and first.error is None and first.seconds > 0
+        background.close()
+
+    for point in itertools.count(-1):
+        background, host[:] = kv.CopyStream(), 0
+        if not is_interrupted(use, point) and point >= 0:
+            break
+        with contextlib.suppress(ValueError):  # closed
+            submit(background, pageable, src.empty_like(device="cpu")).wait()
+        background.close()
+        assert host.all() or not host.any(), "a copy stopped halfway"
+    assert point > 50
 
 
 def exit_with_work_in_flight(device):

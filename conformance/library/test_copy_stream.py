@@ -3,14 +3,16 @@
 import asyncio
 import gc
 import itertools
+import time
 import weakref
 
 import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.harness import Stream, stalled
+from conformance.harness import Stream, capture, gpu, stalled
 from conformance.harness.caches import cache_pair, ranks
+from conformance.harness.reach import reaching
 from conformance.oracle import copies as oracle
 
 GPU_ROUTES = [("cuda", "pinned"), ("pinned", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
@@ -212,3 +214,137 @@ def test_wait_reports_a_bad_gpu_index(cuda, rng, copies):
     with pytest.raises(IndexError, match=r"copy_blocks.*123"):
         transfer.wait()
     dst.check()
+
+
+@pytest.mark.parametrize("host", ["pinned", "cpu"])
+@pytest.mark.parametrize("changed", ["src_ids", "dst_ids", "num_tokens"])
+def test_gpu_ids_may_be_overwritten_in_stream_order(cuda, rng, copies, stream, host, changed):
+    src, dst = cache_pair(rng, "cuda"), cache_pair(rng, host)
+    values = {"src_ids": [1, 3], "dst_ids": [2, 4], "num_tokens": [4, 3]}
+    lists = {
+        "src_ids": cuda.indices(values["src_ids"], "int64"),
+        "dst_ids": cuda.indices([2, 0, 4, 0])[::2],
+        "num_tokens": cuda.indices(values["num_tokens"]),
+    }
+    # Loads the kernels, with other caches.
+    copies.submit(kv.copy_blocks, src.cache, cache_pair(rng, host).cache, stream=stream, **lists).wait()
+    with stalled(Stream(handle=copies.__cuda_stream__()[1])):
+        transfer = copies.submit(kv.copy_blocks, src.cache, dst.cache, stream=stream, **lists)
+        stream.fill(lists[changed].address, 0, 4)
+        stream.synchronize()
+        assert not transfer.done()
+    transfer.wait()
+    assert lists[changed].read()[0] == 0
+    oracle.copy_blocks(src.model, dst.model, **values)
+    dst.check()
+
+
+def test_wait_on_holds_cupys_current_stream(cuda, copies):
+    cupy = pytest.importorskip("cupy")
+    src, dst, seen = (cupy.asarray([value] * 2) for value in (7, 0, 0))
+    caches = [kv.KVCache(array, "block") for array in (src, dst)]
+    copies.submit(kv.copy_blocks, *caches, [0], [0]).wait()
+    kv.copy(dst, seen)
+    side = cupy.cuda.Stream(non_blocking=True)
+    gpu.synchronize()
+    with side, stalled(Stream(handle=copies.__cuda_stream__()[1])):
+        copies.submit(kv.copy_blocks, *caches, [1], [1]).wait_on()
+        assert not side.done
+        kv.copy(dst, seen)
+    side.synchronize()
+    assert seen.get().tolist() == [7, 7]
+
+
+def test_a_host_only_transfer_follows_cupys_current_stream(cuda, copies):
+    cupy = pytest.importorskip("cupy")
+    last = np.zeros(2, np.int64)
+    hot, pinned = kv.KVCache(cupy.asarray([7, 8]), "block"), kv.empty((2,), "int64", device="pinned")
+    warm, cold = kv.KVCache(pinned, "block"), kv.KVCache(last, "block")
+    kv.copy_blocks(hot, warm, [0, 0], [0, 1])
+    side = cupy.cuda.Stream(non_blocking=True)
+    gpu.synchronize()
+    with side, stalled(Stream(handle=side.ptr)):
+        kv.copy_blocks(hot, warm, [0, 1], [1, 0])
+        transfer = copies.submit(kv.copy_blocks, warm, cold, [0, 1], [0, 1])
+        time.sleep(0.02)
+        assert not transfer.done()
+    transfer.wait()
+    assert last.tolist() == [8, 7]
+
+
+def test_a_capture_refuses_background_copies_and_survives(cuda, rng, copies, stream):
+    src, dst, host = (cache_pair(rng, device, "trtllm") for device in ("cuda", "cuda", "cpu"))
+    one, two = cuda.indices([1]), cuda.indices([2])
+    earlier = submit(copies, src, dst, [0], [0])
+    earlier.wait()
+    kv.copy_blocks(src.cache, dst.cache.empty_like(), one, two)
+    kv.synchronize()
+    with capture(stream) as graph:
+        for refused in (
+            lambda: copies.submit(kv.copy_blocks, src.cache, dst.cache, two, one, stream=stream),
+            lambda: copies.submit(kv.copy_blocks, src.cache, dst.cache, [2], [1], stream=stream),
+            lambda: copies.submit(kv.copy_blocks, host.cache, host.cache, [2], [1], stream=stream),
+            lambda: earlier.wait_on(stream),
+            lambda: kv.synchronize(stream),
+        ):
+            with pytest.raises(ValueError, match="stream must not be under CUDA graph capture"):
+                refused()
+        kv.copy_blocks(src.cache, dst.cache, one, two, stream=stream)
+    graph.replay()
+    oracle.copy_blocks(src.model, dst.model, [1], [2])
+    submit(copies, src, dst, [3], [3]).wait()
+    assert graph.node_count == 1
+    dst.check()
+    host.check()
+
+
+def test_a_transfer_runs_beside_another_streams_capture(cuda, rng, copies, stream):
+    src, dst = cache_pair(rng, "cuda", "trtllm"), cache_pair(rng, "pinned", "trtllm")
+    one, idle = cuda.indices([1]), Stream()
+    copies.submit(kv.copy_blocks, src.cache, dst.cache, one, [0], stream=idle).wait()
+    with capture(stream) as graph:
+        transfer = copies.submit(kv.copy_blocks, src.cache, dst.cache, one, [2], stream=idle)
+        transfer.wait_on(idle)
+        transfer.wait()
+        assert transfer.seconds > 0 and transfer.error is None
+    idle.close()
+    oracle.copy_blocks(src.model, dst.model, [1, 1], [0, 2])
+    assert graph.node_count == 0
+    dst.check()
+
+
+def test_a_copy_stream_under_capture_refuses_to_submit(cuda, rng, copies, stream):
+    src, dst = (cache_pair(rng, "cuda", "trtllm") for _ in range(2))
+    one = cuda.indices([1])
+    with (
+        capture(Stream(handle=copies.__cuda_stream__()[1])) as graph,
+        pytest.raises(ValueError, match="capture"),
+    ):
+        copies.submit(kv.copy_blocks, src.cache, dst.cache, one, one, stream=stream)
+    submit(copies, src, dst, [3], [3]).wait()
+    assert graph.node_count == 0
+    dst.check()
+
+
+@pytest.mark.parametrize(
+    ("blocks", "method", "route"), [(66, "auto", "packed"), (66, "kernel", "kernel"), (20, "auto", "kernel")]
+)
+def test_each_layer_of_a_large_restore_is_there_once_it_was_waited_for(
+    rng, copies, stream, blocks, method, route
+):
+    """A layer of a block has 64 KiB, so with 20 blocks two layers share a step."""
+    sizes = {"num_layers": 5, "num_blocks": blocks, "block_size": 16, "num_heads": 8, "head_dim": 128}
+    src = cache_pair(rng, "pinned", "trtllm", **sizes)
+    dst, seen = (cache_pair(rng, "cuda", "dynamo", **sizes) for _ in range(2))
+    order, every = rng.permutation(blocks).tolist(), list(range(blocks))
+    views = [[one.cache.select(layers=layer) for one in (src, dst, seen)] for layer in range(5)]
+    with reaching(route):
+        kv.copy_blocks(views[0][0], views[0][2], order, every, method=method)
+    kv.copy_blocks(*views[0][1:], every, every)
+    kv.synchronize()
+    transfer = submit(copies, src, dst, order, every, method=method, layerwise=True)
+    for layer, (_, restored, copied) in enumerate(views):
+        transfer.wait_on(stream, layer=layer)
+        kv.copy_blocks(restored, copied, every, every, stream=stream)
+    oracle.copy_blocks(dst.model, seen.model, every, every)
+    seen.check()

@@ -10,7 +10,9 @@ def run_quietly(*arguments):
     assert (done.returncode, done.stdout + done.stderr) == (0, ""), done.stderr
 
 
-@pytest.mark.parametrize("scenario", ["fork", "interrupt", "exit_with_work_in_flight"])
+@pytest.mark.parametrize(
+    "scenario", ["fork", "interrupt", "interrupt_at_every_point", "exit_with_work_in_flight"]
+)
 def test_the_process_neither_hangs_nor_crashes(backend, scenario):
     run_quietly("-m", "conformance.library.scenarios", scenario, backend.device)
 

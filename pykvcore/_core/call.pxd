@@ -33,6 +33,7 @@ cdef class Call:
     cdef list cupy_owners
     cdef list foreign  # GPU arrays whose producer has yet to be told the stream
     cdef list fresh  # results that publish() converts
+    cdef list peers  # the (GPU, handle) of each other stream that a copy between GPUs is in order with
 
     cdef int read(self, object array, const char* name, View* view) except -1
     cdef int write(self, object array, const char* name, View* view) except -1
@@ -52,8 +53,8 @@ cdef class Call:
     # start() for a copy: on the first of the GPUs that hold its data, or on the given stream's.
     cdef int start_among(self, list gpus) except -1
 
-    # With stream=None, keeps the current streams of the other GPUs in order with the call's.
-    cdef int meet_peers(self, list gpus, bint before) except -1
+    # Has the call's stream wait for its peers, or after the work, them for it.
+    cdef int meet_peers(self, bint before) except -1
 
     # After start(). Data must lie on the call's device; indices there or on the host.
     cdef int same_device(self, const View* view, const char* name) except -1

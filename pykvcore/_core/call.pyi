@@ -5,6 +5,9 @@ from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
 from pykvcore._core.arrays import Array
+from pykvcore._core.ordering import Machine
+
+MACHINE: Machine
 
 # Its methods are C-level, for the other compiled modules.
 @disjoint_base

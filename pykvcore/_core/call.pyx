@@ -15,17 +15,28 @@ from pykvcore._core.arrays cimport Array, allocate, count_bytes, device_name, sh
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, numpy_dtype
 from pykvcore._core.kvcore cimport Recorder, finish_launch, kHost, kInt32, kInt64, raise_error
 
+from pykvcore._core.ordering import copy_streams
+
 
 cdef extern from "copy/api.h" namespace "kv" nogil:
     void copy_array(Launch& launch, const View& src, const View& dst) except +raise_error
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
+    cdef cppclass DeviceScope:
+        DeviceScope(int device, const char* op) except +raise_error
+
+    int device_count()
+    cbool is_started()
     cbool is_capturing(const Launch& launch) except +raise_error
     int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
     void order_streams(
         int device, void* stream, int waiter_device, void* waiter, const char* op
     ) except +raise_error
+
+
+cdef extern from "runtime/driver.h" namespace "kv::cuda" nogil:
+    cbool has_primary_context(int device)
 
 
 cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
@@ -66,6 +77,36 @@ cdef bint _torch_has_started() except -1:
 cdef object _memory_of(object owner):
     """What to hold in place of a torch tensor, which `set_` can part from its memory."""
     return owner.untyped_storage() if isinstance(owner, _modules["torch"].Tensor) else owner
+
+
+@cython.final
+cdef class _Machine:
+    """This process's GPUs and streams, for the questions that ordering.py asks."""
+
+    def gpus_in_use(self):
+        return [gpu for gpu in range(device_count()) if has_primary_context(gpu)] if is_started() else []
+
+    def gpu_of(self, size_t handle):
+        return device_of_stream(<void*>handle, kHost, "stream")
+
+    def is_capturing(self, int gpu, size_t handle):
+        cdef Launch launch
+        launch.op, launch.device, launch.stream = "stream", gpu, <void*>handle
+        cdef DeviceScope* scope = new DeviceScope(gpu, launch.op)
+        try:
+            return is_capturing(launch)
+        finally:
+            del scope
+
+    def torch_stream(self, int gpu):
+        return <size_t>torch_stream(gpu) if _torch_has_started() else 0
+
+    def cupy_stream(self, int gpu):
+        cuda = getattr(_modules.get("cupy"), "cuda", None)
+        return <size_t>_cupy_stream(gpu) if hasattr(cuda, "get_current_stream") else 0
+
+
+MACHINE = _Machine()
 
 
 class _Stream:
@@ -259,21 +300,25 @@ cdef class Call:
     cdef int start_among(self, list gpus) except -1:
         if len(gpus) < 2:
             return self.start(gpus[0] if gpus else kHost)
-        self.start(device_of_stream(self.launch.stream, gpus[0], self.launch.op))
+        given = None if self.stream is None else <size_t>self.launch.stream
+        streams = copy_streams(MACHINE, gpus, given, self.stream_library == CUPY)
+        self.start(streams[0][0])
+        self.peers = streams[1:]
         # No library's allocator knows of a stream on another GPU.
         self.on_torch_stream = self.on_cupy_stream = False
         return 0
 
-    cdef int meet_peers(self, list gpus, bint before) except -1:
+    cdef int meet_peers(self, bint before) except -1:
         cdef Launch* launch = &self.launch
         cdef int peer
-        if len(gpus) < 2 or self.stream is not None or launch.explanation:
+        cdef size_t handle
+        if self.peers is None or launch.explanation:
             return 0
-        for peer in gpus[1:]:
+        for peer, handle in self.peers:
             if before:
-                order_streams(peer, self.stream_on(peer), launch.device, launch.stream, launch.op)
+                order_streams(peer, <void*>handle, launch.device, launch.stream, launch.op)
             else:
-                order_streams(launch.device, launch.stream, peer, self.stream_on(peer), launch.op)
+                order_streams(launch.device, launch.stream, peer, <void*>handle, launch.op)
         return 0
 
     cdef int same_device(self, const View* view, const char* name) except -1:

@@ -7,11 +7,13 @@ from libcpp cimport bool as cbool
 from pykvcore._core.anchor cimport Anchor, forget_pin, watch_pin
 from pykvcore._core.array_import cimport Origin, anchor_of, import_array
 from pykvcore._core.arrays cimport device_name
-from pykvcore._core.call cimport Call, begin
+from pykvcore._core.call cimport stream_handle
 from pykvcore._core.dtypes cimport integer
 from pykvcore._core.kvcore cimport View, kHost, raise_error, release_finished
 
 from pykvcore._core.arrays import parse_device
+from pykvcore._core.call import MACHINE
+from pykvcore._core.ordering import refuse_capture, waiting_streams
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
@@ -19,21 +21,32 @@ cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
         DeviceScope(int device, const char* op) except +raise_error
 
     cdef cppclass NativeEvent "kv::cuda::Event":
-        NativeEvent(int device, const char* op) except +raise_error
+        NativeEvent(int device, const char* op, cbool timed) except +raise_error
         void record(void* stream) except +raise_error
         cbool wait_for(int milliseconds) except +raise_error
         void hold_back(void* stream) except +raise_error
+        double seconds_since(const NativeEvent& start) except +raise_error
 
     int device_count()
-    cbool is_started()
     int current_device() except +raise_error
-    int device_of_stream(void* stream, int fallback, const char* op) except +raise_error
     void wait_for_devices(const char* op) except +raise_error
     void raise_recorded_fault() except +raise_error
 
 
-cdef extern from "runtime/driver.h" namespace "kv::cuda" nogil:
-    cbool has_primary_context(int device)
+cdef extern from "runtime/peers.h" namespace "kv::cuda" nogil:
+    cdef enum class Allocator(int):
+        pass
+
+    cdef struct MemoryAccess:
+        Allocator allocator
+        cbool readable, writable
+
+    MemoryAccess native_memory_access "kv::cuda::memory_access"(
+        int device, const char* address, const char* op
+    ) except +raise_error
+    void native_require_access "kv::cuda::require_access"(
+        const MemoryAccess& access, cbool written, int device, int peer, const char* op
+    ) except +raise_error
 
 
 cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
@@ -82,9 +95,9 @@ cdef class Event:
 
     cdef NativeEvent* event
 
-    def __init__(self, int device, size_t stream):
+    def __init__(self, int device, size_t stream, bint timed=False):
         with OnDevice(device):
-            self.event = new NativeEvent(device, "synchronize")
+            self.event = new NativeEvent(device, "synchronize", timed)
             self.event.record(<void*>stream)
 
     def __dealloc__(self):
@@ -104,19 +117,31 @@ cdef class Event:
         with OnDevice(device):
             self.event.hold_back(<void*>stream)
 
+    def seconds_since(self, Event start not None):
+        """Both must be timed, and done."""
+        return self.event.seconds_since(start.event[0])
 
-def resolve_stream(stream, device=None):
-    """A stream argument as (GPU, handle); None if this process has used no GPU, and so has no work on one."""
-    cdef Call call = begin("synchronize", stream)
-    if not is_started():
-        return None
-    cdef int ordinal = device_of_stream(
-        call.launch.stream, current_device() if device is None else device, "synchronize"
-    )
-    if not has_primary_context(ordinal):
-        return None
-    call.start(ordinal)
-    return ordinal, <size_t>call.launch.stream
+
+def handle_of(stream, str op):
+    """The handle of a ``stream=`` argument, or None for None."""
+    return None if stream is None else <size_t>stream_handle(stream, op)
+
+
+_ALLOCATORS = ("plain", "pool", "mapped")
+
+
+def memory_access(int gpu, size_t address):
+    """(allocator, readable, writable): what a copy between GPUs learns about the memory at an address."""
+    cdef MemoryAccess access = native_memory_access(gpu, <const char*>address, "copy")
+    return _ALLOCATORS[<int>access.allocator], access.readable, access.writable
+
+
+def require_access(access, bint written, int gpu, int peer):
+    """What that copy then decides: ValueError, unless `gpu` may use such memory of `peer`."""
+    cdef MemoryAccess native
+    allocator, native.readable, native.writable = access
+    native.allocator = <Allocator><int>_ALLOCATORS.index(allocator)
+    native_require_access(native, written, gpu, peer, "copy")
 
 
 def cuda_available():
@@ -148,11 +173,14 @@ def synchronize(stream=None):
 
     With None it also frees the GPU and pinned memory of arrays that have been dropped.
     """
+    streams = waiting_streams(MACHINE, handle_of(stream, "synchronize"))
+    refuse_capture(MACHINE, streams, "synchronize")
     if stream is None:
         with nogil:
             wait_for_devices("synchronize")
-    elif (resolved := resolve_stream(stream)) is not None:
-        Event(*resolved).wait()
+    else:
+        for gpu, handle in streams:
+            Event(gpu, handle).wait()
     # The first pass can drop a cache, whose tables the second frees.
     release_finished()
     if stream is None:

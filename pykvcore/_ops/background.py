@@ -1,20 +1,33 @@
-"""Copies that run beside the caller's own work."""
+"""Copies that run beside the caller's own work.
 
+Ctrl-C can strike the caller's thread between any two calls. So that thread takes only locks that are written
+in C, in a ``with``, and changes shared state in single steps. `threading`'s Condition and Event are not such.
+"""
+
+import _thread
 import collections
+import contextlib
 import os
+import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Generator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pykvcore._core.arrays import parse_device
+from pykvcore._core.call import MACHINE
 from pykvcore._core.kvcore import CudaError, release_finished
-from pykvcore._core.runtime import Event, OnDevice, check_indices, resolve_stream
+from pykvcore._core.ordering import Stream, refuse_capture, waiting_streams
+from pykvcore._core.runtime import Event, OnDevice, check_indices, handle_of
 from pykvcore._ops.copy import TASKS
-from pykvcore._ops.task import CopyTask
+from pykvcore._ops.task import CopyTask, OwnFaults
 
 # How long an awaiting coroutine sleeps between looks, at first and at most.
 _FIRST_POLL_S, _LONGEST_POLL_S = 20e-6, 1e-3
+# Layers smaller than this share a step of a layerwise copy on a GPU. It is 40 µs on the link, which is less
+# than a layer takes to compute, and several times what a step costs the host and the link.
+_LEAST_STEP_BYTES = 2 << 20
 
 
 class Transfer:
@@ -30,29 +43,42 @@ class Transfer:
     [1, 1]
     """
 
-    def __init__(self, num_layers: int, layerwise: bool, gpu: int | None) -> None:
-        self._num_layers = num_layers
-        self._num_steps = num_layers if layerwise else 1
-        self._gpu = gpu
+    def __init__(self, task: CopyTask, layerwise: bool) -> None:
+        self._nbytes, self._gpus, self._of_cupy = task.nbytes, task.gpus, task.of_cupy
+        self._num_layers = self._step_layers = task.num_layers
+        if layerwise and self._nbytes:
+            least_bytes = _LEAST_STEP_BYTES if self._gpus else 1
+            self._step_layers = -(-least_bytes * self._num_layers // self._nbytes)
+        self._num_steps = -(-self._num_layers // self._step_layers)
         self._pid = os.getpid()
-        self._changed = threading.Condition()
         # One for each step that the host has finished with: where it ends on the GPU, or None if it is over.
         self._events: list[Event | None] = []
-        self._error: BaseException | None = None
+        # If the worker runs it: a lock for each step, held until the step is published.
+        self._gates: list[threading.Lock] = []
+        self._start: Event | None = None
+        self._host_seconds = 0.0
+        self._faults: OwnFaults | None = None
+        self._error: Exception | None = None
         self._error_seen = False
 
-    def _publish(self, event: Event | None, error: BaseException | None = None) -> None:
-        with self._changed:
-            self._error = error
-            self._events += [event] * (1 if error is None else self._num_steps - len(self._events))
-            self._changed.notify_all()
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise ValueError("Transfer: it belongs to the process that this one was forked from")
+
+    def _close_gates(self) -> None:
+        self._gates = [threading.Lock() for _ in range(self._num_steps)]
+        for gate in self._gates:
+            gate.acquire()
+
+    def _publish(self, event: Event | None) -> None:
+        self._events.append(event)
+        self._gates[len(self._events) - 1].release()
 
     def _reach(self, step: int) -> None:
         """Waits until the host has done its part of a step."""
-        if self._pid != os.getpid():
-            raise ValueError("Transfer: it belongs to the process that this one was forked from")
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._events) > step)
+        if len(self._events) <= step:
+            with self._gates[step]:
+                pass
 
     def _event(self, step: int) -> Event | None:
         self._reach(step)
@@ -61,8 +87,41 @@ class Transfer:
             raise self._error
         return self._events[step]
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the destination that it was asked to write, scales included.
+
+        With ids or token counts on a GPU it is an upper bound.
+        """
+        self._check_process()
+        return self._nbytes
+
+    @property
+    def seconds(self) -> float | None:
+        """The time that the copy itself took, without its wait for earlier work; None until it is done."""
+        if not self.done():
+            return None
+        end = self._events[-1]
+        return self._host_seconds if end is None or self._start is None else end.seconds_since(self._start)
+
+    @property
+    def error(self) -> Exception | None:
+        """Once it is done, its own error or the IndexError of its own bad GPU index; else None.
+
+        Asking neither raises that error nor clears it.
+        """
+        try:
+            if not self.done():
+                return None
+            if self._error is None and self._faults is not None:
+                self._faults.check()
+        except (CudaError, IndexError) as error:
+            return error.with_traceback(None)
+        return self._error
+
     def done(self) -> bool:
         """Whether the copy has finished or failed. It does not wait."""
+        self._check_process()
         if len(self._events) < self._num_steps:
             return False
         event = self._events[-1]
@@ -72,7 +131,8 @@ class Transfer:
         return True
 
     def wait(self) -> None:
-        """Block until the copy has finished. Raises its error, or IndexError for a bad GPU index."""
+        """Block until the copy has finished. Raises its error, or IndexError for any call's bad GPU index."""
+        self._check_process()
         event = self._event(self._num_steps - 1)
         if event is not None:
             event.wait()
@@ -84,6 +144,7 @@ class Transfer:
         The host waits instead for a copy between host caches, and for the host's share of a copy with
         pageable memory. Without ``layerwise=True``, waiting for a layer waits for all.
         """
+        self._check_process()
         step = self._num_steps - 1
         if layer is not None:
             if isinstance(layer, bool) or not hasattr(layer, "__index__"):
@@ -92,17 +153,20 @@ class Transfer:
                 raise IndexError(
                     f"wait_on: layer must be from {-self._num_layers} to {self._num_layers - 1}; got {layer}"
                 )
-            step = min(step, layer % self._num_layers)
-        waiter = resolve_stream(stream, self._gpu)
+            step = layer.__index__() % self._num_layers // self._step_layers
+        handle = handle_of(stream, "wait_on")
+        waiters = waiting_streams(MACHINE, handle, self._gpus, self._of_cupy) if self._gpus else []
+        refuse_capture(MACHINE, waiters, "wait_on")
         event = self._event(step)
-        if event is not None and waiter is not None:
-            event.hold_back(*waiter)
+        if event is not None:
+            for waiter in waiters:
+                event.hold_back(*waiter)
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio
 
         delay_s = _FIRST_POLL_S
-        while self._pid == os.getpid() and not self.done():
+        while not self.done():
             yield from asyncio.sleep(delay_s).__await__()
             delay_s = min(2 * delay_s, _LONGEST_POLL_S)
         self.wait()
@@ -123,11 +187,39 @@ def _create_stream(gpu: int) -> int:
     return int(stream)
 
 
-def _destroy_stream(handle: int, pid: int) -> None:
+def _destroy_streams(handles: list[int], pid: int) -> None:
     from cuda.bindings import driver
 
-    if pid == os.getpid():
-        driver.cuStreamDestroy(handle)
+    while handles and pid == os.getpid():
+        driver.cuStreamDestroy(handles.pop())
+
+
+def _start_thread(target: Callable[..., None], *args: object) -> None:
+    """Starts a thread that the interpreter lets finish before it exits.
+
+    `Thread.start` waits on a Condition, and an interrupt there can hang the new thread. So it is called from
+    a bare thread, which gets no signals.
+    """
+    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def start() -> None:
+        try:
+            threading.Thread(target=target, args=args, name="pykvcore-copies", daemon=False).start()
+        except Exception as error:
+            outcome.put(error)
+        else:
+            outcome.put(None)
+
+    _thread.start_new_thread(start, ())
+    if (failure := outcome.get()) is not None:
+        raise failure
+
+
+class _Queued(NamedTuple):
+    task: CopyTask
+    transfer: Transfer
+    ready: list[Event]  # where the caller's streams had got to
+    needs_host: bool
 
 
 class CopyStream:
@@ -150,15 +242,14 @@ class CopyStream:
 
     def __init__(self, device: Any = None) -> None:
         self._gpu: int | None = None if device is None else parse_device(device, "CopyStream")[0]
-        self._handle: int | None = None
-        self._destroy: Callable[[], object] | None = None
+        # The stream of the copies, and then one for the link's share of a layerwise restore, once needed.
+        self._handles: list[int] = []
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._closed = False
         # What the worker has yet to finish, the one in hand first. It runs only while there is something.
-        self._queue: collections.deque[tuple[CopyTask, Transfer, Event | None, bool]] = collections.deque()
-        self._worker: threading.Thread | None = None
-        self._last_event: Event | None = None
+        self._queue: collections.deque[_Queued] = collections.deque()
+        self._worker = 0  # the number of the only one that may take from the queue
         self._failed: list[Transfer] = []
 
     def _check_open(self) -> None:
@@ -167,16 +258,20 @@ class CopyStream:
         if self._closed:
             raise ValueError("CopyStream: it is closed")
 
-    def _stream(self, default_gpu: int | None = None) -> tuple[int, int]:
+    def _stream(self, default_gpu: int | None = None) -> Stream:
         if self._gpu is None:
             self._gpu = parse_device("cuda", "CopyStream")[0] if default_gpu is None else default_gpu
         if self._gpu < 0:
             raise ValueError("CopyStream: this needs a GPU, but device is the host")
-        if self._handle is None:
-            self._handle = _create_stream(self._gpu)
-            self._destroy = finalizer = weakref.finalize(self, _destroy_stream, self._handle, self._pid)
-            finalizer.atexit = False
-        return self._gpu, self._handle
+        if not self._handles:
+            weakref.finalize(self, _destroy_streams, self._handles, self._pid).atexit = False
+            self._handles.append(_create_stream(self._gpu))
+        return self._gpu, self._handles[0]
+
+    def _link_stream(self, gpu: int) -> int:
+        if len(self._handles) < 2:
+            self._handles.append(_create_stream(gpu))
+        return self._handles[1]
 
     def __cuda_stream__(self) -> tuple[int, int]:
         self._check_open()
@@ -198,10 +293,12 @@ class CopyStream:
         ----------
         operation : `copy_blocks`, `copy_tokens`, `reshard` or `reshard_tokens`
         *args, **options
-            The operation's own. Host ids are copied at once; arrays are kept alive until the copy is done.
+            The operation's own. Ids are copied, on the host at once and on a GPU in the order of ``stream``.
+            Arrays are kept alive until the copy is done.
         layerwise : bool
             Copies layer by layer, so that `Transfer.wait_on` can wait for one.
         stream : object with ``__cuda_stream__`` or int, optional
+            It must not be under graph capture.
         """
         self._check_open()
         make_task = next((make for known, make in TASKS.items() if known is operation), None)
@@ -211,67 +308,73 @@ class CopyStream:
                 f"got {operation!r}"
             )
         task = make_task(*args, stream=stream, **options)
+        callers = task.streams or waiting_streams(MACHINE, handle_of(stream, "submit"))
+        refuse_capture(MACHINE, callers, "submit")
+        transfer = Transfer(task, bool(layerwise))
         with self._lock:
             self._check_open()
-            callers = task.stream
-            if callers is None:
-                gpu, callers = None, resolve_stream(stream)
-            else:
-                gpu, handle = self._stream(callers[0])
-                task.move_to(gpu, handle)
-            needs_host = task.check() or gpu is None
-            ready = None if callers is None else Event(*callers)
-            transfer = Transfer(task.num_layers, bool(layerwise), gpu)
+            if task.gpus:
+                gpu, handle = self._stream(callers[0][0])
+                refuse_capture(MACHINE, [(gpu, handle)], "submit", "the CopyStream")
+                link_stream = self._link_stream(gpu) if transfer._num_steps > 1 else 0
+                transfer._faults = task.move_to(gpu, handle, link_stream)
+            needs_host = task.check() or not task.gpus
+            queued = _Queued(task, transfer, [Event(*caller) for caller in callers], needs_host)
             if needs_host or self._queue:
+                transfer._close_gates()
                 if not self._queue:
-                    # Not a daemon, so the interpreter lets it finish before it exits. If Ctrl-C strikes
-                    # before the append, it finds nothing to do, or a successor, and ends.
-                    self._worker = threading.Thread(target=self._work, name="pykvcore-copies", daemon=False)
-                    self._worker.start()
-                self._queue.append((task, transfer, ready, needs_host))
+                    # If Ctrl-C strikes before the append, it finds nothing to do, or a successor, and ends.
+                    self._worker += 1
+                    _start_thread(self._work, self._worker)
+                self._queue.append(queued)
             else:
-                transfer._publish(self._run(task, transfer, ready, needs_host))
+                transfer._events.append(self._run(queued, transfer._events.append))
         return transfer
 
-    def _run(self, task: CopyTask, transfer: Transfer, ready: Event | None, needs_host: bool) -> Event | None:
-        """Publishes each step but the last, whose event it returns."""
-        stream = task.stream
-        if needs_host:
-            for earlier in (ready, self._last_event):
-                if earlier is not None:
-                    earlier.wait()
-        elif ready is not None and stream is not None:
-            ready.hold_back(*stream)
-        layers = task.num_layers // transfer._num_steps
-        try:
-            for step in range(transfer._num_steps):
-                if step:
-                    transfer._publish(stream and Event(*stream))
-                task.run_layers(step * layers, layers)
-        finally:
-            task.finish()
-        self._last_event = stream and Event(*stream)
-        return self._last_event
+    def _wait_for_stream(self) -> None:
+        if self._handles:
+            Event(*self._stream()).wait()
 
-    def _work(self) -> None:
+    def _run(self, queued: _Queued, publish: Callable[[Event | None], None]) -> Event | None:
+        """Publishes each step but the last, whose event it returns."""
+        task, transfer, ready, needs_host = queued
+        for event in ready:
+            if needs_host:
+                event.wait()
+            else:
+                event.hold_back(*self._stream())
+        if needs_host:
+            self._wait_for_stream()
+        started_s = time.perf_counter()
+        try:
+            transfer._start, end = task.run_steps(transfer._step_layers, publish)
+        finally:
+            transfer._host_seconds = time.perf_counter() - started_s
+        return end
+
+    def _work(self, worker: int) -> None:
         while True:
             with self._lock:
-                if self._worker is not threading.current_thread() or not self._queue:
+                if self._worker != worker or not self._queue:
                     return
-                task, transfer, ready, needs_host = self._queue[0]
-            event, error = None, None
+                queued = self._queue[0]
+            transfer, end = queued.transfer, None
             try:
-                event = self._run(task, transfer, ready, needs_host)
-            except Exception as failure:
-                error = failure.with_traceback(None)
+                end = self._run(queued, transfer._publish)
+            except Exception as error:
+                transfer._error = error.with_traceback(None)
+                # What it had queued must be over by the time that it counts as done.
+                with contextlib.suppress(CudaError):
+                    self._wait_for_stream()
             with self._lock:
                 self._queue.popleft()
-                if error is not None:
+                if transfer._error is not None:
                     self._failed.append(transfer)
                 # Its arrays must be free by the time that a wait returns. The last reference may run any
                 # finalizer, which is why the lock is re-entrant.
-                del task
-                transfer._publish(event, error)
+                del queued
+                while len(transfer._events) < transfer._num_steps:
+                    transfer._publish(end)
 
     def close(self) -> None:
         """Wait for every transfer, and raise any error not yet seen. Closing again does nothing."""
@@ -279,19 +382,18 @@ class CopyStream:
             return
         with self._lock:
             self._closed = True
-            unfinished = [entry[1] for entry in self._queue]
+            unfinished = [queued.transfer for queued in self._queue]
         for transfer in unfinished:
             transfer._reach(transfer._num_steps - 1)
         with self._lock:
-            if self._gpu is not None and self._handle is not None and self._destroy is not None:
-                Event(self._gpu, self._handle).wait()
-                self._destroy()
-                self._handle = None
+            if self._handles:
+                self._wait_for_stream()
+                _destroy_streams(self._handles, self._pid)
                 release_finished()
-            failed, self._failed = self._failed, []
-        for transfer in failed:
-            if not transfer._error_seen:
-                transfer.wait()
+            unseen = [transfer._error for transfer in self._failed if not transfer._error_seen]
+            self._failed = []
+            if unseen and unseen[0] is not None:
+                raise unseen[0]
 
     def __enter__(self) -> Self:
         return self

@@ -178,9 +178,9 @@ def copy(src, dst, *, stream=None):
         )
     gpus = [device for device in dict.fromkeys([source.device, target.device]) if device != kHost]
     call.start_among(gpus)
-    call.meet_peers(gpus, True)
+    call.meet_peers(True)
     call.finish_with_copy(&source, &target)
-    call.meet_peers(gpus, False)
+    call.meet_peers(False)
 
 
 cdef int _split_axis(View* view, int axis, int64_t inner) except -1:

@@ -23,6 +23,10 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
             const Cache& src, const Cache& dst, int src_ids, int dst_ids, int64_t src_head, int64_t dst_head,
             int64_t num_heads,
         ) except +raise_error
+        int64_t written_bytes()
+        cbool has_gpu_lists()
+        void snapshot_gpu_lists(Launch& launch, Launch& runner) except +raise_error
+        void set_link_stream(void* stream)
         cbool check(Launch& launch) except +raise_error
         void run(Launch& launch, int64_t first_layer, int64_t num_layers) except +raise_error
 

@@ -13,8 +13,7 @@ cdef class CopyTask:
     cdef CopyJob job
     cdef bint by_token
     cdef list anchors  # of the torch memory that it touches
-    cdef bint deferred  # it may run after the call that made it has returned
-    cdef list gpus  # that hold its caches
+    cdef readonly list gpus  # that hold its caches
     cdef readonly int64_t num_layers
 
     cdef int add_cache(self, KVCache cache, KVCache model, const char* name, bint written) except -1
@@ -23,7 +22,8 @@ cdef class CopyTask:
     cdef int take_list(self, object entries, const char* name, View* view) except -1
     cdef int limit_tokens(self, object num_tokens, KVCache cache) except -1
     cdef int run_now(self) except -1
-    cpdef int run_layers(self, int64_t first, int64_t count) except -1
+    cdef int run_layers(self, int64_t first, int64_t count) except -1
+    cdef object mark(self, bint timed)
 
 
 # The checked task for the arguments of copy_blocks or reshard; with `by_token`, of their token forms.

@@ -3,23 +3,47 @@
 import numbers
 
 cimport cython
+from libcpp.memory cimport shared_ptr
 
 from pykvcore._cache.cache cimport as_cache, check_memory, use_cache
 from pykvcore._core.anchor cimport Anchor
+from pykvcore._core.array_import cimport CUPY
 from pykvcore._core.arrays cimport device_name
 from pykvcore._core.call cimport begin
 from pykvcore._core.dtypes cimport integer
-from pykvcore._core.kvcore cimport Cache, kDim, kHead, kHost, kLayer, kMaxIndex, kToken
-from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in copy_api need it
+from pykvcore._core.kvcore cimport (
+    Cache, Launch, finish_launch, kDim, kHead, kHost, kLayer, kMaxIndex, kToken, raise_error,
+)
 from pykvcore._ops.copy_api cimport CopyOptions, Method
 
 from pykvcore._cache.heads import head_moves
+from pykvcore._core.runtime import Event
+
+
+cdef extern from "runtime/faults.h" nogil:
+    cdef cppclass FaultRecord "const kv::FaultRecord":
+        pass
+
+    shared_ptr[FaultRecord] keep_own_faults "kv::cuda::keep_own_faults"(Launch& launch) except +raise_error
+    void raise_fault "kv::cuda::raise_fault"(FaultRecord& record) except +raise_error
+
 
 cdef dict _METHODS = {"auto": Method.kAuto, "kernel": Method.kKernel, "dma": Method.kDma}
 
 
 cdef bint _is_scalar(object value) except -1:
     return isinstance(value, numbers.Number) or getattr(value, "shape", None) == ()
+
+
+@cython.final
+cdef class OwnFaults:
+    """Where one task's kernels report a bad index."""
+
+    cdef shared_ptr[FaultRecord] record
+
+    def check(self):
+        """Raises IndexError if they have. It clears nothing."""
+        raise_fault(self.record.get()[0])
 
 
 @cython.final
@@ -78,43 +102,92 @@ cdef class CopyTask:
 
     cdef int run_now(self) except -1:
         try:
-            self.call.meet_peers(self.gpus, True)
+            if len(self.gpus) > 1:
+                self.job.check(self.call.launch)
+            self.call.meet_peers(True)
             self.run_layers(0, self.num_layers)
-            self.call.meet_peers(self.gpus, False)
+            self.call.meet_peers(False)
         finally:
             self.call.finish()
         return 0
 
-    @property
-    def stream(self):
-        """The GPU that runs it and the caller's stream there; None for a copy between host caches."""
-        return (self.call.launch.device, <size_t>self.call.launch.stream) if self.gpus else None
-
-    def move_to(self, int device, size_t stream):
-        """Makes it run on another stream, and hold all of its arrays until it is done."""
-        if device not in self.gpus:
-            raise ValueError(
-                f"{self.call.launch.op}: a cache must be on the CopyStream's {device_name(device)}; "
-                f"got {device_name(self.gpus[0])}"
-            )
-        self.call.launch.device, self.call.launch.stream = device, <void*>stream
-        self.call.on_torch_stream = self.call.on_cupy_stream = False
-
-    def check(self):
-        """Raises if running it would. Returns whether running it keeps the host busy."""
-        self.deferred = True
-        return self.job.check(self.call.launch)
-
-    cpdef int run_layers(self, int64_t first, int64_t count) except -1:
-        if self.deferred and first == 0:
-            for anchor in self.anchors:
-                (<Anchor>anchor).check(self.call.launch.op, "each cache", "cache")
+    cdef int run_layers(self, int64_t first, int64_t count) except -1:
         with nogil:
             self.job.run(self.call.launch, first, count)
         return 0
 
-    def finish(self):
-        self.call.finish()
+    @property
+    def nbytes(self):
+        return self.job.written_bytes()
+
+    @property
+    def of_cupy(self):
+        """Whether stream=None meant CuPy's current stream."""
+        return self.call.stream_library == CUPY
+
+    @property
+    def streams(self):
+        """The caller's streams as (GPU, handle), the main one first; none for a copy between host caches."""
+        if not self.gpus:
+            return []
+        return [(self.call.launch.device, <size_t>self.call.launch.stream), *(self.call.peers or ())]
+
+    def move_to(self, int device, size_t stream, size_t link_stream):
+        """Makes it run on another stream, and hold all of its arrays until it is done.
+
+        GPU ids are copied first, on the caller's stream, whose later work may then change them. If there
+        are any, it returns their OwnFaults. `link_stream` is a second stream, or 0.
+        """
+        cdef Launch* launch = &self.call.launch
+        cdef Launch callers
+        cdef OwnFaults faults = None
+        if device not in self.gpus:
+            raise ValueError(
+                f"{launch.op}: a cache must be on the CopyStream's {device_name(device)}; "
+                f"got {device_name(self.gpus[0])}"
+            )
+        if self.job.has_gpu_lists():
+            callers.op, callers.device, callers.stream = launch.op, launch.device, launch.stream
+            try:
+                self.call.meet_peers(True)
+                self.job.snapshot_gpu_lists(callers, launch[0])
+                self.call.meet_peers(False)
+            finally:
+                finish_launch(callers, None)
+            faults = OwnFaults.__new__(OwnFaults)
+            faults.record = keep_own_faults(launch[0])
+        launch.device, launch.stream = device, <void*>stream
+        self.call.on_torch_stream = self.call.on_cupy_stream = False
+        self.job.set_link_stream(<void*>link_stream)
+        return faults
+
+    def check(self):
+        """Raises if running it would. Returns whether running it keeps the host busy."""
+        return self.job.check(self.call.launch)
+
+    def run_steps(self, int64_t step_layers, publish):
+        """Runs `step_layers` layers at a time, and calls `publish` between steps with where the last ended.
+
+        Returns timed events for the start and the end. On the host, every event is None. Being compiled, it
+        can't be interrupted halfway.
+        """
+        cdef int64_t first = 0
+        try:
+            for anchor in self.anchors:
+                (<Anchor>anchor).check(self.call.launch.op, "each cache", "cache")
+            start = self.mark(True)
+            while first < self.num_layers:
+                if first:
+                    publish(self.mark(False))
+                self.run_layers(first, min(step_layers, self.num_layers - first))
+                first += step_layers
+        finally:
+            self.call.finish()
+        # After finish(), so that whoever sees the end can also release the arrays.
+        return start, self.mark(True)
+
+    cdef object mark(self, bint timed):
+        return Event(self.call.launch.device, <size_t>self.call.launch.stream, timed) if self.gpus else None
 
 
 cdef int _add_list(CopyTask task, const View* ids, KVCache cache, const char* name) except -1:
