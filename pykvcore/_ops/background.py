@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable
 from typing import Any, NamedTuple, Self
 
 from pykvcore._core.arrays import parse_device
@@ -301,7 +301,7 @@ class CopyStream:
             It must not be under graph capture.
         """
         self._check_open()
-        make_task = next((make for known, make in TASKS.items() if known is operation), None)
+        make_task = TASKS.get(operation) if isinstance(operation, Hashable) else None
         if make_task is None:
             raise TypeError(
                 "submit: operation must be copy_blocks, copy_tokens, reshard or reshard_tokens; "
