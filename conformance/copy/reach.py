@@ -33,26 +33,34 @@ def move_past_the_gpus_cache(backend, rng):
     run_and_check("copy_blocks", src, dst, list(range(65)), rng.permutation(65).tolist())
 
 
+def move_many_records(backend, rng, record_bytes):
+    count = 2**19 * (record_bytes & -record_bytes) // record_bytes + 1
+    sizes = {"num_layers": 1, "num_blocks": count, "head_dim": record_bytes}
+    src, dst = (cache_pair(rng, "cuda", "pages", "uint8", **sizes) for _ in range(2))
+    run_and_check("copy_blocks", src, dst, list(range(count)), rng.permutation(count).tolist())
+
+
 def offload_to_long_runs(backend, rng):
     sizes = {"num_layers": 4, "num_blocks": 20, "block_size": 16, "num_heads": 8, "head_dim": 128}
     src, dst = cache_pair(rng, "cuda", "dynamo", **sizes), cache_pair(rng, "pinned", "trtllm", **sizes)
     run_and_check("copy_blocks", src, dst, list(range(20)), rng.permutation(20).tolist())
 
 
-def convert(backend, rng, src_width=2, dst_width=1, *, scales=None, head_dim=16):
+def convert(backend, rng, src_width=2, dst_width=1, *, scales=None, head_dim=16, layout="trtllm"):
     src_dtype, dst_dtype = TYPES_BY_WIDTH[src_width][0], TYPES_BY_WIDTH[dst_width][1]
-    pair = partial(cache_pair, rng, backend.device, finite=True, head_dim=head_dim)
+    pair = partial(cache_pair, rng, backend.device, finite=True, head_dim=head_dim, block_size=8)
     src = pair("flashinfer", src_dtype, scales=usual_scales(src_dtype))
-    dst = pair("trtllm", dst_dtype, scales=scales or usual_scales(dst_dtype))
+    dst = pair(layout, dst_dtype, scales=scales or usual_scales(dst_dtype))
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
 
 
 quantise = partial(convert, scales="token")
 
 
-def write(backend, rng, dtype="float16", cache_dtype="float16"):
+def write(backend, rng, dtype="float16", cache_dtype="float16", num_heads=4):
     scales = None if cache_dtype == dtype else 0.7
-    target, slots = cache_pair(rng, "cuda", dtype=cache_dtype, scales=scales, num_heads=4), [19, 0, -1, 7]
+    target = cache_pair(rng, "cuda", dtype=cache_dtype, scales=scales, num_heads=num_heads)
+    slots = [19, 0, -1, 7]
     tokens = random_tokens(rng, target, len(slots), dtype, 1)
     write_and_check(target, tokens, dtype, slots, "cuda", layer=1, ids_on="cuda")
 
@@ -77,15 +85,21 @@ CASES = {
     "copy_tiles<unsigned char, uint2>": transpose,
     "copy_tiles<short unsigned int, uint4>": partial(transpose, dtype="float16"),
     "copy_tiles<unsigned int, uint4>": partial(transpose, dtype="float32"),
-    "convert<0, 0>": partial(convert, head_dim=3),
+    "copy_lines<unsigned int>": partial(move_many_records, record_bytes=4 * 125),
+    "copy_lines<uint2>": partial(move_many_records, record_bytes=8 * 125),
+    "copy_lines<uint4>": partial(move_many_records, record_bytes=16 * 41),
+    "convert_scalars": partial(convert, head_dim=3),
+    "quantise_scalars": partial(quantise, head_dim=3),
+    "convert<2, 1, true>": partial(convert, layout="split-keys"),
+    "convert<1, 2, true>": partial(convert, src_width=1, dst_width=2, layout="split-keys"),
     **{
         f"convert<{src}, {dst}>": partial(convert, src_width=src, dst_width=dst)
         for src in TYPES_BY_WIDTH
         for dst in TYPES_BY_WIDTH
         if (src, dst) != (4, 4)
     },
-    "quantise<0>": partial(quantise, head_dim=3),
-    **{f"quantise<{width}>": partial(quantise, src_width=width) for width in TYPES_BY_WIDTH},
+    "write_token_lines<false>": partial(write, num_heads=3),
+    "write_token_lines<true>": partial(write, cache_dtype="int8", num_heads=3),
     "write_token_items<kInt8, kInt8>": write,
     **{
         f"write_token_items<{src}, {dst}>": partial(write, dtype=dtype, cache_dtype=cache_dtype)

@@ -22,8 +22,7 @@ SCALES = {
     "by head": "static",
     "by token": "token",
 }
-# On a GPU, the kernel for this case takes heads that come in fours or hold a multiple of 64 bytes.
-# Three narrow heads go to the general planner.
+# On a GPU, one kernel takes heads that come in fours or hold a multiple of 64 bytes, and another the rest.
 HEADS = {
     "three narrow": {"num_heads": 3, "head_dim": 16},
     "four narrow": {"num_heads": 4, "head_dim": 16},
@@ -32,8 +31,8 @@ HEADS = {
 each_shape = pytest.mark.parametrize("heads", HEADS.values(), ids=HEADS)
 
 
-def direct_write(backend, is_taken=True):
-    names = ["direct write", "write_token_items"]
+def direct_write(backend, is_taken=True, in_lines=False):
+    names = ["direct write", "write_token_lines" if in_lines else "write_token_items"]
     return reaching(*names, on=backend) if is_taken else reaching(avoiding=names, on=backend)
 
 
@@ -50,7 +49,7 @@ def test_quantising_into_every_layout(backend, rng, layout, scales, heads):
     target = cache_pair(rng, backend.device, layout, FP8, scales=SCALES[scales], **heads)
     has_plain_strides = layout not in ("lmcache", "split-keys")
     has_one_scale = scales not in ("by head", "by token")
-    with direct_write(backend, has_plain_strides and has_one_scale and heads != HEADS["three narrow"]):
+    with direct_write(backend, has_plain_strides, not has_one_scale or heads == HEADS["three narrow"]):
         write(backend, rng, target, "bfloat16")
 
 
@@ -98,7 +97,7 @@ def test_widths_strides_and_alignment(backend, rng, layout, options, dtype, head
 def test_any_dtype_moves_as_bytes(backend, rng, dtype, heads):
     target = cache_pair(rng, backend.device, dtype=dtype, scales=0.5 if dtype == FP8 else None, **heads)
     tokens = [random_bits(rng, (len(SLOTS), *heads.values()), dtype) for _ in range(2)]
-    with direct_write(backend, heads != HEADS["three narrow"] or dtype in ("float32", "int64")):
+    with direct_write(backend, in_lines=heads == HEADS["three narrow"] and dtype in ("bool", FP8)):
         write_and_check(target, tokens, dtype, SLOTS, backend.device, layer=0, ids_on=backend.device)
 
 
@@ -128,7 +127,7 @@ def test_a_view_of_layers_and_heads_with_strided_slots(backend, rng, index_dtype
 def test_a_bad_gpu_slot_is_skipped_and_reported(cuda, rng, bad, heads):
     target = cache_pair(rng, "cuda", **heads)
     tokens = random_tokens(rng, target, 3, "float16", 1)
-    with direct_write(cuda, heads != HEADS["three narrow"]):
+    with direct_write(cuda, in_lines=heads == HEADS["three narrow"]):
         kv.write_tokens(target.cache, *map(cuda.place, tokens), cuda.indices([4, bad, 19], "int64"), layer=1)
     with pytest.raises(IndexError, match=rf"write_tokens.*slot {bad} "):
         kv.synchronize()

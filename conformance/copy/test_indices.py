@@ -138,7 +138,7 @@ KERNEL_SHAPES = {
     "split-keys": ("copy_runs", {"layout": "split-keys"}),
     "list-of-blocks": ("copy_runs", {"layout": "lmcache"}),
     "convert": ("convert", {"dtype": "int8", "scales": "static"}),
-    "reduce": ("quantise", {"dtype": "int8", "scales": "token"}),
+    "reduce": ("convert", {"dtype": "int8", "scales": "token"}),
 }
 
 

@@ -57,4 +57,27 @@ __device__ __forceinline__ uint32_t encode_pair(float first, float second) {
   }
 }
 
+// Four elements of an 8-bit type, the first in the low bits.
+template <DType kType>
+__device__ __forceinline__ uint32_t encode_four(float a, float b, float c, float d) {
+  if constexpr (kType == kInt8) {
+    // Rounding to an integer saturates, and turns NaN into 0. Each packing shifts its last operand up.
+    uint32_t upper, bits;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(upper)
+        : "r"(__float2int_rn(d)), "r"(__float2int_rn(c)));
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+        : "=r"(bits)
+        : "r"(__float2int_rn(b)), "r"(__float2int_rn(a)), "r"(upper));
+    return bits;
+  } else {
+    // Joined like this, the second conversion does the packing too.
+    uint32_t bits;
+    asm("mov.b32 %0, {%1, %2};"
+        : "=r"(bits)
+        : "h"(uint16_t(encode_pair<kType>(a, b))), "h"(uint16_t(encode_pair<kType>(c, d))));
+    return bits;
+  }
+}
+
 }  // namespace kv::cuda

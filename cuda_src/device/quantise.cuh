@@ -1,7 +1,10 @@
 // The arithmetic of quantising, for any kernel that writes scaled 8-bit numbers.
+//
+// Threads keep their vectors in registers, and measure them with largest_finite(). The largest result of all
+// that share a scale goes to scale_for(), and a Divider then readies each vector for Vector::encode.
 #pragma once
 
-#include "device/number.cuh"
+#include "device/packed_vector.cuh"
 
 namespace kv::cuda {
 
@@ -29,6 +32,12 @@ class Divider {
     reciprocal_ = scale >= 0x1p-60f && scale <= 0x1p60f ? __frcp_rn(scale) : 0;
   }
 
+  // For numbers whose scale came from their own largest finite magnitude. If that is 0, division changes
+  // none.
+  __device__ __forceinline__ void set_own_scale(float scale, float largest) {
+    set_scale(largest == 0 ? 1 : scale);
+  }
+
   template <int kElements>
   __device__ __forceinline__ void divide(float (&values)[kElements]) const {
     if (scale_ == 1) return;
@@ -48,5 +57,50 @@ class Divider {
  private:
   float scale_ = 1, reciprocal_ = 1;
 };
+
+// The numbers that a vector stands for. Only 8-bit types have a scale.
+template <int kBytes>
+__device__ __forceinline__ void dequantise(const Vector<kBytes>& vector, DType type, float scale,
+                                           float (&values)[8]) {
+  vector.decode(type, values);
+  if constexpr (kBytes == 1) {
+#pragma unroll
+    for (float& value : values) value = __fmul_rn(value, scale);
+  }
+}
+
+// The largest finite magnitude, or 0.
+template <int kElements>
+__device__ __forceinline__ float largest_finite(const float (&values)[kElements]) {
+  float largest = 0;
+#pragma unroll
+  for (float value : values) {
+    if (fabsf(value) < float_of(kInfinityBits)) largest = fmaxf(largest, fabsf(value));
+  }
+  return largest;
+}
+
+// The same for a vector. Magnitudes of 16 bits are compared as integers, two at a time: a bias carries those
+// that are not finite into the sign bit.
+template <int kBytes>
+__device__ __forceinline__ float largest_finite(const Vector<kBytes>& vector, DType type, float scale) {
+  if constexpr (kBytes == 2) {
+    const uint32_t bias = type == kBFloat16 ? 0x00800080 : 0x04000400;
+    uint32_t largest = bias;
+#pragma unroll
+    for (uint32_t word : vector.words) largest = __vmaxs2(largest, (word & 0x7fff7fff) + bias);
+    largest = __vmaxs2(largest, __byte_perm(largest, 0, 0x1032)) - bias;
+    return type == kBFloat16 ? decode_pair<kBFloat16>(largest).x : decode_pair<kFloat16>(largest).x;
+  } else {
+    float values[8];
+    dequantise(vector, type, scale, values);
+    return largest_finite(values);
+  }
+}
+
+// The scale at which that magnitude becomes an 8-bit type's largest number.
+__device__ __forceinline__ float scale_for(float largest, DType type) {
+  return fmaxf(__fdiv_rn(largest, largest_of(type)), kSmallestScale);
+}
 
 }  // namespace kv::cuda

@@ -1,4 +1,5 @@
 // The kernels that move bytes. They specialise on width, never on dtype.
+#include "copy/cuda/batch.cuh"
 #include "copy/cuda/cursor.cuh"
 #include "copy/cuda/streaming.cuh"
 
@@ -27,6 +28,13 @@ __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constan
       if (turn < cursor.turns && !cursor.zeros) release_held(cursor.item(params, kSrc, turn));
     }
   });
+}
+
+// An item is one Word, and a line is a run or a stretch of one.
+template <class Word>
+__global__ void __launch_bounds__(kMaxCtaThreads)
+    copy_lines(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch) {
+  copy_batch<Word>(batch, locate_line(params, batch, blockIdx.x));
 }
 
 // An item is a square tile. A thread loads its lines, transposes them in registers and stores the new lines.
@@ -67,6 +75,14 @@ void launch_runs(const Launch& launch, CopyGrid grid, const CopyParams<2>& param
                 : width_bytes == 2 ? kernel<copy_runs<uint16_t>>()
                                    : kernel<copy_runs<uint8_t>>();
   launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params);
+}
+
+void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
+                  int width_bytes) {
+  auto chosen = width_bytes == 16  ? kernel<copy_lines<uint4>>()
+                : width_bytes == 8 ? kernel<copy_lines<uint2>>()
+                                   : kernel<copy_lines<uint32_t>>();
+  launch_kernel(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch);
 }
 
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {

@@ -1,45 +1,23 @@
-// Conversion through float32, with scales that are given.
-#include "copy/cuda/elements.cuh"
+// Conversion of vectors through float32, with scales that are given or computed for each token and head.
+#include "copy/cuda/batch.cuh"
+#include "copy/cuda/cursor.cuh"
 
 namespace kv::cuda {
 namespace {
 
-constexpr int kItems = kConvert.items;
-
-// A thread loads all its items with their scales, then converts and stores each.
-template <int kSrcBytes, int kDstBytes>
+// A CTA takes one batch, or several if the launch is bounded.
+template <int kSrcBytes, int kDstBytes, bool kTransposes = false>
 __global__ void __launch_bounds__(kMaxCtaThreads)
-    convert(const __grid_constant__ CopyParams<4> params, const Conversion conversion) {
-  using Source = Item<kSrcBytes>;
-  Divider divider;
-  for_each_round<kItems>(params, [&](const Cursor<4>& cursor) {
-    Source items[kItems] = {};
-    float scales[kItems][2];
-#pragma unroll
-    for (int turn = 0; turn < kItems; ++turn) {
-      scales[turn][kSrc] = conversion.formats[kSrc].scale;
-      scales[turn][kDst] = conversion.formats[kDst].scale;
-      if (turn >= cursor.turns || cursor.zeros) continue;
-      items[turn].load(cursor.item(params, kSrc, turn), conversion.formats[kSrc].dtype);
-      if (kSrcBytes <= 1 && conversion.has_scales[kSrc]) {
-        scales[turn][kSrc] = Source::load_scale(cursor.item(params, kSrcScale, turn));
-      }
-      if (kDstBytes <= 1 && conversion.has_scales[kDst]) {
-        scales[turn][kDst] = Source::load_scale(cursor.item(params, kDstScale, turn));
-      }
-    }
-#pragma unroll
-    for (int turn = 0; turn < kItems; ++turn) {
-      if (turn >= cursor.turns) break;
-      float values[Source::kElements];
-      dequantise(items[turn], conversion.formats[kSrc].dtype, scales[turn][kSrc], values);
-      if constexpr (kDstBytes <= 1) {
-        divider.set_scale(scales[turn][kDst]);
-        divider.divide(values);
-      }
-      Item<kDstBytes>::store(cursor.item(params, kDst, turn), conversion.formats[kDst].dtype, values);
-    }
-  });
+    convert(const __grid_constant__ CopyParams<4> params, const __grid_constant__ Batch batch,
+            const __grid_constant__ Conversion conversion) {
+#pragma unroll 1
+  for (uint32_t number = blockIdx.x;;) {
+    convert_batch<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, locate_line(params, batch, number),
+                                                     conversion.formats[kDst].scale);
+    number += gridDim.x;
+    if (number * batch.lines >= params.num_units) return;
+    __syncthreads();
+  }
 }
 
 template <int kSrcBytes>
@@ -53,15 +31,16 @@ auto kernel_to(int dst_bytes) {
 
 }  // namespace
 
-void launch_convert(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
+void launch_convert(const Launch& launch, unsigned ctas, const CopyParams<4>& params, const Batch& batch,
                     const Conversion& conversion) {
-  int src_bytes = bytes_of(conversion.formats[kSrc].dtype),
-      dst_bytes = bytes_of(conversion.formats[kDst].dtype);
-  auto chosen = !conversion.vectors ? kernel<convert<0, 0>>()
-                : src_bytes == 1    ? kernel_to<1>(dst_bytes)
-                : src_bytes == 2    ? kernel_to<2>(dst_bytes)
-                                    : kernel_to<4>(dst_bytes);
-  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params, conversion);
+  const int src_bytes = conversion.formats[kSrc].itemsize, dst_bytes = conversion.formats[kDst].itemsize;
+  auto transposing = src_bytes == 1 ? kernel<convert<1, 2, true>>() : kernel<convert<2, 1, true>>();
+  auto chosen = conversion.vectors.transposes() ? transposing
+                : src_bytes == 1                ? kernel_to<1>(dst_bytes)
+                : src_bytes == 2                ? kernel_to<2>(dst_bytes)
+                                                : kernel_to<4>(dst_bytes);
+  const Grid grid{ctas, batch.threads, batch.convert_shared_bytes(conversion.computes_scales())};
+  launch_kernel(launch, chosen, grid, params, batch, conversion);
 }
 
 }  // namespace kv::cuda

@@ -3,15 +3,9 @@
 
 #include "copy/cuda/params.h"
 #include "device/launch.cuh"
+#include "device/packed_vector.cuh"
 
 namespace kv::cuda {
-
-// Addresses are computed as integers, so the compiler must be told that they are in global memory.
-template <class T>
-__device__ __forceinline__ T* global(const char* address) {
-  __builtin_assume(__isGlobal(address));
-  return reinterpret_cast<T*>(const_cast<char*>(address));
-}
 
 // A thread's next item, and how many follow.
 template <int kRoles>
@@ -149,6 +143,21 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
         reinterpret_cast<char*>(arrays[role] + bytes[role] + int64_t(start) * params.long_axis.bytes[role]);
   }
   return true;
+}
+
+// This thread's line of a batch.
+template <int kRoles>
+__device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, const Batch& batch,
+                                                   uint32_t batch_number) {
+  LocatedLine line;
+  Cursor<kRoles> cursor;
+  const uint32_t unit = batch_number * batch.lines + threadIdx.x;
+  if (threadIdx.x >= batch.lines || unit >= params.num_units || !locate(params, unit, cursor)) return line;
+#pragma unroll
+  for (int role = 0; role < kRoles; ++role) line.at[role] = cursor.at[role];
+  line.count = cursor.turns;
+  line.zeros = cursor.zeros;
+  return line;
 }
 
 // Calls visit(unit) for each unit of this thread's group.

@@ -86,22 +86,28 @@ class Launcher {
   // A byte move waits for others of its shape, unless it is the last.
   void add(const ThreadMap& map, bool last) {
     if (num_pieces_ == CopyParams<2>::kMaxPieces || (num_pieces_ && !same_shape(first_, map)))
-      launch_bytes(first_.plan);
+      launch_bytes(first_);
     if (map.plan.move.work != Work::kBytes) return launch_elements(map);
     if (!num_pieces_) open(bytes_, map);
     add_piece(bytes_, map.plan.move);
     if (last)
-      launch_bytes(map.plan);
+      launch_bytes(map);
     else if (num_pieces_ == 1)
       first_ = map;
   }
 
  private:
-  void launch_bytes(const Plan& plan) {
+  void launch_bytes(const ThreadMap& map) {
+    const Plan& plan = map.plan;
     const Move& move = plan.move;
+    if (map.batched) {
+      const Batch batch = batch_of(map, is_bounded());
+      const unsigned ctas = close(bytes_, map, batch.lines);
+      return launch_lines(launch_, ctas, bytes_, batch, plan.width_bytes);
+    }
     bool streams = plan.reads_lines && move.operands[kSrc].device == launch_.device &&
                    move.count() * plan.width_bytes * num_pieces_ >= kStreamedBytes;
-    CopyGrid grid = close(bytes_, plan);
+    CopyGrid grid = close(bytes_, map);
     grid.streams = streams;
     if (plan.shape == Shape::kRuns) return launch_runs(launch_, grid, bytes_, plan.width_bytes);
     launch_tiles(launch_, grid, bytes_, {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
@@ -115,14 +121,22 @@ class Launcher {
     Conversion conversion{move.work,
                           {move.formats[kSrc], move.formats[kDst]},
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
-                          map.plan.vector_elements > 1};
-    if (!move.computes_scales()) return launch_convert(launch_, close(params, map.plan), params, conversion);
-    conversion.row_units = uint32_t(map.num_chunks());
-    for (int axis = map.num_short + 1; axis < move.axes.size(); ++axis) {
-      if (move.axes[axis].in_row) conversion.row_units *= uint32_t(move.axes[axis].size);
+                          map.vectors};
+    if (map.batched) {
+      const Batch batch = batch_of(map, is_bounded());
+      const unsigned ctas = close(params, map, batch.lines);
+      return launch_convert(launch_, ctas, params, batch, conversion);
     }
-    params.num_units /= conversion.row_units;
-    launch_quantise(launch_, close(params, map.plan), params, conversion);
+    uint32_t row_units = 1;
+    if (move.computes_scales()) {
+      row_units = uint32_t(map.num_chunks());
+      for (int axis = map.num_short + 1; axis < move.axes.size(); ++axis) {
+        if (move.axes[axis].in_row) row_units *= uint32_t(move.axes[axis].size);
+      }
+    }
+    params.num_units /= row_units;
+    const CopyGrid grid = close(params, map);
+    launch_scalars(launch_, grid, params, conversion, row_units);
   }
 
   template <int kRoles>
@@ -156,23 +170,30 @@ class Launcher {
     return reinterpret_cast<int64_t>(ids_.uploaded + ids.first_host_id);
   }
 
+  // Ends a launch's pieces, and returns how many CTAs take its units.
   template <int kRoles>
-  CopyGrid close(CopyParams<kRoles>& params, const Plan& plan) {
+  unsigned close(CopyParams<kRoles>& params, const ThreadMap& map, unsigned units_per_cta) {
     params.num_pieces = FastDivmod::of(num_pieces_);
     params.num_units *= num_pieces_;
     num_pieces_ = 0;
-    if (launch_.explanation) explain(plan);
-    unsigned threads = is_bounded() ? kMaxCtaThreads : tuning_for(plan, false).cta_threads;
-    unsigned ctas = ceil_div(params.num_units, threads >> params.group_bits);
-    return {is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas, threads, is_bounded()};
+    if (launch_.explanation) explain(map);
+    const unsigned ctas = ceil_div(params.num_units, units_per_cta);
+    return is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas;
   }
 
-  void explain(const Plan& plan) const {
+  template <int kRoles>
+  CopyGrid close(CopyParams<kRoles>& params, const ThreadMap& map) {
+    const unsigned threads = is_bounded() ? kMaxCtaThreads : tuning_for(map.plan, false).cta_threads;
+    return {close(params, map, threads >> params.group_bits), threads, is_bounded()};
+  }
+
+  void explain(const ThreadMap& map) const {
+    const Plan& plan = map.plan;
     explain_route(launch_, kKernelRoute, plan_text(plan),
                   is_bounded() ? concatenate(", on ", max_sms_, " SMs") : "");
     if (plan.shape == Shape::kRuns && plan.width_bytes < 16)
       explain_reason(launch_, "16-byte accesses need runs and strides that are multiples of 16 bytes");
-    if (plan.shape == Shape::kElements && plan.vector_elements == 1)
+    if (plan.shape == Shape::kElements && !map.batched)
       explain_reason(launch_, "vectors need ", kVectorElements,
                      " contiguous, aligned elements on both sides");
   }

@@ -9,13 +9,12 @@
 // so that the heads of one token are read at the same time.
 #pragma once
 
-#include "copy/cuda/tuning.h"
+#include "copy/cuda/batch.h"
 #include "core/fast_divmod.h"
 #include "core/launch.h"
 
 namespace kv::cuda {
 
-constexpr int kMaxShortAxes = 2;
 constexpr int kMaxOuterAxes = 6;
 // Up to this many host ids travel in the kernel's parameters, which saves an upload.
 constexpr int kMaxInlineIds = 96;
@@ -74,14 +73,6 @@ struct Tiling {
   int64_t strides[2];
 };
 
-struct Conversion {
-  Work work;
-  Format formats[2];
-  bool has_scales[2];  // in arrays
-  bool vectors;
-  uint32_t row_units;  // where scales are computed: the units of a row, which one group takes in turn
-};
-
 struct CopyGrid {
   unsigned ctas, threads;
   bool bounded;
@@ -90,9 +81,14 @@ struct CopyGrid {
 
 void launch_runs(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, int width_bytes);
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling);
-void launch_convert(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
+// `row_units` are the units of a row whose scale is computed. One group takes them in turn.
+void launch_scalars(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
+                    const Conversion& conversion, uint32_t row_units);
+
+// These take a unit for each line of batch.h, and a group is the one thread that locates it.
+void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
+                  int width_bytes);
+void launch_convert(const Launch& launch, unsigned ctas, const CopyParams<4>& params, const Batch& batch,
                     const Conversion& conversion);
-void launch_quantise(const Launch& launch, CopyGrid grid, const CopyParams<4>& params,
-                     const Conversion& conversion);
 
 }  // namespace kv::cuda

@@ -5,6 +5,7 @@ namespace kv::cuda {
 
 bool is_pinned(const Move& move, int role, std::vector<const char*>* seams) {
   const Operand& operand = move.operands[role];
+  if (operand.inline_scales && !is_pinned(*operand.inline_scales, seams)) return false;
   if (operand.storage) return is_pinned(*operand.storage, seams);
   // Without a storage there are one or two plain arrays: keys and values, a step of their axis apart.
   int64_t begin = operand.origin.bytes, end = begin + move.element_bytes(role), gap = 0;

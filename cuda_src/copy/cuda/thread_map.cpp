@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "copy/cuda/params.h"
+#include "copy/cuda/vectors.h"
 
 namespace kv::cuda {
 namespace {
@@ -11,16 +12,17 @@ constexpr int64_t kMostAxisItems = 1 << 30;
 constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 
 // Plans a move so that its axes count the kernel's items.
-void plan_items(const Move& original, Plan& plan) {
+void plan_items(const Move& original, ThreadMap& map) {
+  Plan& plan = map.plan;
   // Across the link, the host's side decides the order: its transactions are the scarce ones.
   Role lead = original.operands[kSrc].device == kHost ? kSrc : kDst;
   make_plan(original, {lead, kPatchBytes, kPatchItems}, plan);
   Move& move = plan.move;
   if (plan.shape == Shape::kRuns && plan.run_bytes > plan.width_bytes) {
     move.axes.insert(0, {plan.run_bytes / plan.width_bytes, {{plan.width_bytes}, {plan.width_bytes}}});
-  } else if (plan.shape == Shape::kElements && plan.vector_elements > 1) {
-    move.axes[0] = move.axes[0].coarsened(plan.vector_elements);
   }
+  map.vectors = {};
+  map.batched = plan.shape == Shape::kElements && find_vectors(move, map.vectors);
 }
 
 bool stays_in_group(const Move& move, const MoveAxis& axis) { return move.computes_scales() && axis.in_row; }
@@ -80,12 +82,43 @@ GroupShape best_group(const Move& move, int num_inner, int widest_bits, int64_t 
   return best;
 }
 
+// Makes a line of the first `num_axes` axes. Unless it must be whole, the last of them may be cut.
+void choose_line(ThreadMap& map, int num_axes, bool whole) {
+  map.batched = true;
+  map.num_short = num_axes - 1;
+  map.group_bits = map.along_bits = 0;
+  int64_t short_items = 1;
+  for (int axis = 0; axis < map.num_short; ++axis) short_items *= map.plan.move.axes[axis].size;
+  const int64_t size = map.long_axis().size;
+  whole = whole || short_items * size <= kLongestLine;
+  map.chunk_items = whole ? size : ceil_div<int64_t>(knob("KV_CUT", kCutLine), short_items);  // TUNING
+}
+
+// Whether runs are better taken as lines than by the best group: its lanes idle, or locate too few bytes.
+bool prefers_lines(const Plan& plan, const GroupShape& shape) {
+  if (plan.shape != Shape::kRuns || plan.width_bytes < 4 || plan.move.count() < kFewestBatchedItems)
+    return false;
+  const MoveAxis& run = plan.move.axes[0];
+  if (run.size < kShortestLine || run.steps[kSrc].bytes != plan.width_bytes ||
+      run.steps[kDst].bytes != plan.width_bytes || run.tokens) {
+    return false;
+  }
+  if (int forced = knob("KV_LINES", 0)) return forced > 0;  // TUNING
+  return plan.width_bytes < 16 || shape.use < kGoodUse;
+}
+
 void choose_group(ThreadMap& map, bool bounded) {
   Move& move = map.plan.move;
+  if (map.batched && move.work != Work::kBytes) {
+    return choose_line(map, map.vectors.num_line_axes, move.computes_scales() || map.vectors.transposes());
+  }
+  move.drop_unit_axes();
   const int num_inner = gather_inner_axes(move);
   const Tuning tuning = tuning_for(map.plan, bounded);
   const int64_t turns = tuning.items * (bounded || move.count() >= kManyItems ? tuning.rounds : 1);
   const GroupShape shape = best_group(move, num_inner, tuning.group_bits, turns);
+  if (!bounded && prefers_lines(map.plan, shape)) return choose_line(map, 1, false);
+  map.batched = false;
   map.num_short = shape.num_short;
   map.group_bits = shape.group_bits;
   map.along_bits = shape.along_bits;
@@ -97,7 +130,8 @@ int axis_to_halve(const ThreadMap& map) {
   const Move& move = map.plan.move;
   if (map.long_axis().size > kMostAxisItems) return map.num_short;
   int shortest = -1, longest = -1;
-  for (int index = map.num_short + 1; index < move.axes.size(); ++index) {
+  // The axis along which vectors are transposed keeps its multiple of 8.
+  for (int index = map.num_short + 1 + map.vectors.transposes(); index < move.axes.size(); ++index) {
     if (stays_in_group(move, move.axes[index])) continue;
     if (shortest < 0 || move.axes[index].size < move.axes[shortest].size) shortest = index;
     if (longest < 0 || move.axes[index].size > move.axes[longest].size) longest = index;
@@ -110,16 +144,18 @@ int axis_to_halve(const ThreadMap& map) {
 // Chooses the group, and halves the move until a kernel can take each half.
 void fit(ThreadMap& map, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
   Move& move = map.plan.move;
-  move.drop_unit_axes();
   choose_group(map, bounded);
   int axis = axis_to_halve(map);
   if (axis < 0) return emit(map);
-  int64_t size = move.axes[axis].size;
+  const int64_t size = move.axes[axis].size;
+  const bool is_outer = axis > map.num_short;
   ThreadMap rest = map;
   move.slice(axis, 0, size / 2);
   rest.plan.move.slice(axis, size / 2, size - size / 2);
-  fit(map, bounded, emit);
-  fit(rest, bounded, emit);
+  for (ThreadMap* half : {&map, &rest}) {
+    if (is_outer && half->plan.move.axes[axis].size == 1) half->plan.move.axes.erase(axis);
+    fit(*half, bounded, emit);
+  }
 }
 
 }  // namespace
@@ -133,8 +169,28 @@ double ThreadMap::num_units() const {
 
 void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
   ThreadMap map;
-  plan_items(move, map.plan);
+  plan_items(move, map);
   fit(map, bounded, emit);
+}
+
+Batch batch_of(const ThreadMap& map, bool bounded) {
+  const Move& move = map.plan.move;
+  const bool converts = move.work != Work::kBytes;
+  BatchShape shape{map.chunk_items};
+  for (int axis = 0; axis < map.num_short; ++axis) shape.places *= move.axes[axis].size;
+  shape.item_bytes = converts ? move.element_bytes(kSrc) * kVectorElements : map.plan.width_bytes;
+  shape.interleaved = map.vectors.interleaved;
+  shape.transposes = map.vectors.transposes();
+  shape.bounded = bounded;
+  Batch batch = make_batch(shape);
+  for (int index = 0; index <= map.num_short; ++index) {
+    const MoveAxis& axis = move.axes[index];
+    const bool is_long = index == map.num_short;
+    if (!is_long) batch.short_sizes[index] = FastDivmod::of(uint32_t(axis.size));
+    for (Role side : {kSrc, kDst})
+      (is_long ? batch.long_bytes : batch.short_bytes[index])[side] = int32_t(axis.steps[side].bytes);
+  }
+  return batch;
 }
 
 namespace {
@@ -172,8 +228,8 @@ bool same_loops(const Move& a, const Move& b) {
 
 bool same_shape(const ThreadMap& a, const ThreadMap& b) {
   return a.plan.move.work == Work::kBytes && b.plan.move.work == Work::kBytes && a.num_short == b.num_short &&
-         a.group_bits == b.group_bits && a.chunk_items == b.chunk_items && same_items(a.plan, b.plan) &&
-         same_loops(a.plan.move, b.plan.move);
+         a.batched == b.batched && a.group_bits == b.group_bits && a.chunk_items == b.chunk_items &&
+         same_items(a.plan, b.plan) && same_loops(a.plan.move, b.plan.move);
 }
 
 }  // namespace kv::cuda

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "copy/plan/plan.h"
+#include "copy/cuda/batch.h"
 
 namespace kv::cuda {
 
@@ -14,6 +14,8 @@ struct ThreadMap {
   int group_bits;
   int along_bits;       // the bits of a member's number that count along the long axis
   int64_t chunk_items;  // of the long axis, in one unit
+  bool batched;         // a unit is a line of batch.h, and has no group of its own
+  Vectors vectors;      // of a batched conversion
 
   const MoveAxis& long_axis() const { return plan.move.axes[num_short]; }
   int64_t num_chunks() const { return ceil_div(long_axis().size, chunk_items); }
@@ -26,6 +28,9 @@ inline int bits_for(int64_t size) { return size <= 1 ? 0 : 64 - __builtin_clzll(
 // Emits the thread maps of a move: one, unless it is too large for a kernel's 32-bit counters or has too many
 // axes. `bounded` says that few SMs will run it.
 void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit);
+
+// How a CTA's threads share the lines of a batched map.
+Batch batch_of(const ThreadMap& map, bool bounded);
 
 // Whether two byte moves differ only in where they start, so that they can be pieces of one launch.
 bool same_shape(const ThreadMap& a, const ThreadMap& b);

@@ -19,9 +19,29 @@ constexpr Tuning kBoundedRuns = {.items = 4, .rounds = 2, .group_bits = 5, .cta_
 constexpr Tuning kWideRuns = {.items = 2, .rounds = 2, .group_bits = 7, .cta_threads = 128};
 constexpr Tuning kNarrowRuns = {.items = 8, .rounds = 2, .group_bits = 5, .cta_threads = 128};
 constexpr Tuning kTiles = {.items = 1, .rounds = 2, .group_bits = 5, .cta_threads = 128};
-constexpr Tuning kConvert = {.items = 4, .rounds = 2, .group_bits = 5, .cta_threads = 128};
-// A row's group must lie in one warp, and its items stay in registers.
-constexpr Tuning kQuantise = {.items = 4, .rounds = 1, .group_bits = 5, .cta_threads = 128};
+constexpr Tuning kConvertScalars = {.items = 4, .rounds = 2, .group_bits = 5, .cta_threads = 128};
+// A row's group must lie in one warp.
+constexpr Tuning kQuantiseScalars = {.items = 4, .rounds = 1, .group_bits = 5, .cta_threads = 128};
+
+// A batch's CTA has at least about this many threads.
+constexpr int kBatchThreads = 128;
+// A run of up to this many items is one line. A longer one is cut into lines of the second length.
+constexpr int64_t kLongestLine = 128, kCutLine = 32;
+// A smaller byte move is too short for idle lanes to matter.
+constexpr int64_t kFewestBatchedItems = 1 << 19;
+// Runs of fewer items don't repay locating each as a line.
+constexpr int64_t kShortestLine = 4;
+// Where a side's lines are interleaved, this many neighbouring threads take the same place of different
+// lines.
+constexpr int kInterleavedLines = 4;
+
+// The items that a batch's thread keeps in flight.
+KV_HD constexpr int batch_turns(int item_bytes) { return item_bytes <= 4 ? 16 : item_bytes <= 16 ? 8 : 4; }
+
+inline int knob(const char* name, int otherwise) {  // TUNING
+  const char* text = getenv(name);                  // TUNING
+  return text ? atoi(text) : otherwise;             // TUNING
+}  // TUNING
 
 constexpr unsigned kTokenWriteThreads = 64;
 
@@ -39,7 +59,7 @@ constexpr double kGoodUse = 0.8;
 constexpr int64_t kPatchBytes = 64, kPatchItems = 16;
 
 inline Tuning tuning_for(const Plan& plan, bool bounded) {
-  if (plan.shape == Shape::kElements) return plan.move.computes_scales() ? kQuantise : kConvert;
+  if (plan.shape == Shape::kElements) return plan.move.computes_scales() ? kQuantiseScalars : kConvertScalars;
   if (plan.shape == Shape::kTiles) return kTiles;
   return plan.width_bytes < 16 ? kNarrowRuns : bounded ? kBoundedRuns : kWideRuns;
 }

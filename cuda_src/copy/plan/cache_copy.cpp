@@ -200,6 +200,49 @@ void append_parts(const CacheCopy& copy, const Parts& keys, const Parts& values,
   append_part(copy, values, nullptr, work, formats, moves);
 }
 
+// Where each token scale directly follows its numbers, the two are one wider part of bytes.
+bool join_scales(const Part& numbers, const Part& scales, Part& cells) {
+  const Axis& dim = numbers.axes[kDim];
+  const std::vector<char*>&arrays = numbers.storage->arrays, &scale_arrays = scales.storage->arrays;
+  if (dim.split || (dim.size > 1 && dim.step != Step{1, 0}) || arrays.size() != scale_arrays.size() ||
+      numbers.origin.entries != scales.origin.entries ||
+      !std::equal(numbers.axes, numbers.axes + kDim, scales.axes)) {
+    return false;
+  }
+  const int64_t gap = numbers.origin.bytes + dim.size - scales.origin.bytes;
+  auto follows = [gap](const char* array, const char* scale_array) { return scale_array - array == gap; };
+  if (!std::equal(arrays.begin(), arrays.end(), scale_arrays.begin(), follows)) return false;
+  cells = numbers;
+  cells.axes[kDim] = {dim.size + int64_t(sizeof(float)), {1, 0}};
+  return true;
+}
+
+// Appends the moves of whole cells, if both sides have inline scales throughout.
+bool append_cells(const CacheCopy& copy, std::vector<Move>& moves) {
+  Part cells[2][2];
+  for (int side : {kSrc, kDst}) {
+    const Cache& cache = copy.caches[side];
+    for (int part = 0; part < cache.num_parts; ++part) {
+      if (cache.scales[part].storage != cache.scales[0].storage &&
+          cache.parts[part].storage == cache.parts[0].storage)
+        return false;
+      if (!join_scales(cache.parts[part], cache.scales[part], cells[side][part])) return false;
+    }
+  }
+  const size_t first = moves.size();
+  const Format formats[] = {copy.caches[kSrc].format, copy.caches[kDst].format};
+  append_parts(copy, {&cells[kSrc][0], &cells[kDst][0]}, {&cells[kSrc][1], &cells[kDst][1]}, Work::kBytes,
+               formats, moves);
+  for (size_t index = first; index < moves.size(); ++index) {
+    for (int side : {kSrc, kDst}) {
+      const Cache& cache = copy.caches[side];
+      Operand& operand = moves[index].operands[side];
+      operand.inline_scales = cache.scales[operand.storage != cache.parts[0].storage].storage;
+    }
+  }
+  return true;
+}
+
 bool equal_static_scales(const Cache& src, const Cache& dst) {
   if (!src.format.has_head_scales() && !dst.format.has_head_scales())
     return src.format.scale == dst.format.scale;
@@ -227,6 +270,7 @@ bool needs_conversion(const Cache& src, const Cache& dst, const char* op, const 
 void append_moves(const CacheCopy& copy, std::vector<Move>& moves) {
   if (copy.num_pairs == 0) return;
   const Cache &src = copy.caches[0], &dst = copy.caches[1];
+  if (!copy.converts && src.format.has_token_scales() && append_cells(copy, moves)) return;
   auto scales = [&](const Cache& cache, int part) {
     return copy.converts && cache.format.has_scale_arrays() ? &cache.scales[part] : nullptr;
   };

@@ -37,7 +37,8 @@ struct Operand {
   bool present = false;
   bool staged = false;  // a GPU reaches it through a buffer, as it must pageable memory
   int device = kHost;
-  const Storage* storage = nullptr;  // null where origin.bytes is an address
+  const Storage* storage = nullptr;        // null where origin.bytes is an address
+  const Storage* inline_scales = nullptr;  // those that move with the numbers, and may end past `storage`
   Step origin = {0, 0};
   InlineVector<Digit, kMaxDigits> digits;  // lowest first; none if the ids don't apply
 

@@ -45,28 +45,6 @@ void collapse(Move& move) {
   move.axes.truncate(kept);
 }
 
-bool is_contiguous(const MoveAxis& axis, int role, int64_t bytes) {
-  return axis.is_plain() && !axis.tokens && axis.steps[role].bytes == bytes;
-}
-
-int find_contiguous(const Move& move, int role, int64_t bytes) {
-  for (int index = 0; index < move.axes.size(); ++index) {
-    if (is_contiguous(move.axes[index], role, bytes)) return index;
-  }
-  return -1;
-}
-
-// Every address of an operand ORed together, leaving out the steps along one axis.
-int64_t address_bits(const Move& move, int role, int except_axis = -1) {
-  const Operand& operand = move.operands[role];
-  int64_t bits = operand.origin.bytes | (operand.storage ? operand.storage->address_bits : 0);
-  for (const Digit& digit : operand.digits) bits |= digit.step.bytes;
-  for (int index = 0; index < move.axes.size(); ++index) {
-    if (index != except_axis) bits |= move.axes[index].steps[role].bytes;
-  }
-  return bits;
-}
-
 // Tiles serve where each side is contiguous along a different axis.
 bool try_tiles(Plan& plan) {
   Move& move = plan.move;
@@ -123,19 +101,6 @@ void plan_bytes(Plan& plan, const Engine& engine) {
   visit_in_patches(move, engine, plan.run_bytes * (tiled ? plan.tile_side : 1));
 }
 
-bool has_vectors(const Move& move) {
-  if (move.axes.size() == 0 || move.axes[0].size % kVectorElements) return false;
-  for (int role = 0; role < kNumRoles; ++role) {
-    if (!move.operands[role].present) continue;
-    int bytes = move.element_bytes(role);
-    bool is_scale = role >= kSrcScale;
-    int alignment = is_scale ? bytes : std::min(16, bytes * kVectorElements);
-    if (!is_contiguous(move.axes[0], role, is_scale ? 0 : bytes) || address_bits(move, role, 0) % alignment)
-      return false;
-  }
-  return true;
-}
-
 void plan_elements(Plan& plan) {
   Move& move = plan.move;
   plan.shape = Shape::kElements;
@@ -143,11 +108,30 @@ void plan_elements(Plan& plan) {
   for (int index = 0; move.computes_scales() && index < move.axes.size(); ++index) {
     if (move.axes[index].in_row) move.axes.move_to(index, plan.num_row_axes++);
   }
-  bool vectors = has_vectors(move) && (plan.num_row_axes || !move.computes_scales());
-  plan.vector_elements = vectors ? kVectorElements : 1;
 }
 
 }  // namespace
+
+bool is_contiguous(const MoveAxis& axis, int role, int64_t bytes) {
+  return axis.is_plain() && !axis.tokens && axis.steps[role].bytes == bytes;
+}
+
+int find_contiguous(const Move& move, int role, int64_t bytes) {
+  for (int index = 0; index < move.axes.size(); ++index) {
+    if (is_contiguous(move.axes[index], role, bytes)) return index;
+  }
+  return -1;
+}
+
+int64_t address_bits(const Move& move, int role, int except_axis) {
+  const Operand& operand = move.operands[role];
+  int64_t bits = operand.origin.bytes | (operand.storage ? operand.storage->address_bits : 0);
+  for (const Digit& digit : operand.digits) bits |= digit.step.bytes;
+  for (int index = 0; index < move.axes.size(); ++index) {
+    if (index != except_axis) bits |= move.axes[index].steps[role].bytes;
+  }
+  return bits;
+}
 
 void make_plan(const Move& original, const Engine& engine, Plan& plan) {
   Move& move = plan.move = original;

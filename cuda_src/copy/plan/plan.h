@@ -32,17 +32,23 @@ struct Plan {
   bool reads_lines;         // whether the source's runs are whole cache lines
   int tile_side;            // kTiles: elements
   int64_t tile_strides[2];  // kTiles: bytes between a tile's contiguous lines, on each side
-  int vector_elements;      // kElements: kVectorElements if axis 0 is made of such aligned groups, else 1
   int num_row_axes;         // kElements with computed scales
 };
-
-constexpr int kVectorElements = 8;
 
 constexpr int tile_side_for(int64_t element_bytes) {
   return element_bytes <= 2 ? 8 : int(16 / element_bytes);
 }
 
 void make_plan(const Move& move, const Engine& engine, Plan& plan);
+
+// Whether the axis steps by `bytes` in one array of an operand, and no token count cuts it.
+bool is_contiguous(const MoveAxis& axis, int role, int64_t bytes);
+
+// The first such axis, or -1.
+int find_contiguous(const Move& move, int role, int64_t bytes);
+
+// Every address of an operand ORed together, leaving out the steps along one axis.
+int64_t address_bits(const Move& move, int role, int except_axis = -1);
 
 // For kv.explain.
 std::string plan_text(const Plan& plan);

@@ -12,8 +12,11 @@ namespace kv {
 
 constexpr int kTokenItemBytes = 16;  // of the source
 constexpr int kTokenTurns = 4;       // the items of a thread, which lie a fixed step apart in one token
+constexpr int kMostHeadItems = 1024;
 
-// A thread's number spells its token, its first head and its first place in the head.
+// A thread's number spells its token, its first head and its first place in the head. Where heads don't
+// divide into turns, or have scales of their own, the write goes in lines (cuda/batch.h): a thread's number
+// is then that of the head which it locates.
 struct TokenWrite {
   struct Part {
     const char* src;
@@ -23,6 +26,8 @@ struct TokenWrite {
     FastDivmod places, heads;
     uint32_t num_threads;
     float scale;
+    const kv::Part* scales;  // for the host: the cache's, unless `scale` serves all heads
+    int64_t layer;
   };
 
   Part parts[2];
@@ -30,6 +35,8 @@ struct TokenWrite {
   int num_parts, num_slots;
   FastDivmod block_size;
   DType src_type, dst_type;  // equal, or of 16 and 8 bits
+  bool in_lines, computes_scales;
+  bool in_words;  // the cache's 8-bit heads are aligned to only 4 bytes
 };
 
 // For write_tokens' checked arguments. Returns null, or else what the direct write needs and they lack.
