@@ -5,13 +5,19 @@ import dataclasses
 import numpy as np
 
 import pykvcore as kv
-from conformance.harness import assert_close, random_values
+from conformance.harness import assert_close, gpu, random_values
 from conformance.harness.caches import CachePair
 from conformance.oracle import attention as oracle
 from conformance.oracle import copies, numbers, tolerances
 
 WILD_ENTRY = 2**31 - 7  # fills a table past each sequence's end
+WIDE_TABLE_NUMBERS = 2**23
 MEANING = ("query_offsets", "softmax_scale", "causal", "window", "softcap", "sinks")
+
+
+def many_rows_kernel(suits_tma=True):
+    """The kernel that takes sequences of many rows on this GPU."""
+    return "attention_persistent" if suits_tma and gpu.is_hopper() else "attention_prefill"
 
 
 @dataclasses.dataclass
@@ -103,6 +109,7 @@ def problem(
     rng,
     lens,
     queries=None,
+    wide=False,
     *,
     heads=(8, 2),
     dim=64,
@@ -116,13 +123,17 @@ def problem(
 ):
     """`queries` is None for `[batch, head, dim]`, a `q_len`, or a list of each sequence's count.
 
-    `heads` is the query and KV head counts. `sinks=True` draws some.
+    `heads` is the query and KV head counts. `sinks=True` draws some. A `wide` table has room for far more
+    keys, as an engine's has: the GPU then can't know that the problem is small, and plans for a large one.
     """
     lens = np.array(lens, np.int64)
     counts = -(-lens // block_size)
     num_blocks = int(counts.sum()) + 2
     table = np.full((len(lens), counts.max(initial=0) + 1), WILD_ENTRY)
     table[np.arange(table.shape[1]) < counts[:, None]] = rng.permutation(num_blocks)[2:]
+    if wide:
+        columns = WIDE_TABLE_NUMBERS // (heads[1] * dim * block_size)
+        table = np.pad(table, [(0, 0), (0, columns)], constant_values=WILD_ENTRY)
     shape = (layers, num_blocks, block_size, heads[1])
     model = _model(rng, shape, (dim, value_dim or dim), cache_dtype or dtype, scales)
     if isinstance(queries, list):

@@ -7,11 +7,12 @@ from conformance.attention.cases import problem
 
 WIDE_TYPES = {"kFloat16": {"dtype": "float16"}, "kBFloat16": {"dtype": "bfloat16"}}
 CACHE_TYPES = WIDE_TYPES | {"kInt8": {"cache_dtype": "int8", "scales": "static"}}
+PERSISTENT_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
 
 
 def attend(backend, rng, rows=4, **options):
     """`rows` is queries times group."""
-    problem(rng, [300, 41], rows // 4, heads=(4, 1), **options).run(backend)
+    problem(rng, [300, 41], rows // 4, rows > 32, heads=(4, 1), **options).run(backend, layout="vllm-unequal")
 
 
 def shorten(backend, rng, width=100):
@@ -32,9 +33,16 @@ CASES = {
         for dim, rows in ((64, 16), (64, 32), (128, 16), (128, 32), (256, 16))
     },
     **{
-        f"attention_prefill<{name}, {dim}>": partial(attend, rows=160, dim=dim, **types)
+        f"attention_prefill<{name}, {dim}>": partial(attend, rows=160, dim=dim, block_size=8, **types)
         for name, types in WIDE_TYPES.items()
         for dim in (64, 128, 256)
+    },
+    **{
+        f"attention_persistent<{name}, {shape}>": partial(
+            attend, rows=160, dim=dim, value_dim=value_dim, **types
+        )
+        for name, types in CACHE_TYPES.items()
+        for shape, (dim, value_dim) in enumerate(PERSISTENT_DIMS)
     },
     "attention_general": partial(attend, dtype="float32"),
     "attention_merge_splits": partial(attend, rows=160, num_splits=2),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.attention.cases import problem
+from conformance.attention.cases import many_rows_kernel, problem
 from conformance.harness import assert_close, assert_same_bits
 from conformance.harness.caches import WITH_VALUES, Layout
 from conformance.harness.reach import reaching
@@ -12,18 +12,14 @@ from conformance.oracle import numbers
 
 HALVES = ["float16", "bfloat16"]
 FLOATS = ["float32", *HALVES]
-# Lengths and queries that reach each GPU kernel, with and without a merge.
+# Lengths, queries and whether the table is wide: they reach each GPU kernel, with and without a merge.
 BATCHES = {
     "decode": ([1, 700, 0, 33, 290], None),
     "speculative": ([5, 420, 64], 5),
-    "prefill": ([150, 531], 41),
-    "ragged": ([77, 300, 9, 0, 130, 40], [1, 45, 0, 2, 3, 40]),
-}
-TENSOR_KERNELS = {
-    "decode": ["attention_decode"],
-    "speculative": ["attention_decode"],
-    "prefill": ["attention_prefill"],
-    "ragged": ["attention_decode", "attention_prefill"],
+    "drafts": ([5, 420, 64], [3, 3, 3]),
+    "small": ([77, 300, 9, 0, 130, 40], [1, 45, 0, 2, 3, 40]),
+    "prefill": ([150, 531], 41, True),
+    "ragged": ([77, 300, 9, 0, 130, 40], [1, 45, 0, 2, 3, 40], True),
 }
 each_batch = pytest.mark.parametrize("batch", BATCHES)
 
@@ -40,8 +36,8 @@ def on_tensor_cores(backend):
 )
 def test_each_kernel(backend, rng, batch, dtype, cache_dtype, scales):
     made = problem(rng, *BATCHES[batch], dim=128, dtype=dtype, cache_dtype=cache_dtype, scales=scales)
-    kernels = ["attention_general"] if dtype == "float32" else TENSOR_KERNELS[batch]
-    with reaching("cpu attention", *kernels, on=backend):
+    kernel = many_rows_kernel(scales != "token") if batch in ("prefill", "ragged") else "attention_decode"
+    with reaching("cpu attention", "attention_general" if dtype == "float32" else kernel, on=backend):
         made.run(backend)
 
 
@@ -56,7 +52,7 @@ def test_head_sizes(backend, rng, batch, dim, dtype):
 @pytest.mark.parametrize("dims", [(192, 128), (32, 96), (1, 1), (46, 3), (320, 520), (1024, 16)], ids=str)
 @pytest.mark.parametrize("queries", [None, 19])
 def test_unequal_and_odd_widths(backend, rng, dims, queries):
-    made = problem(rng, [600, 20], queries, heads=(3, 1), dim=dims[0], value_dim=dims[1])
+    made = problem(rng, [600, 20], queries, True, heads=(3, 1), dim=dims[0], value_dim=dims[1])
     made.run(backend, layout="vllm-unequal")
 
 
@@ -84,7 +80,7 @@ def test_mixed_types_without_scales(backend, rng, dtype, cache_dtype):
 @pytest.mark.parametrize("queries", [None, 3, [2, 0, 11]], ids=str)
 def test_group_sizes(backend, rng, heads, queries):
     with on_tensor_cores(backend):
-        problem(rng, [300, 17, 45], queries, heads=heads, dim=32).run(backend)
+        problem(rng, [300, 17, 45], queries, True, heads=heads, dim=32).run(backend)
 
 
 @each_batch
@@ -137,7 +133,9 @@ def test_with_zero_queries_lse_counts_the_keys_seen(
     backend, rng, dtype, cache_dtype, scales, options, queries
 ):
     lens = np.array([41, 4099, 0, 700, 1])
-    made = problem(rng, lens, queries, dim=16, dtype=dtype, cache_dtype=cache_dtype, scales=scales, **options)
+    made = problem(
+        rng, lens, queries, True, dim=16, dtype=dtype, cache_dtype=cache_dtype, scales=scales, **options
+    )
     made.q = np.zeros_like(made.q)
     _, lse = made.run(backend)
     seen = np.clip(lens[:, None] - np.arange(queries)[::-1], 0, options.get("window"))
@@ -148,8 +146,9 @@ def test_with_zero_queries_lse_counts_the_keys_seen(
 
 @each_batch
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_masked_blocks(backend, rng, batch, dtype):
-    made = problem(rng, *BATCHES[batch], dtype=dtype, block_size=8)
+@pytest.mark.parametrize("block_size", [8, 16])
+def test_masked_blocks(backend, rng, batch, dtype, block_size):
+    made = problem(rng, *BATCHES[batch], dtype=dtype, block_size=block_size)
     masked = (rng.random(made.table.shape) < 0.4) & (made.table < len(made.model.parts[0][0]))
     masked[0] = made.table[0] < len(made.model.parts[0][0])
     made.poison(made.table[masked])
@@ -203,8 +202,8 @@ def test_a_table_far_wider_than_its_sequences(backend, rng, cache_dtype):
 
 
 def test_long_prefill(backend, rng):
-    with reaching("attention_prefill", on=backend):
-        problem(rng, [700], 700, heads=(2, 1), dim=128).run(backend)
+    with reaching(many_rows_kernel(), on=backend):
+        problem(rng, [700], 700, True, heads=(2, 1), dim=128).run(backend)
 
 
 @pytest.mark.parametrize("queries", [None, 40])
@@ -219,7 +218,7 @@ def test_scores_that_keep_growing(backend, rng, dtype, queries):
 @pytest.mark.parametrize("queries", [None, 40])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_huge_scores_pick_one_value(backend, rng, dtype, queries):
-    made = problem(rng, [300], queries, heads=(1, 1), dtype=dtype, softmax_scale=1e12)
+    made = problem(rng, [300], queries, True, heads=(1, 1), dtype=dtype, softmax_scale=1e12)
     out, _ = kv.paged_attention(**made.arguments(backend))
     np.testing.assert_array_equal(numbers.decode(out.read(), dtype), made.expected()[0])
 
@@ -227,7 +226,7 @@ def test_huge_scores_pick_one_value(backend, rng, dtype, queries):
 @pytest.mark.parametrize("queries", [None, 40])
 @pytest.mark.parametrize("size", [2.0**-60, 2.0**40])
 def test_magnitudes_beyond_float16(backend, rng, size, queries):
-    made = problem(rng, [300, 50], queries, cache_dtype="float8_e4m3fn", scales="token")
+    made = problem(rng, [300, 50], queries, True, cache_dtype="float8_e4m3fn", scales="token")
     made.q = numbers.encode(numbers.decode(made.q, made.dtype) * size, made.dtype)
     made.model.token_scales[0] /= np.float32(size)
     made.model.token_scales[1] *= np.float32(size) * 10 ** rng.uniform(
@@ -240,7 +239,7 @@ def test_magnitudes_beyond_float16(backend, rng, size, queries):
 @pytest.mark.parametrize("cache_dtype", numbers.EIGHT_BIT)
 def test_every_8_bit_value_comes_through(backend, rng, cache_dtype, queries):
     made = problem(
-        rng, [1], queries, heads=(1, 1), dim=256, dtype="float16", cache_dtype=cache_dtype, scales=1.0
+        rng, [1], queries, True, heads=(1, 1), dim=256, dtype="float16", cache_dtype=cache_dtype, scales=1.0
     )
     made.model.scales[:], made.options["causal"] = 1, False
     codes = np.arange(256, dtype=np.uint8).view(numbers.storage(cache_dtype))
@@ -297,6 +296,32 @@ def test_with_num_splits_a_sequence_does_not_depend_on_its_batch(backend, rng, n
         assert_same_bits(got, want[2:])
 
 
+@pytest.mark.parametrize("block_size", [8, 16])
+@pytest.mark.parametrize("queries", [1, 4, 40])
+def test_with_num_splits_the_batch_does_not_pick_the_kernel(backend, rng, queries, block_size):
+    lens, counts = [900] + [70] * 40, [queries] + [1] * 40
+    made = problem(rng, lens, counts, heads=(8, 1), block_size=block_size, num_splits=2)
+    together = made.run(backend)
+    made.q, made.table, made.lens = made.q[:queries], made.table[:1], made.lens[:1]
+    made.options["query_offsets"] = [0, queries]
+    ragged = made.run(backend)
+    made.q = made.q[None]
+    del made.options["query_offsets"]
+    for alone in (ragged, [result[0] for result in made.run(backend)]):
+        for got, want in zip(alone, together, strict=True):
+            assert_same_bits(got, want[:queries])
+
+
+@pytest.mark.parametrize("lens", [[900, 40, 333, 2000], [90, 40, 33, 200], [3000]], ids=str)
+@pytest.mark.parametrize("offsets", [[0, 2, 4, 6, 8], [0, 0, 7, 8, 8], [1, 2, 3, 4, 5]], ids=str)
+def test_queries_that_could_be_as_many_for_each_sequence(backend, rng, lens, offsets):
+    """One launch takes them, whether they are or not."""
+    made = problem(rng, lens, [2] * len(lens), heads=(16, 2))
+    made.options["query_offsets"] = offsets[: len(lens) + 1]
+    with reaching("attention_decode", avoiding=["attention_prefill", "attention_persistent"], on=backend):
+        made.run(backend)
+
+
 def test_random_problems(backend, rng, rounds):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
@@ -313,8 +338,9 @@ def test_random_problems(backend, rng, rounds):
             rng,
             lens,
             queries,
+            pick(False, True),
             heads=(kv_heads * pick(1, 2, 5, 8), kv_heads),
-            dim=pick(16, 24, 64, 96, 128, 160),
+            dim=pick(16, 24, 64, 96, 128, 160, 256),
             block_size=pick(1, 5, 16, 64),
             dtype=pick(*HALVES, *FLOATS),
             cache_dtype=cache_dtype,

@@ -14,6 +14,7 @@ from conformance.harness.caches import cache_pair
 from conformance.oracle import copies, numbers, tolerances
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+each_table = pytest.mark.parametrize("wide", [False, True], ids=["narrow", "wide"])
 LN2, LN3 = math.log(2), math.log(3)
 
 
@@ -68,8 +69,9 @@ def test_splits_of_no_keys(backend, rng, dtype, queries):
 @each_dtype
 @pytest.mark.parametrize("sinks", [{}, {"sinks": True}], ids=str)
 @pytest.mark.parametrize("offsets", [[3, 4, 6], [0, 1, 1], [30, 50, 51], [70, 70, 70]], ids=str)
-def test_rows_outside_the_offsets(backend, rng, dtype, sinks, offsets):
-    made = problem(rng, [400, 60], [35, 35], dtype=dtype, **sinks)
+@each_table
+def test_rows_outside_the_offsets(backend, rng, dtype, sinks, offsets, wide):
+    made = problem(rng, [400, 60], [35, 35], wide, dtype=dtype, **sinks)
     made.options["query_offsets"] = offsets
     made.run(backend)
 
@@ -101,7 +103,7 @@ def test_70000_sequences(backend, rng):
 @pytest.mark.parametrize("queries", [None, 40])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_blocks_past_4_gib(backend, rng, dtype, queries):
-    made = problem(rng, [40], queries, dtype=dtype)
+    made = problem(rng, [40], queries, True, dtype=dtype)
     sizes = dict(block_size=16, num_heads=2, head_dim=64)
     first = 2**32 // (2 * made.model.parts[0][0, 0].nbytes) + 1
     try:
@@ -112,7 +114,7 @@ def test_blocks_past_4_gib(backend, rng, dtype, queries):
         pytest.skip("needs 4 GiB")
     arguments = made.arguments(backend)
     kv.copy_blocks(arguments["cache"], pool, range(5), range(first, first + 5))
-    arguments |= {"cache": pool, "block_table": backend.indices(made.table[:, :3] + first)}
+    arguments |= {"cache": pool, "block_table": backend.indices(made.table + first * (made.table < 5))}
     made.check(*(result.read() for result in kv.paged_attention(**arguments)))
 
 
@@ -218,8 +220,9 @@ def test_data_on_two_devices_is_refused(cuda, rng):
     ("dtype", "queries"), [("float16", [1, 2]), ("float16", [50, 30]), ("float32", [1, 2])]
 )
 @pytest.mark.parametrize("fault", ["block id", "long", "negative", "offset"])
-def test_bad_gpu_indices_are_reported_and_made_harmless(cuda, rng, dtype, queries, fault):
-    made = problem(rng, [320, 64], queries, dtype=dtype)
+@pytest.mark.parametrize("options", [{}, {"num_splits": 2}], ids=str)
+def test_bad_gpu_indices_are_reported_and_made_harmless(cuda, rng, dtype, queries, fault, options):
+    made = problem(rng, [320, 64], queries, dtype=dtype, **options)
     made.table[made.table > 1000] = -1
     arguments = made.arguments(cuda, index_dtype="int64")
     bad = -7 if fault == "negative" else 2**32 + 1
@@ -239,8 +242,10 @@ def test_bad_gpu_indices_are_reported_and_made_harmless(cuda, rng, dtype, querie
 
 @pytest.mark.sanitize
 @each_dtype
-def test_wild_gpu_indices_stay_inside_their_arrays(cuda, rng, dtype, rounds):
-    arguments = problem(rng, [300, 5, 70, 1], [1, 40, 3, 20], dtype=dtype).arguments(cuda)
+@each_table
+@pytest.mark.parametrize("queries", [[1, 40, 3, 20], [2, 2, 2, 2]], ids=str)
+def test_wild_gpu_indices_stay_inside_their_arrays(cuda, rng, dtype, queries, wide, rounds):
+    arguments = problem(rng, [300, 5, 70, 1], queries, wide, dtype=dtype).arguments(cuda)
     for _ in range(3 * rounds):
         for name in ("block_table", "seq_lens", "query_offsets"):
             shape = arguments[name].shape
@@ -305,8 +310,9 @@ def test_sparse_attention_replays_with_new_picks_and_lengths(cuda, stream, rng, 
         masked_to(made, picks.read()).check(*(result.read() for result in arguments["out"]))
 
 
-def test_ragged_attention_replays_with_new_offsets_and_never_waits(cuda, stream, rng):
-    made = problem(rng, [700, 90, 333], [1, 60, 2])
+@each_table
+def test_ragged_attention_replays_with_new_offsets_and_never_waits(cuda, stream, rng, wide):
+    made = problem(rng, [700, 90, 333], [1, 60, 2], wide)
     arguments = made.arguments(cuda) | {"stream": stream}
     kv.paged_attention(**arguments)
     stream.synchronize()
@@ -327,7 +333,7 @@ def test_split_sequences_merge_whatever_the_scratch_held(cuda, stream, rng):
     kinds = [([3000, 5, 1200, 64], None), ([2500], 3), ([900, 1100], 40)]
     calls, firsts = [], []
     for lens, queries in kinds:
-        made = problem(rng, lens, queries, dim=16)
+        made = problem(rng, lens, queries, True, dim=16)
         calls.append(made.arguments(cuda) | {"stream": stream, "out": None, "return_lse": False})
         firsts.append(made.run(cuda)[0])
     results = [[kv.paged_attention(**arguments) for arguments in calls] for _ in range(100)]

@@ -41,6 +41,14 @@ def device_count():
     return 0 if why_unavailable() else _unwrap("cuDeviceGetCount")
 
 
+@functools.cache
+def is_hopper():
+    if why_unavailable():
+        return False
+    major = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    return _unwrap("cuDeviceGetAttribute", major, 0) == 9
+
+
 def have_peer_access(first, second):
     return bool(_unwrap("cuDeviceCanAccessPeer", *(_unwrap("cuDeviceGet", i) for i in (first, second))))
 

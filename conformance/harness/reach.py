@@ -7,6 +7,7 @@ import contextlib
 from unittest import mock
 
 import pykvcore as kv
+from conformance.harness import gpu
 from pykvcore._core.explain import kernel_names, route_names
 
 OPERATIONS = {
@@ -21,6 +22,11 @@ ALL_NAMES = (*route_names(), *kernel_names())
 
 def device_of(name):
     return "cpu" if name.startswith("cpu ") else "cuda"
+
+
+def can_run(name):
+    """False for Hopper's own kernels on another GPU."""
+    return not name.startswith("attention_persistent") or gpu.is_hopper()
 
 
 def matches(name, whole_name):

@@ -54,10 +54,18 @@ class Arrays:
 # For each operation: its route on the CPU, the stem of its first kernel, and its arguments but `out`.
 CALLS = {
     "copy": ("cpu runs", "copy_runs", lambda a: (a.data(4, 64), a.data(4, 64))),
-    "copy_blocks": ("cpu runs", "copy_runs", lambda a: (a.cache(), a.cache(), [0, 1], [3, 2])),
-    "copy_tokens": ("cpu runs", "copy_runs", lambda a: (a.cache(), a.cache(), [0, 17], [3, 40])),
-    "reshard": ("cpu runs", "copy_runs", lambda a: ([a.cache()], [a.cache(1), a.cache(1)], [0], [1])),
-    "reshard_tokens": ("cpu runs", "copy_runs", lambda a: ([a.cache(1), a.cache(1)], [a.cache()], [0], [9])),
+    "copy_blocks": ("cpu runs", "copy_runs", lambda a: (a.cache(), a.cache(), a.of([0, 1]), a.of([3, 2]))),
+    "copy_tokens": ("cpu runs", "copy_runs", lambda a: (a.cache(), a.cache(), a.of([0, 17]), a.of([3, 40]))),
+    "reshard": (
+        "cpu runs",
+        "copy_runs",
+        lambda a: ([a.cache()], [a.cache(1), a.cache(1)], a.of([0]), a.of([1])),
+    ),
+    "reshard_tokens": (
+        "cpu runs",
+        "copy_runs",
+        lambda a: ([a.cache(1), a.cache(1)], [a.cache()], a.of([0]), a.of([9])),
+    ),
     "pack_gqa": ("cpu runs", "copy_runs", lambda a: (a.data(3, 4, 64), 2)),
     "unpack_gqa": ("cpu runs", "copy_runs", lambda a: (a.data(2, 6, 64), 4)),
     "write_tokens": (

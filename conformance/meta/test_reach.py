@@ -10,7 +10,7 @@ import pykvcore as kv
 from conformance.attention import reach as attention
 from conformance.copy import reach as copies
 from conformance.harness import Backend, memory
-from conformance.harness.reach import ALL_NAMES, device_of, explained, matches, names_in, reaching
+from conformance.harness.reach import ALL_NAMES, can_run, device_of, explained, matches, names_in, reaching
 from conformance.moe import reach as moe
 
 CASES = copies.CASES | attention.CASES | moe.CASES
@@ -22,6 +22,8 @@ ADVICE = "add a case to the family's reach.py for"
     "name", [pytest.param(name, marks=[pytest.mark.gpu] * (device_of(name) == "cuda")) for name in CASES]
 )
 def test_each_case_reaches_its_route_or_kernel(rng, name):
+    if not can_run(name):
+        pytest.skip("needs a Hopper GPU")
     with reaching(name):
         CASES[name](Backend(device_of(name)), rng)
 
@@ -29,10 +31,10 @@ def test_each_case_reaches_its_route_or_kernel(rng, name):
 def test_the_cases_reach_everything(backend, rng):
     with explained() as explanations:
         for name, case in CASES.items():
-            if device_of(name) == backend.device:
+            if device_of(name) == backend.device and can_run(name):
                 case(backend, rng)
                 memory.recycle()
-    wanted = {name for name in ALL_NAMES if device_of(name) == backend.device}
+    wanted = {name for name in ALL_NAMES if device_of(name) == backend.device and can_run(name)}
     missing = sorted(wanted - names_in(explanations))
     assert wanted and not missing, f"{ADVICE} {missing}"
 

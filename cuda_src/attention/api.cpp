@@ -16,7 +16,8 @@ const Route kCpuRoute("cpu attention");
 AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& launch) {
   if (launch.device == kHost) return {};
   const cuda::DeviceInfo& info = cuda::device_info(launch.device);
-  return schedule_attention(call, {info.num_sms, info.max_shared_bytes});
+  return schedule_attention(
+      call, {info.num_sms, info.max_shared_bytes, info.capability == 90 && info.runs_sm90_code});
 }
 
 void paged_attention(AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch) {

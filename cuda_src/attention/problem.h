@@ -106,11 +106,24 @@ struct AttentionProblem {
     return index == 0 ? 0 : index > batch + 1 ? num_queries : offsets.load(index - 1);
   }
 
-  // All the rows of a sequence; `index` is below num_sequences().
+  // All the rows of a sequence whose queries are known.
+  template <class Faults>
+  KV_HD RowTile rows_from(int sequence, int kv_head, int first_query, int queries,
+                          const Faults& faults) const {
+    int length = int(faults.clamped(kBadLength, length_of(sequence, kv_head), 0, max_length));
+    return {sequence, kv_head, first_query, queries, length, 0, queries * int(group.value)};
+  }
+
+  KV_HD int64_t length_of(int sequence, int kv_head) const {
+    return sequence >= 0 && sequence < batch ? lens.load(kv_head, sequence) : 0;
+  }
+
+  // All the rows of a sequence; `index` is below num_sequences(). Its length and offsets are asked for
+  // together.
   template <class Faults>
   KV_HD RowTile rows_of(int index, int kv_head, const Faults& faults) const {
     RowTile tile{ragged ? index - 1 : index, kv_head, 0, num_queries, 0, 0, 0};
-    int64_t length = tile.sequence >= 0 && tile.sequence < batch ? lens.load(kv_head, tile.sequence) : 0;
+    int64_t length = length_of(tile.sequence, kv_head);
     if (ragged) {
       int64_t begin = boundary(index), end = boundary(index + 1);
       tile.first_query = int(faults.clamped(kBadOffset, begin, 0, num_queries));

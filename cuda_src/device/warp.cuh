@@ -13,14 +13,29 @@ __device__ __forceinline__ int lanes_before(unsigned mask, int lane) {
 }
 
 // The sum of `value` over lanes 0 to `lane`.
-__device__ __forceinline__ uint32_t warp_prefix_sum(uint32_t value, int lane) {
+template <class Integer>
+__device__ __forceinline__ Integer warp_prefix_sum(Integer value, int lane) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    uint32_t lower = __shfl_up_sync(kAllLanes, value, distance);
+    Integer lower = __shfl_up_sync(kAllLanes, value, distance);
     if (lane >= distance) value += lower;
   }
   return value;
 }
+
+// Over the four lanes that share a row of an mma fragment.
+__device__ __forceinline__ float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+__device__ __forceinline__ float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// Tells the compiler that a value, and so all that follows from it, is the same across the warp.
+__device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Of one count for each warp of the CTA: the sum over the warps before this one, and over all.
 struct WarpOffset {

@@ -163,6 +163,31 @@ std::shared_ptr<char> shared_scratch(Launch& launch, size_t bytes) {
   return owned;
 }
 
+unsigned long long* lasting_counter(const Launch& launch) {
+  constexpr size_t kSlabCounters = 4096;
+  struct Slab {
+    unsigned long long *next, *end;
+  };
+  static std::mutex mutex;
+  static Slab slabs[kMaxDevices];
+  if (launch.explanation) return nullptr;
+  std::lock_guard lock(mutex);
+  Slab& slab = slabs[launch.device];
+  if (slab.next == slab.end) {
+    RelaxedCapture relaxed;
+    auto stream = cudaStream_t(private_stream(launch.device, StreamUse::kHousekeeping));
+    unsigned long long* counters;
+    const size_t bytes = kSlabCounters * sizeof *counters;
+    const char* action = "allocating a graph's counter";
+    check(cudaMallocFromPoolAsync(&counters, bytes, cudaMemPool_t(memory_pool(launch.device)), stream),
+          launch.op, action);
+    check(cudaMemsetAsync(counters, 0, bytes, stream), launch.op, action);
+    check(cudaStreamSynchronize(stream), launch.op, action);
+    slab = {counters, counters + kSlabCounters};
+  }
+  return slab.next++;
+}
+
 std::shared_ptr<char> borrow_pinned(size_t wanted_bytes, const char* op) {
   size_t bytes = kSmallestPinnedBytes;
   while (bytes < wanted_bytes) bytes *= 2;

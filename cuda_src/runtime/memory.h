@@ -30,6 +30,10 @@ void* scratch(Launch& launch, size_t bytes);
 // with the launch's. The launch is one of them.
 std::shared_ptr<char> shared_scratch(Launch& launch, size_t bytes);
 
+// Eight bytes on the launch's GPU that start at zero and are never freed, for a graph to count its replays
+// in.
+unsigned long long* lasting_counter(const Launch& launch);
+
 // A pinned buffer that goes back to a shared stock when its last owner drops it.
 std::shared_ptr<char> borrow_pinned(size_t bytes, const char* op);
 

@@ -15,6 +15,10 @@ struct FastExp2 {
 
 using RowState = SoftmaxState<FastExp2>;
 
+// On tensor cores row_max may lag this far behind the largest score, which spares most tiles a rescaling of
+// `acc`.
+constexpr float kRescaleThreshold = 4;
+
 // One warp's softmax state, in shared memory. The padding spreads a fragment's rows over the banks.
 template <int kRows, int kDim>
 struct alignas(16) PartialRows {

@@ -3,8 +3,11 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 
 #include "attention/cuda/epilogue.cuh"
+#include "attention/cuda/sm90/params.cuh"
+#include "runtime/memory.h"
 #include "runtime/residence.h"
 
 namespace kv::cuda {
@@ -14,23 +17,18 @@ constexpr int kMergeDims = 128;
 constexpr int kMergeCtasPerSm = 8;
 
 // The CTAs along y share the rows of one record, and those along z its dims. Splits are added in the order of
-// their keys, whichever finished first.
+// their keys, whichever finished first. A record's first split lies `first_offset` partials after the
+// record's own.
 __global__ void __launch_bounds__(kMergeWarps * 32)
-    attention_merge_splits(const __grid_constant__ PassParams params) {
+    attention_merge_splits(const __grid_constant__ PassParams params, int first_offset) {
   grid_dependency_wait();
   SplitRecord record = params.workspace.records[blockIdx.x];
   if (record.num_splits == 0) return;
   int first_dim = blockIdx.z * kMergeDims;
-  Splits splits = Splits::of_partials(params.workspace, blockIdx.x, blockIdx.x, record.num_splits, first_dim);
+  Splits splits = Splits::of_partials(params.workspace, blockIdx.x + first_offset, blockIdx.x,
+                                      record.num_splits, first_dim);
   store_rows<kMergeDims>(params, record.tile, splits, {kNoPartial, 0, first_dim},
                          blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
-}
-
-bool has_packed_out(const AttentionProblem& problem) {
-  const RowArray& out = problem.out;
-  int64_t starts =
-      reinterpret_cast<int64_t>(out.data) | out.sequence_bytes | out.query_bytes | out.head_bytes;
-  return problem.dtype != kFloat32 && out.dim_bytes == 2 && problem.value_dim % 4 == 0 && starts % 8 == 0;
 }
 
 TokenRows token_rows(const PartView& part) {
@@ -38,12 +36,9 @@ TokenRows token_rows(const PartView& part) {
           part.axes[kToken].step.bytes, part.axes[kHead].step.bytes};
 }
 
-uint64_t arrival_tag() {
-  static const uint64_t tag = [] {
-    std::random_device random;
-    return (uint64_t(random() | 1u << 31) << 32 | random()) & ~kArrivalCountMask;
-  }();
-  return tag;
+uint64_t fresh_arrival_tag() {
+  thread_local std::mt19937_64 random(uint64_t{std::random_device{}()} << 32 | std::random_device{}());
+  return (random() | 1u << 31) & ~kArrivalCountMask;
 }
 
 // Sets the parameters for a pass, and moves `scratch` past its share.
@@ -52,24 +47,61 @@ void begin_pass(const AttentionPass& pass, PassParams& params, char*& scratch) {
   params.workers = pass.workers;
   params.splits = pass.splits;
   params.workspace = {reinterpret_cast<SplitRecord*>(scratch),
-                      reinterpret_cast<uint64_t*>(scratch),
-                      arrival_tag(),
+                      reinterpret_cast<unsigned long long*>(scratch),
+                      fresh_arrival_tag(),
+                      nullptr,
                       reinterpret_cast<float*>(scratch + layout.partials),
                       pass.partial_rows * layout.row_floats,
                       layout.row_floats};
   scratch += layout.end;
 }
 
-// After the prefill or the general kernel, whose tiles are too large for one CTA to merge.
-void merge_splits(const Launch& launch, const AttentionPass& pass, const PassParams& params) {
+// After the kernels whose tiles are too large for one CTA to merge. At most `split_tiles` records have
+// splits.
+void merge_splits(const Launch& launch, const AttentionPass& pass, const PassParams& params,
+                  int split_tiles) {
   if (!pass.merges()) return;
-  int records = pass.workers * params.problem.num_kv_heads;
-  int room = device_info(launch.device).num_sms * kMergeCtasPerSm / (records / pass.splits);
-  dim3 ctas(records, std::clamp(room, 1, ceil_div(pass.partial_rows, kMergeWarps)),
+  int room = device_info(launch.device).num_sms * kMergeCtasPerSm / split_tiles;
+  dim3 ctas(pass.records, std::clamp(room, 1, ceil_div(pass.partial_rows, kMergeWarps)),
             ceil_div(params.problem.value_dim, kMergeDims));
   Grid grid{ctas, kMergeWarps * 32};
   grid.overlaps = true;
-  launch_kernel(launch, kernel<attention_merge_splits>(), grid, params);
+  launch_kernel(launch, kernel<attention_merge_splits>(), grid, params, pass.splits ? 0 : pass.records);
+}
+
+template <DType kCache, size_t... kShapes>
+void launch_shape(const Launch& launch, const sm90::Params& params, std::index_sequence<kShapes...>) {
+  constexpr void (*launchers[])(const Launch&,
+                                const sm90::Params&) = {sm90::launch_persistent<kCache, kShapes>...};
+  launchers[params.plan.shape](launch, params);
+}
+
+void run_persistent(const Launch& launch, const AttentionSchedule& schedule, const TensorParams& common,
+                    char*& scratch) {
+  const AttentionProblem& problem = common.problem;
+  sm90::Params params{common, schedule.work};
+  auto tensor_map = [&](int part, int box_rows) {
+    const TokenRows& rows = common.parts[part];
+    Tensor4d tensor{rows.data,
+                    common.format.itemsize,
+                    {part ? problem.value_dim : problem.head_dim, problem.block_size.value,
+                     problem.num_kv_heads, problem.num_blocks},
+                    {rows.token_bytes, rows.head_bytes, rows.block_bytes}};
+    return make_tensor_map(launch, tensor, box_rows);
+  };
+  for (int part = 0; part < 2; ++part) params.boxes[part] = tensor_map(part, sm90::kBoxKeys);
+  params.value_rows = tensor_map(1, 1);
+  begin_pass(schedule.persistent, params, scratch);
+  constexpr auto kShapes = std::make_index_sequence<std::size(sm90::kTileShapes)>();
+  if (is_8bit(common.format.dtype))
+    launch_shape<kInt8>(launch, params, kShapes);
+  else if (problem.dtype == kBFloat16)
+    launch_shape<kBFloat16>(launch, params, kShapes);
+  else
+    launch_shape<kFloat16>(launch, params, kShapes);
+  if (schedule.work.tune & 6) return;
+  int tiles = schedule.work.num_items / schedule.work.fixed_splits.value;
+  merge_splits(launch, schedule.persistent, params, std::min(tiles, schedule.persistent.records));
 }
 
 }  // namespace
@@ -89,7 +121,7 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
     explain_reason(launch, "tensor cores need ", schedule.obstacle);
     begin_pass(schedule.tiled, params, unused);
     launch_general(launch, params, layer);
-    return merge_splits(launch, schedule.tiled, params);
+    return merge_splits(launch, schedule.tiled, params, schedule.tiled.records / schedule.tiled.splits);
   }
 
   for (int part = 0; part < 2; ++part) {
@@ -97,8 +129,11 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
     params.scales[part] = token_rows(layer.scales[part]);
   }
   params.format = layer.format;
-  params.config = schedule.config;
+  if (schedule.persistent.workers) run_persistent(launch, schedule, params, unused);
+  if (!schedule.decode.workers && !schedule.tiled.workers) return;
+  if (schedule.obstacle) explain_reason(launch, "the persistent kernel needs ", schedule.obstacle);
 
+  params.config = schedule.config;
   params.plain_runs = params.problem.block_size.value % 16 == 0 && params.problem.head_dim == dim &&
                       params.problem.value_dim == dim && !layer.format.has_token_scales();
   if (params.problem.head_dim != dim || params.problem.value_dim != dim)
@@ -106,13 +141,14 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   bool is_bf16 = params.problem.dtype == kBFloat16;
   if (schedule.decode.workers) {
     begin_pass(schedule.decode, params, unused);
+    if (schedule.decode.merges() && is_capturing(launch)) params.workspace.replays = lasting_counter(launch);
     auto launch_wide = is_bf16 ? launch_decode<kBFloat16> : launch_decode<kFloat16>;
     (is_8bit(layer.format.dtype) ? launch_decode<kInt8> : launch_wide)(launch, params, dim);
   }
   if (schedule.tiled.workers) {
     begin_pass(schedule.tiled, params, unused);
     (is_bf16 ? launch_prefill<kBFloat16> : launch_prefill<kFloat16>)(launch, params, dim);
-    merge_splits(launch, schedule.tiled, params);
+    merge_splits(launch, schedule.tiled, params, schedule.tiled.records / schedule.tiled.splits);
   }
 }
 

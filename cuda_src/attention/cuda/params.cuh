@@ -8,10 +8,11 @@ namespace kv::cuda {
 
 // Scratch memory for the rows whose keys several workers share.
 struct Workspace {
-  SplitRecord* records;  // [kv_head, worker], for the merge kernel
-  uint64_t* arrivals;    // [column, worker], for the decode kernel, in the same memory
-  uint64_t tag;          // see Arrivals
-  float* partials;       // [partial, row]: a header, then the sums
+  SplitRecord* records;          // [kv_head, worker], for the merge kernel
+  unsigned long long* arrivals;  // [column, worker], for the decode kernel, in the same memory
+  uint64_t tag;                  // see Arrivals
+  unsigned long long* replays;   // see Arrivals; null outside a graph
+  float* partials;               // [partial, row]: a header, then the sums
   int partial_floats, row_floats;
 
   __device__ __forceinline__ float* row(int partial, int row) const {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/tensor_map.h"
+
 namespace kv {
 namespace {
 
@@ -9,6 +11,7 @@ constexpr int kMinSplitKeys = 256;        // fewer are not worth a merge
 constexpr int kStaticSharedBytes = 1024;  // of the decode kernel, with the padding after them
 constexpr int kTiledCtasPerSm = 2;
 constexpr int kMinWorkers = 16;  // with fewer for each head, whole workers fill the SMs badly
+constexpr int kMaxBalancedEntries = 1 << 24;
 constexpr int kStartRounds = 4;  // what starting and ending a sequence costs, in tiles for each warp
 // Reads that leave L2 first spare it the writing back of other kernels' data, but stream a little slower.
 constexpr double kMaxEvictFirstBytes = 384 << 20;
@@ -70,7 +73,8 @@ AttentionPass tiled_pass(const AttentionProblem& problem, int tile_rows, int64_t
   int64_t spare = gpu.num_sms * kTiledCtasPerSm / (tiles * problem.num_kv_heads);
   int64_t wanted = num_splits ? num_splits : std::min<int64_t>(spare, useful_splits(problem, tile_rows));
   int splits = allowed_splits(problem, tiles, wanted);
-  return {int(tiles * splits), splits, std::min(tile_rows, rows_of_longest(problem))};
+  return {int(tiles * splits), splits, std::min(tile_rows, rows_of_longest(problem)),
+          int(tiles * splits * problem.num_kv_heads)};
 }
 
 bool nearly_fills(int64_t used, int room) { return used >= room - (room >> kEvenSlackShift); }
@@ -88,7 +92,12 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   DecodeConfig& config = schedule.config;
   DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->format.itemsize);
   int sm_warps = std::min(kMaxDecodeWarps, (gpu.max_shared_bytes - kStaticSharedBytes) / ring.bytes);
-  int sequences = problem.num_sequences(), keys = max_keys(problem, config.warp_rows);
+  config.num_row_tiles = int(problem.num_tiles(config.warp_rows));
+  config.num_entries = config.entries == DecodeEntries::kRowTiles         ? config.num_row_tiles
+                       : config.entries == DecodeEntries::kEqualSequences ? problem.batch
+                                                                          : problem.num_sequences();
+  const bool is_guess = config.entries == DecodeEntries::kEqualSequences;
+  int sequences = config.num_entries, keys = max_keys(problem, config.warp_rows);
   // Short pieces go to smaller CTAs, two to an SM, which cover each other's starts and ends.
   int wanted_warps = call.num_splits || keys <= kMinSplitKeys ? kMaxDecodeWarps / 2 : kMaxDecodeWarps;
   config.warps = std::min(wanted_warps, 1 << (31 - __builtin_clz(sm_warps)));
@@ -111,7 +120,6 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   config.start_cost = kStartRounds * team_warps;
   config.min_quota = call.num_splits ? 1 : kMinSplitKeys / 2 / ring.tile_keys;
   config.granule_shift = __builtin_ctz(ring.tile_keys);
-  config.thread_run = ceil_div(sequences, config.warps * 32);
   double key_bytes =
       double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->format.itemsize;
   config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
@@ -121,10 +129,11 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   int partial_rows = std::min(config.warp_rows, rows_of_longest(problem));
   // The kernel adds up the costs in 32 bits.
   auto total_cost = [&] {
-    return int64_t(sequences) *
+    return int64_t(is_guess ? config.num_row_tiles : sequences) *
            (ceil_div<int64_t>(keys, int64_t{1} << config.granule_shift) + config.start_cost);
   };
-  if (call.num_splits || sequences == 1 || keys <= kMinSplitKeys || sequences > (1 << 24)) {
+  if (call.num_splits || (sequences == 1 && !is_guess) || keys <= kMinSplitKeys ||
+      sequences > kMaxBalancedEntries) {
     int wanted = sequences == 1 && keys > kMinSplitKeys ? std::min(workers, useful) : 1;
     int splits = allowed_splits(problem, sequences, call.num_splits ? call.num_splits : wanted);
     schedule.decode = {sequences * splits, splits, partial_rows};
@@ -133,17 +142,126 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
     schedule.decode = {int(std::min<int64_t>(without_idle(workers, sequences), int64_t(sequences) * useful)),
                        0, partial_rows};
   }
+  schedule.decode.records = schedule.decode.workers * problem.num_kv_heads;
   config.workers = FastDivmod::of(schedule.decode.workers);
   config.even_splits = FastDivmod::of(std::max(schedule.decode.workers / sequences, 1));
   config.even_run = ceil_div(sequences, schedule.decode.workers);
 }
 
+// What the persistent kernel needs beyond tensor cores and the call lacks, or null.
+const char* persistent_obstacle(const AttentionProblem& problem, const CacheLayer& layer) {
+  if (problem.block_size.value % sm90::kBoxKeys || problem.num_blocks == 0)
+    return "blocks of a multiple of 16 tokens";
+  if (layer.format.has_token_scales()) return "a cache without token scales";
+  const RowArray& q = problem.q;
+  if (!is_multiple(q.data, 16) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 16)
+    return "queries that are aligned to 16 bytes";
+  if (!has_packed_out(problem)) return "contiguous results that are aligned to 8 bytes";
+  for (const PartView& part : layer.parts) {
+    for (AxisName name : {kBlock, kToken, kHead}) {
+      const Axis& axis = part.axes[name];
+      if (axis.size > 1 && (axis.step.bytes <= 0 || axis.step.bytes > cuda::kMaxTensorStride))
+        return "a cache with positive strides";
+    }
+  }
+  return nullptr;
+}
+
+int tuned(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}
+
+void schedule_persistent(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu,
+                         AttentionSchedule& schedule) {
+  sm90::WorkPlan& work = schedule.work;
+  while (sm90::kTileShapes[work.shape].key_dim < problem.head_dim ||
+         sm90::kTileShapes[work.shape].value_dim < problem.value_dim)
+    ++work.shape;
+  const int64_t tiles = problem.num_tiles(sm90::kTileRows);
+  const int splits = call.num_splits ? allowed_splits(problem, tiles, call.num_splits) : 1;
+  const int keys = max_keys(problem, sm90::kTileRows);
+  work.decode_rows = schedule.decode.workers ? schedule.config.warp_rows : 0;
+  work.num_items = int(tiles * splits * problem.num_kv_heads);
+  work.items_per_head = FastDivmod::of(uint32_t(tiles * splits));
+  work.fixed_splits = FastDivmod::of(splits);
+  work.cuts_items = !call.num_splits && keys > tuned("KV_WHOLE", 512);
+  work.ctas = work.cuts_items ? gpu.num_sms : std::min(gpu.num_sms, work.num_items);
+  work.rounds = FastDivmod::of(ceil_div(work.num_items, work.ctas));
+  work.costs[0] = {
+      .fixed = tuned("KV_F0", 6), .per_tile = tuned("KV_T0", 6), .least_tiles = tuned("KV_L0", 1)};
+  work.costs[1] = {.fixed = tuned("KV_F1", 10), .per_tile = 8, .least_tiles = tuned("KV_L1", 2)};
+  work.least_share = tuned("KV_SHARE", 12);
+  work.tune = tuned("KV_TUNE", 0);
+  schedule.persistent = {work.ctas, work.cuts_items ? 0 : splits,
+                         std::min(sm90::kTileRows, rows_of_longest(problem)),
+                         work.cuts_items ? work.ctas : work.num_items};
+}
+
+// Sets up the decode kernel for the whole batch, if that suits it. Only the GPU knows a ragged batch's rows,
+// but engines send decodes and drafts with as many queries for each sequence.
+bool decode_takes_all(const AttentionProblem& problem, int most_rows, DecodeConfig& config) {
+  const int group = problem.group.value;
+  const bool may_be_equal = !problem.ragged || (problem.batch && problem.num_queries % problem.batch == 0);
+  config.equal_queries =
+      problem.ragged ? std::max(problem.num_queries / std::max(problem.batch, 1), 1) : problem.num_queries;
+  const int usual_rows = config.equal_queries * group;
+  config.warp_rows = usual_rows <= 16 ? 16 : most_rows;
+  const int64_t tiles = problem.num_tiles(config.warp_rows);
+  int force = tuned("KV_KERNEL", 0);
+  if (force == 2) return false;
+  if (may_be_equal && usual_rows <= most_rows && (!problem.ragged || tiles <= kMaxBalancedEntries)) {
+    config.entries = problem.ragged ? DecodeEntries::kEqualSequences : DecodeEntries::kShortSequences;
+    return true;
+  }
+  // Each tile reads its keys again. That is cheap for a padded batch of decodes, or where there are few.
+  config.entries = DecodeEntries::kRowTiles;
+  const double bytes_read =
+      double(tiles) * problem.num_kv_heads * problem.max_length * 2 * (problem.head_dim + problem.value_dim);
+  return force == 3 || (problem.ragged && problem.num_queries < problem.batch && group <= most_rows) ||
+         bytes_read <= tuned("KV_SMALL", 32) * 1048576.;
+}
+
+void schedule_tensor_cores(const AttentionCall& call, const AttentionProblem& problem,
+                           const CacheLayer& layer, GpuShape gpu, AttentionSchedule& schedule) {
+  const int widest = std::max(problem.head_dim, problem.value_dim);
+  schedule.tensor_dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
+  const int most_rows = max_warp_rows(schedule.tensor_dim), longest = rows_of_longest(problem);
+  DecodeConfig& config = schedule.config;
+  if (!call.num_splits && decode_takes_all(problem, most_rows, config))
+    return schedule_decode(call, problem, gpu, schedule);
+
+  // Otherwise the decode kernel takes the short sequences, and another the rest. With num_splits, which one
+  // takes a sequence depends on its own rows alone. Without, the persistent kernel takes them all.
+  const char* obstacle = gpu.is_hopper ? persistent_obstacle(problem, layer) : nullptr;
+  const bool persists = gpu.is_hopper && !obstacle;
+  const int group = problem.group.value, shortest = problem.ragged ? group : longest;
+  config.entries = DecodeEntries::kShortSequences;
+  if (call.num_splits) config.warp_rows = group <= 16 ? 16 : most_rows;
+  if (shortest <= config.warp_rows && (call.num_splits || !persists)) {
+    schedule_decode(call, problem, gpu, schedule);
+    if (longest <= config.warp_rows) return;
+  }
+  schedule.obstacle = obstacle;
+  if (persists)
+    schedule_persistent(call, problem, gpu, schedule);
+  else
+    schedule.tiled = tiled_pass(problem, kPrefillWarps * most_rows, call.num_splits, gpu);
+}
+
 }  // namespace
+
+bool has_packed_out(const AttentionProblem& problem) {
+  const RowArray& out = problem.out;
+  int64_t starts =
+      reinterpret_cast<int64_t>(out.data) | out.sequence_bytes | out.query_bytes | out.head_bytes;
+  return problem.dtype != kFloat32 && out.dim_bytes == 2 && problem.value_dim % 4 == 0 && starts % 8 == 0;
+}
 
 PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPass& pass) {
   if (!pass.merges()) return {};
   auto padded = [](size_t bytes) { return ceil_div<size_t>(bytes, 256) * 256; };
-  size_t records = size_t(pass.workers) * problem.num_kv_heads;
+  size_t records = pass.records;
   // With an even share of all keys, a worker may both end one sequence and begin another.
   size_t rows = records * (pass.splits == 0 ? 2 : 1) * pass.partial_rows;
   PartialLayout layout;
@@ -157,28 +275,15 @@ PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPas
 AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu) {
   AttentionSchedule schedule;
   if (call.q.size() == 0) return schedule;
-  AttentionProblem problem = describe_attention(call);
-  schedule.obstacle = tensor_core_obstacle(problem, layer_of(call, host_view));
-  if (schedule.obstacle) {
+  const AttentionProblem problem = describe_attention(call);
+  const CacheLayer layer = layer_of(call, host_view);
+  schedule.obstacle = tensor_core_obstacle(problem, layer);
+  if (schedule.obstacle)
     schedule.tiled = tiled_pass(problem, kGeneralRows, call.num_splits, gpu);
-  } else {
-    int widest = std::max(problem.head_dim, problem.value_dim), longest = rows_of_longest(problem);
-    schedule.tensor_dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
-    int most_rows = max_warp_rows(schedule.tensor_dim);
-    // Only the GPU knows a ragged batch's rows, so both kernels run, and each takes the sequences that suit
-    // it.
-    int usual =
-        problem.ragged ? std::max(longest / std::max(problem.batch, 1), int(problem.group.value)) : longest;
-    if ((problem.ragged ? int(problem.group.value) : longest) <= most_rows) {
-      schedule.config.warp_rows = usual <= 16 ? 16 : most_rows;
-      schedule_decode(call, problem, gpu, schedule);
-    }
-    if (longest > schedule.config.warp_rows) {
-      schedule.tiled = tiled_pass(problem, kPrefillWarps * most_rows, call.num_splits, gpu);
-    }
-  }
-  schedule.scratch_bytes =
-      partial_layout(problem, schedule.decode).end + partial_layout(problem, schedule.tiled).end;
+  else
+    schedule_tensor_cores(call, problem, layer, gpu, schedule);
+  for (const AttentionPass& pass : {schedule.persistent, schedule.decode, schedule.tiled})
+    schedule.scratch_bytes += partial_layout(problem, pass).end;
   return schedule;
 }
 

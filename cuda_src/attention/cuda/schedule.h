@@ -1,6 +1,7 @@
 // Which GPU kernels run an attention call, on what grids. All of attention's GPU tuning is here.
 #pragma once
 
+#include "attention/cuda/sm90/config.h"
 #include "attention/problem.h"
 
 namespace kv {
@@ -41,12 +42,23 @@ struct AttentionPass {
   int workers = 0;  // 0 if the kernel is not needed
   int splits = 1;   // workers for each tile of rows; 0 where they share all the keys evenly instead
   int partial_rows = 0;
+  int records = 0;  // the workers of all KV heads together
 
   bool merges() const { return workers > 0 && splits != 1; }
 };
 
+// What the decode kernel divides among its workers; see sm80/shares.cuh.
+enum class DecodeEntries : int {
+  kShortSequences,  // those whose rows a warp holds; others are another kernel's
+  kEqualSequences,  // ragged, but guessed to have as many queries each; if they don't, row tiles
+  kRowTiles,        // all sequences, cut into the rows that a warp holds
+};
+
 struct DecodeConfig {
-  int warp_rows;       // 16 or 32; longer runs of rows are left to the prefill kernel
+  DecodeEntries entries;
+  int num_entries, num_row_tiles;
+  int equal_queries;
+  int warp_rows;       // 16 or 32
   int warps;           // in a CTA
   int team_shift;      // 2^this warps share a KV head, and take its key tiles in turn
   FastDivmod columns;  // the CTAs of a worker
@@ -54,7 +66,6 @@ struct DecodeConfig {
   int granule_shift;       // work is counted and divided in granules of 2^this keys
   int start_cost;          // of a sequence, in granules
   int min_quota;           // the fewest granules worth a worker
-  int thread_run;          // the sequences that each thread of a CTA adds up
   FastDivmod even_splits;  // in an even division, the workers of a sequence
   int even_run;            // and the sequences of a worker
   bool evicts_first;       // keys and values leave L2 before anything else
@@ -62,17 +73,23 @@ struct DecodeConfig {
 
 struct AttentionSchedule {
   int tensor_dim = 0;  // the head size that the tensor-core kernels pad to; 0 for the general kernel
-  const char* obstacle = nullptr;  // with the general kernel, what the others need
+  const char* obstacle = nullptr;  // what a faster kernel needs and the call lacks
   DecodeConfig config = {};
+  AttentionPass persistent;  // on Hopper, in place of the prefill kernel
+  sm90::WorkPlan work = {};
   AttentionPass decode, tiled;  // `tiled` is the prefill or the general kernel
   size_t scratch_bytes = 0;
 };
 
 struct GpuShape {
   int num_sms, max_shared_bytes;
+  bool is_hopper;
 };
 
 AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu);
+
+// Whether four results make one aligned 8-byte store.
+bool has_packed_out(const AttentionProblem& problem);
 
 // The low bits of a word of arrivals count the splits of a sequence.
 constexpr uint64_t kArrivalCountMask = 2 * kMaxSplits - 1;

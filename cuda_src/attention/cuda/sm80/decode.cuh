@@ -5,6 +5,7 @@
 // the last to finish merges their splits.
 #pragma once
 
+#include "attention/cuda/sm80/arrivals.cuh"
 #include "attention/cuda/sm80/shares.cuh"
 #include "attention/cuda/sm80/warp_attention.cuh"
 
@@ -67,9 +68,6 @@ struct DecodeWarp {
   }
 };
 
-// Tells the compiler that a value, and so all that follows from it, is the same across the warp.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 template <DType kCache, int kDim, int kRows>
 __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
     attention_decode(const __grid_constant__ TensorParams params) {
@@ -77,42 +75,39 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
   const AttentionProblem& problem = params.problem;
   const DecodeConfig& config = params.config;
   const Workspace& workspace = params.workspace;
-  int warp = uniform(threadIdx.x / 32), team_warps = 1 << config.team_shift, member = warp & (team_warps - 1);
+  int warp = warp_uniform(threadIdx.x / 32), team_warps = 1 << config.team_shift,
+      member = warp & (team_warps - 1);
   uint32_t worker = blockIdx.x, column = config.columns.take_digit(worker);
   int kv_head = (column * config.warps + warp) >> config.team_shift;
   int thread = member * 32 + threadIdx.x % 32, num_threads = team_warps * 32;
   auto* team = dynamic_shared<typename Warp::Shared>() + (warp - member);
 
-  Share share = find_share(params, worker, kv_head);
-  for (; share.left > 0 && share.index < problem.num_sequences(); ++share.index) {
-    RowTile rows = decode_rows(params, share.index, kv_head, params.faults);
+  prefetch_indices(params, worker, kv_head);
+  Arrivals arrivals(workspace);
+  const Entries entries(params);
+  for (Share share = find_share(params, entries, worker, kv_head); share.has_more();) {
+    // Attend to this worker's piece of the next entry.
+    RowTile rows = entries.rows(share.entry, kv_head, params.faults);
     KeyRange keys = problem.keys_of(rows);
-    int granules = granules_in(params, keys);
-    Piece piece = share.take(config, granules);
+    int granules = granules_in(config, keys);
+    Piece piece = share.take(config, granules, cost_of(config, rows, granules));
     if (rows.num_rows == 0 || (piece.skip > 0 && piece.skip >= granules)) continue;
-
     int granules_after = max(granules - piece.skip - piece.take, 0);
     if (granules_after) keys.end = keys.begin + ((piece.skip + piece.take) << config.granule_shift);
     keys.begin += piece.skip << config.granule_shift;
     Warp::run(params, rows, keys, member * Warp::kKeys, team_warps * Warp::kKeys, team[member]);
 
-    // A worker has a partial for a sequence that it continues, and where need be a second for one that it
-    // begins.
-    int num_splits = 1, partial = kNoPartial, base_partial, first_partial;
-    Arrivals arrivals;
-    if (piece.skip || granules_after) {
-      int earlier = ceil_div<unsigned>(piece.skip, piece.quota);
-      num_splits += earlier + ceil_div<unsigned>(granules_after, piece.quota);
-      base_partial = kv_head * params.workers + worker - earlier;
-      first_partial = base_partial + (params.splits ? 0 : problem.num_kv_heads * params.workers);
-      partial = earlier ? base_partial + earlier : first_partial;
-      arrivals.open(workspace, column * params.workers + worker - earlier);
-    }
+    // Join the team's warps, into the result or a partial.
+    const SharedEntry shared(params, piece, granules_after, worker, kv_head);
+    if (shared.num_splits > 1) arrivals.open(column * params.workers + shared.first_worker);
     __syncthreads();
     Splits of_team = Splits::of_warps<typename Warp::Shared>(team->acc, team_warps);
-    store_rows<kDim, kMaxDecodeWarps>(params, rows, of_team, {partial}, thread, num_threads);
-    if (num_splits > 1 && arrivals.is_last(workspace, num_splits)) {
-      Splits of_workers = Splits::of_partials(workspace, first_partial, base_partial, num_splits);
+    store_rows<kDim, kMaxDecodeWarps>(params, rows, of_team, {shared.own_partial}, thread, num_threads);
+
+    // The last worker to arrive joins all the partials.
+    if (shared.num_splits > 1 && arrivals.is_last(shared.num_splits)) {
+      Splits of_workers =
+          Splits::of_partials(workspace, shared.first_partial, shared.base_partial, shared.num_splits);
       store_rows<kDim, kMostRunsInFlight>(params, rows, of_workers, {}, thread, num_threads);
     }
     __syncthreads();

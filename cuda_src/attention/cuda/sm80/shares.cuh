@@ -1,115 +1,151 @@
 // How the decode kernel's workers divide a batch whose lengths only the GPU knows.
 //
-// The sequences' keys are laid end to end, and each worker takes an equal stretch, so that any mix of lengths
-// keeps all SMs busy. Lengths that are nearly equal need less: each sequence is then cut into the same number
-// of splits, or each worker takes the same number of sequences, and nobody stops for a sliver.
+// An entry is a sequence, or a tile of its rows if it has more than a warp holds. The entries' keys are laid
+// end to end, and each worker takes an equal stretch, so that any mix of lengths keeps all SMs busy. Lengths
+// that are nearly equal need less: in an even division each entry is cut into the same number of splits, or
+// each worker takes the same number of entries, and nobody stops for a sliver.
 #pragma once
 
 #include "attention/cuda/epilogue.cuh"
 
 namespace kv::cuda {
 
-// A sequence with too many rows is the prefill kernel's, and has none here.
-template <class Faults>
-__device__ __forceinline__ RowTile decode_rows(const TensorParams& params, int index, int kv_head,
-                                               const Faults& faults) {
-  RowTile rows = params.problem.rows_of(index, kv_head, faults);
-  if (rows.num_rows > params.config.warp_rows) rows.num_rows = 0;
-  return rows;
-}
+class Entries {
+ public:
+  // The whole CTA makes this. Where the host has guessed that all sequences have as many queries, it checks
+  // that.
+  __device__ __forceinline__ explicit Entries(const TensorParams& params)
+      : params_(params), kind_(params.config.entries) {
+    const AttentionProblem& problem = params.problem;
+    if (kind_ == DecodeEntries::kEqualSequences) {
+      bool as_guessed = true;
+#pragma unroll 1
+      for (int index = threadIdx.x; index <= problem.batch; index += blockDim.x)
+        as_guessed &= problem.offsets.load(index) == index * params.config.equal_queries;
+      if (!__syncthreads_and(as_guessed)) kind_ = DecodeEntries::kRowTiles;
+    }
+    // The search for a tile can step over a bad offset, so each sequence is also read once for its faults
+    // alone.
+    if (kind_ == DecodeEntries::kRowTiles && problem.ragged && blockIdx.x == 0) {
+#pragma unroll 1
+      for (int index = threadIdx.x; index < problem.num_sequences(); index += blockDim.x)
+        problem.rows_of(index, 0, params.faults);
+    }
+  }
 
-__device__ __forceinline__ int granules_in(const TensorParams& params, KeyRange keys) {
-  return (keys.size() + (1 << params.config.granule_shift) - 1) >> params.config.granule_shift;
-}
+  // Whether these are the entries that the host planned an even division for.
+  __device__ __forceinline__ bool are_as_planned() const { return kind_ == params_.config.entries; }
 
-// The granules of one sequence that a worker takes.
-struct Piece {
-  int skip, take;
-  int quota;  // of each later worker
+  __device__ __forceinline__ int count() const {
+    return are_as_planned() ? params_.config.num_entries : params_.config.num_row_tiles;
+  }
+
+  // A sequence that is another kernel's has no rows here.
+  template <class Faults>
+  __device__ __forceinline__ RowTile rows(int entry, int kv_head, const Faults& faults) const {
+    const AttentionProblem& problem = params_.problem;
+    const int warp_rows = params_.config.warp_rows;
+    if (kind_ == DecodeEntries::kEqualSequences) {
+      const int queries = params_.config.equal_queries;
+      return problem.rows_from(entry, kv_head, entry * queries, queries, faults);
+    }
+    AttentionProblem::TilePlace place = {entry, 0};
+    if (kind_ == DecodeEntries::kRowTiles) place = problem.place_of(entry, warp_rows);
+    const RowTile all = problem.rows_of(place.index, kv_head, faults);
+    return problem.narrow(all, place.first_row,
+                          kind_ == DecodeEntries::kRowTiles || all.num_rows <= warp_rows ? warp_rows : 0);
+  }
+
+ private:
+  const TensorParams& params_;
+  DecodeEntries kind_;
 };
 
-// What is left of a worker's share.
-struct Share {
-  int index;  // of the next sequence
-  int skip;   // granules into it; in an even division, splits
-  int left;   // granules; in an even division, sequences
-  int quota;  // the granules of a whole share; 0 in an even division
+// Work is counted in granules of keys.
+__device__ __forceinline__ int granules_in(const DecodeConfig& config, KeyRange keys) {
+  return (keys.size() + (1 << config.granule_shift) - 1) >> config.granule_shift;
+}
 
-  __device__ __forceinline__ Piece take(const DecodeConfig& config, int granules) {
-    if (quota == 0) {
+// The length of an entry's stretch: its keys, then what starting and ending it costs.
+__device__ __forceinline__ int cost_of(const DecodeConfig& config, const RowTile& rows, int granules) {
+  return rows.num_rows ? granules + config.start_cost : 0;
+}
+
+// The granules of one entry that a worker takes. The workers before and after it take up to `quota` each.
+struct Piece {
+  int skip, take, quota;
+};
+
+// A worker's share: some pieces of the entries from `entry` to `end`.
+struct Share {
+  int entry, end;
+  bool is_even;
+  int split;  // in an even division: which of each entry's
+  int skip, left,
+      quota;  // in a stretch, as granules: into the next entry, still to be taken, and of a whole share
+
+  static __device__ __forceinline__ Share even(int entry, int end, int split) {
+    return {entry, end, true, split};
+  }
+  static __device__ __forceinline__ Share stretch(int entry, int end, int skip, int quota) {
+    return {entry, end, false, 0, skip, quota, quota};
+  }
+
+  __device__ __forceinline__ bool has_more() const { return entry < end && (is_even || left > 0); }
+
+  // The piece of the next entry.
+  __device__ __forceinline__ Piece take(const DecodeConfig& config, int granules, int cost) {
+    ++entry;
+    if (is_even) {
       int each = max(config.even_splits.quotient(granules + config.even_splits.value - 1), config.min_quota);
-      --left;
-      return {skip * each, each, each};
+      return {split * each, each, each};
     }
-    Piece piece = {skip, min(granules + config.start_cost - skip, left), quota};
+    Piece piece = {skip, min(cost - skip, left), quota};
     skip = 0;
     left -= piece.take;
     return piece;
   }
 };
 
-// Counts the splits of a split sequence that have been stored, so that the CTA with the last can merge them.
-//
-// Scratch memory starts out as anything, and a launch to clear it would cost more than the merge. So a count
-// is valid only under a tag of 54 random bits, which the first split sets and the last one takes away.
-class Arrivals {
- public:
-  // Before the stores, which then hide this load.
-  __device__ __forceinline__ void open(const Workspace& workspace, int index) {
-    word_ = reinterpret_cast<unsigned long long*>(workspace.arrivals + index);
-    if (threadIdx.x == 0) seen_ = __ldcg(word_);
-  }
-
-  // The whole CTA calls this after its stores. If it is the last, it can then read all splits.
-  __device__ __forceinline__ bool is_last(const Workspace& workspace, int num_splits) const {
-    if (threadIdx.x == 0 && (seen_ & ~kArrivalCountMask) != workspace.tag)
-      atomicCAS(word_, seen_, workspace.tag);
-    __syncthreads();
-    bool last = false;
-    if (threadIdx.x == 0) {
-      uint64_t before;
-      asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word_) : "memory");
-      last = (before & kArrivalCountMask) == num_splits - 1;
-      if (last) *word_ = 0;
-    }
-    return __syncthreads_or(last);
-  }
-
- private:
-  unsigned long long* word_ = nullptr;
-  uint64_t seen_ = 0;
-};
-
 // Starts the lengths, and the table's row for a sequence that the CTA may well take, on their way to the
 // cache.
-__device__ __forceinline__ void prefetch_indices(const AttentionProblem& problem, int index, int kv_head) {
+__device__ __forceinline__ void prefetch_indices(const TensorParams& params, int worker, int kv_head) {
   constexpr int kEntriesApart = 16;
+  const AttentionProblem& problem = params.problem;
+  const DecodeConfig& config = params.config;
   if (threadIdx.x < problem.batch) prefetch_to_l2(problem.lens.at(kv_head, threadIdx.x));
-  uint32_t sequence = index - problem.ragged, column = threadIdx.x * kEntriesApart;
+  uint32_t sequence = config.even_splits.quotient(worker) * config.even_run,
+           column = threadIdx.x * kEntriesApart;
   if (sequence < problem.batch && column < problem.block_size.quotient(problem.max_length))
-    prefetch_to_l2(problem.table.at(kv_head, sequence, 0) + column * problem.table.strides[2]);
+    prefetch_to_l2(problem.table.at(kv_head, sequence, column));
 }
 
-// The whole CTA calls this. Each thread adds up a run of sequences, usually of one.
-__device__ __forceinline__ Share find_share(const TensorParams& params, int worker, int kv_head) {
+// The whole CTA calls this. Each thread adds up a run of entries, usually of one.
+__device__ __forceinline__ Share find_share(const TensorParams& params, const Entries& entries, int worker,
+                                            int kv_head) {
   const DecodeConfig& config = params.config;
+  const int count = entries.count();
+
+  // With fixed splits the division is even, whatever the lengths.
   uint32_t turn = worker, split = config.even_splits.take_digit(turn);
-  Share even = {int(turn) * config.even_run, int(split), config.even_run, 0};
-  prefetch_indices(params.problem, even.index, kv_head);
+  const int run =
+      entries.are_as_planned() ? config.even_run : config.workers.quotient(count + config.workers.value - 1);
+  const Share even = Share::even(turn * run, min(int(turn + 1) * run, count), split);
   if (params.splits) return even;
 
+  // Add up the costs, and keep the even division if it is nearly as good as equal stretches.
   __shared__ int2 warp_costs[kMaxDecodeWarps];  // the sum and the largest
-  __shared__ int2 start;                        // the sequence and the granule
-  auto cost_of = [&](int index) {
-    RowTile rows = decode_rows(params, index, kv_head, SilentFaults{});
-    return granules_in(params, params.problem.keys_of(rows)) + config.start_cost;
+  __shared__ int2 start;                        // the entry and the granule
+  auto cost_at = [&](int entry) {
+    RowTile rows = entries.rows(entry, kv_head, SilentFaults{});
+    return cost_of(config, rows, granules_in(config, params.problem.keys_of(rows)));
   };
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, count = params.problem.num_sequences();
-  int index = threadIdx.x * config.thread_run, end = min(index + config.thread_run, count);
-  int own = 0, largest = 0;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32,
+            thread_run = (count + blockDim.x - 1) >> __ffs(blockDim.x) - 1;
+  int entry = threadIdx.x * thread_run, end = min(entry + thread_run, count), own = 0, largest = 0;
 #pragma unroll 1
-  for (int next = index; next < end; ++next) {
-    int cost = cost_of(next);
+  for (int next = entry; next < end; ++next) {
+    int cost = cost_at(next);
     own += cost;
     largest = max(largest, cost);
   }
@@ -120,18 +156,41 @@ __device__ __forceinline__ Share find_share(const TensorParams& params, int work
   int total = __reduce_add_sync(kAllLanes, costs.x);
   int quota = max(config.workers.quotient(total + config.workers.value - 1), config.min_quota);
   int64_t even_cost = int64_t(__reduce_max_sync(kAllLanes, costs.y)) * config.even_run;
-  if (even_cost <= int64_t(quota + (quota >> kEvenSlackShift)) * config.even_splits.value) return even;
-  if (worker * quota >= total) return {count, 0, 0, quota};
+  if (entries.are_as_planned() &&
+      even_cost <= int64_t(quota + (quota >> kEvenSlackShift)) * config.even_splits.value)
+    return even;
+  if (worker * quota >= total) return Share::stretch(count, count, 0, quota);
 
-  int through = warp_prefix_sum(own, lane);
-  int skip = worker * quota - __reduce_add_sync(kAllLanes, lane < warp ? costs.x : 0) - (through - own);
+  // The thread whose run has the start of the stretch goes through that run again.
+  int skip = worker * quota - __reduce_add_sync(kAllLanes, lane < warp ? costs.x : 0) -
+             (warp_prefix_sum(own, lane) - own);
   if (skip >= 0 && skip < own) {
 #pragma unroll 1
-    for (int cost; index + 1 < end && skip >= (cost = cost_of(index)); ++index) skip -= cost;
-    start = {index, skip};
+    for (int cost; entry + 1 < end && skip >= (cost = cost_at(entry)); ++entry) skip -= cost;
+    start = {entry, skip};
   }
   __syncthreads();
-  return {start.x, start.y, quota, quota};
+  return Share::stretch(start.x, count, start.y, quota);
 }
+
+// Where the partial sums of an entry that several workers share lie. Each worker has a partial for an entry
+// that it continues. In a stretch it may also begin one, and has a second for that, after everyone's first.
+struct SharedEntry {
+  int num_splits = 1;
+  int first_worker;
+  int own_partial = kNoPartial, first_partial;
+  int base_partial;  // split i > 0 is in this plus i
+
+  __device__ __forceinline__ SharedEntry(const TensorParams& params, Piece piece, int granules_after,
+                                         int worker, int kv_head) {
+    if (!piece.skip && !granules_after) return;
+    const int splits_before = ceil_div<unsigned>(piece.skip, piece.quota);
+    num_splits += splits_before + ceil_div<unsigned>(granules_after, piece.quota);
+    first_worker = worker - splits_before;
+    base_partial = kv_head * params.workers + first_worker;
+    first_partial = base_partial + (params.splits ? 0 : params.problem.num_kv_heads * params.workers);
+    own_partial = splits_before ? base_partial + splits_before : first_partial;
+  }
+};
 
 }  // namespace kv::cuda

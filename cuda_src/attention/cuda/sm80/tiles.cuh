@@ -4,8 +4,7 @@
 #include <type_traits>
 
 #include "attention/cuda/params.cuh"
-#include "device/number.cuh"
-#include "device/ptx_sm80.cuh"
+#include "device/widen.cuh"
 
 namespace kv::cuda {
 
@@ -137,45 +136,6 @@ struct TileLoader {
     }
   }
 };
-
-// Four 8-bit numbers as two pairs of float16, exactly: bytes (0, 1) and (2, 3), or if kCrossed (0, 2) and (1,
-// 3).
-template <DType kFormat, bool kCrossed>
-__device__ __forceinline__ uint2 widen_bytes(uint32_t bytes) {
-  constexpr uint32_t kOnes = 0x3c003c00;
-  if constexpr (kFormat == kInt8) {
-    // Under 0x64 a byte b reads as 1024 + b.
-    constexpr uint32_t kMinus1152 = 0xe480e480;
-    bytes ^= 0x80808080;
-    return {fma_halves(__byte_perm(bytes, 0x64, kCrossed ? 0x4240 : 0x4140), kOnes, kMinus1152),
-            fma_halves(__byte_perm(bytes, 0x64, kCrossed ? 0x4341 : 0x4342), kOnes, kMinus1152)};
-  } else if constexpr (kFormat == kE5M2) {
-    return {__byte_perm(bytes, 0, kCrossed ? 0x2404 : 0x1404),
-            __byte_perm(bytes, 0, kCrossed ? 0x3414 : 0x3424)};
-  } else {
-#if __CUDA_ARCH__ >= 890
-    return e4m3_to_halves(kCrossed ? __byte_perm(bytes, 0, 0x3120) : bytes);
-#else
-    // One place down, the bits read as 1/256 of the number. Only NaN carries into the exponent's top bit.
-    auto convert = [](uint32_t high_bytes) {
-      uint32_t magnitude = high_bytes >> 1 & 0x3f803f80, nan = (magnitude + 0x00800080) & 0x40004000;
-      return fma_halves(magnitude | nan | (high_bytes & 0x80008000), 0x5c005c00, 0x80008000);
-    };
-    uint2 spread = widen_bytes<kE5M2, kCrossed>(bytes);
-    return {convert(spread.x), convert(spread.y)};
-#endif
-  }
-}
-
-template <class Visit>
-__device__ __forceinline__ void with_byte_format(DType type, Visit visit) {
-  if (type == kE4M3)
-    visit(TypeTag<kE4M3>{});
-  else if (type == kE5M2)
-    visit(TypeTag<kE5M2>{});
-  else
-    visit(TypeTag<kInt8>{});
-}
 
 // Turns a warp's rows of 8-bit numbers into kType in place, times their token scales.
 template <DType kType, int kWarpKeys, class Tile>

@@ -18,8 +18,6 @@ struct WarpAttention {
   using Queries = uint4[kStrips][kSteps];
   using Scores = float[kStrips][kKeys / 8][4];
 
-  // row_max may lag this far behind the largest score, which spares most tiles a rescaling of the sums.
-  static constexpr float kRescaleThreshold = 4;
   // Weights times token scales must fit float16, so scales count in units of 2^-10 of the largest so far.
   static constexpr int kUnitShift = 10;
 
@@ -75,13 +73,9 @@ struct WarpAttention {
         float2 x = decode_pair<kBFloat16>(pair);
         largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
       });
-      uint32_t exponent = min(max(bits_of(quad_max(largest)) >> 23, 15u), 254u);
-      float up = float_of((268 - exponent) << 23);
-      factor[strip][half] *= float_of((exponent - 14) << 23);
-      each_pair([&](uint32_t& pair) {
-        float2 x = decode_pair<kBFloat16>(pair);
-        pair = encode_pair<kFloat16>(x.x * up, x.y * up);
-      });
+      const HalfRange range(quad_max(largest));
+      factor[strip][half] *= range.unit;
+      each_pair([&](uint32_t& pair) { pair = range.narrow(pair); });
     });
   }
 
@@ -107,7 +101,8 @@ struct WarpAttention {
       int strip = i % kStrips, step = i / kStrips;
       uint64_t a = q + (QueryPanels::address(0, 64 * strip, 2 * step) >> 4);
       uint64_t b = k + (Tile::address(0, 0, 2 * step) >> 4);
-      step ? wgmma_ss<kType, true>(scores[strip], a, b) : wgmma_ss<kType, false>(scores[strip], a, b);
+      step ? wgmma_ss<kType, kKeys, true>(scores[strip], a, b)
+           : wgmma_ss<kType, kKeys, false>(scores[strip], a, b);
     }
     wgmma_commit();
     wgmma_wait<0>();
@@ -131,7 +126,7 @@ struct WarpAttention {
       for (int i = 0; i < kStrips * kDim / 64; ++i) {
         int strip = i % kStrips, panel = i / kStrips;
         uint64_t b = k + (Tile::address(Tile::kPartBytes, 16 * keys, 8 * panel) >> 4);
-        wgmma_rs<kType>(acc[strip] + 8 * panel, weights[keys][strip], b);
+        wgmma_rs<kType, 64>(acc[strip] + 8 * panel, weights[keys][strip], b);
       }
     }
     wgmma_commit();
@@ -146,9 +141,7 @@ struct WarpAttention {
     int quarter = threadIdx.x % 4;
     each_row([&](int strip, int half) {
       int row = own_row(strip, half);
-      float sum = states[strip][half].row_sum;
-      sum += __shfl_xor_sync(kAllLanes, sum, 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      float sum = quad_sum(states[strip][half].row_sum);
       if (row >= rows.num_rows) return;
       if (quarter == 0) {
         to.rows[row].row_max = states[strip][half].row_max;
@@ -192,11 +185,6 @@ struct WarpAttention {
 
   static __device__ __forceinline__ int own_row(int strip, int half) {
     return 16 * strip + 8 * half + threadIdx.x % 32 / 4;
-  }
-
-  static __device__ __forceinline__ float quad_max(float x) {
-    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-    return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
   }
 
   static __device__ __forceinline__ uint64_t bits_below(int count) {

@@ -1,0 +1,51 @@
+// The shapes and the tuning of the persistent kernel, as both the host and the kernel know them.
+#pragma once
+
+#include "core/fast_divmod.h"
+
+namespace kv::sm90 {
+
+constexpr int kWarpgroupRows = 64;
+constexpr int kConsumerGroups = 2;
+constexpr int kTileRows = kConsumerGroups * kWarpgroupRows;
+constexpr int kThreads = 128 * (1 + kConsumerGroups);
+
+// The keys that one TMA copy brings. A block is a multiple of it.
+constexpr int kBoxKeys = 16;
+
+// Head sizes are padded to those of the first shape that holds them. The stages fill shared memory.
+struct TileShape {
+  int key_dim, value_dim, keys, stages;
+};
+
+constexpr TileShape kTileShapes[] = {
+    {.key_dim = 64, .value_dim = 64, .keys = 128, .stages = 6},
+    {.key_dim = 96, .value_dim = 96, .keys = 128, .stages = 3},
+    {.key_dim = 128, .value_dim = 128, .keys = 128, .stages = 3},
+    {.key_dim = 192, .value_dim = 128, .keys = 128, .stages = 2},
+    {.key_dim = 256, .value_dim = 256, .keys = 80, .stages = 2},
+};
+
+// The time that an item takes, in any unit: one tile of rows of one KV head, with its keys.
+struct ItemCost {
+  int fixed;        // for loading the queries, filling the pipeline and storing the result
+  int per_tile;     // of keys
+  int least_tiles;  // that are worth a split of their own
+};
+
+// What the host works out about the division of a call among the CTAs; see work.cuh.
+struct WorkPlan {
+  int shape;  // in kTileShapes
+  int ctas;
+  int decode_rows;  // sequences of up to this many rows are left to the decode kernel
+  int num_items;
+  FastDivmod items_per_head;
+  FastDivmod fixed_splits;          // the caller's num_splits, or 1
+  FastDivmod rounds;                // the items of each CTA, if all cost the same
+  bool cuts_items;                  // whether a CTA's share may end inside an item
+  ItemCost costs[kConsumerGroups];  // by the number of warpgroups that have rows, less one
+  int least_share;
+  int tune;
+};
+
+}  // namespace kv::sm90

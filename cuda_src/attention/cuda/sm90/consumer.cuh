@@ -1,0 +1,276 @@
+// A consumer warpgroup: 64 rows of each item, multiplied with wgmma.
+//
+// It starts one tile's scores and the previous tile's sums together, and weighs the scores while the sums are
+// made. Where both warpgroups have rows they take turns at starting products, so that one weighs while the
+// other multiplies.
+#pragma once
+
+#include "attention/cuda/sm90/softmax.cuh"
+#include "device/widen.cuh"
+
+namespace kv::cuda::sm90 {
+
+template <DType kCache, class Shared>
+class Consumer {
+ public:
+  __device__ __forceinline__ Consumer(const Params& params, Shared& shared, int group)
+      : params_(params), shared_(shared), group_(group) {
+    if (group == 1) pass_turn();
+  }
+
+  // Starts the copy of an item's queries. Two lanes take a row; missing rows and dims are zeros.
+  __device__ __forceinline__ void load_queries(const Item& item) const {
+    const AttentionProblem& problem = params_.problem;
+    const RowTile rows = own_rows(item);
+    if (rows.num_rows == 0 || item.keys.size() <= 0) return;
+    const int row = threadIdx.x % 128 / 2, odd = threadIdx.x % 2;
+    const char* from = problem.q.at(problem.index_of(rows, min(row, rows.num_rows - 1))) + odd * 16;
+    const int dims = row < rows.num_rows ? problem.head_dim - 8 * odd : 0;
+#pragma unroll
+    for (int step = 0; step < Shared::kKeyDim / 16; ++step)
+      cp_async_16(shared_address(own_query_chunk(step)), from + step * 32, step * 16 < dims);
+    cp_async_commit();
+  }
+
+  // The item's queries must be on their way. Starts those of `next`, unless it is null.
+  __device__ __forceinline__ void run(const Item& item, const Item* next) {
+    const int num_tiles = warp_uniform(item.num_tiles(kKeys)), num_rows = warp_uniform(item.tile.num_rows);
+    if (num_rows <= group_ * kWarpgroupRows) {
+      if (next) load_queries(*next);
+      return skip(num_tiles);
+    }
+    Softmax<kKeys> softmax(params_, own_rows(item), item.keys);
+    Sums acc = {};
+    if (num_tiles > 0)
+      attend(softmax, acc, warp_uniform(item.first_key()), num_tiles,
+             num_rows > kWarpgroupRows && !(params_.plan.tune & 1), next);
+    else if (next)
+      load_queries(*next);
+    store(item, softmax.states, acc);
+  }
+
+ private:
+  static constexpr int kKeys = Shared::kKeys, kQueryPanelBytes = kWarpgroupRows * kSwizzleBytes;
+  static constexpr DType kType = is_8bit(kCache) ? kFloat16 : kCache;  // of the products
+  using Scores = typename Softmax<kKeys>::Scores;
+  using Weights = uint4[kKeys / 16];
+  using Sums = float[Shared::kValueDim / 8][4];
+  using Place = RingPlace<Shared::kStages>;
+
+  __device__ __forceinline__ RowTile own_rows(const Item& item) const {
+    return AttentionProblem::narrow(item.tile, group_ * kWarpgroupRows, kWarpgroupRows);
+  }
+
+  // The eight dims of this thread's query that it loads, of the `step`-th 16.
+  __device__ __forceinline__ uint4* own_query_chunk(int step) const {
+    const int row = threadIdx.x % 128 / 2, chunk = (threadIdx.x % 2 ^ row % 8) ^ step % 4 * 2;
+    return reinterpret_cast<uint4*>(shared_.queries[group_][step / 4] + row * kSwizzleBytes) + chunk;
+  }
+
+  // Turns bfloat16 queries into float16, each row scaled by the power of two that keeps it in range.
+  __device__ __forceinline__ void narrow_queries(Softmax<kKeys>& softmax) const {
+    uint4 chunks[Shared::kKeyDim / 16];
+    uint32_t largest = 0;
+#pragma unroll
+    for (int step = 0; step < Shared::kKeyDim / 16; ++step) {
+      const uint4 pairs = chunks[step] = *own_query_chunk(step);
+      for (uint32_t pair : {pairs.x, pairs.y, pairs.z, pairs.w})
+        largest = __vmaxu2(largest, pair & 0x7fff7fff);
+    }
+    largest = __vmaxu2(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    const HalfRange range(float_of(max(largest << 16, largest & 0xffff0000)));
+#pragma unroll
+    for (int step = 0; step < Shared::kKeyDim / 16; ++step) {
+      const uint4 pairs = chunks[step];
+      *own_query_chunk(step) = {range.narrow(pairs.x), range.narrow(pairs.y), range.narrow(pairs.z),
+                                range.narrow(pairs.w)};
+    }
+    const int first_row = threadIdx.x % 32 / 4;
+    softmax.scale_rows({__shfl_sync(kAllLanes, range.unit, 2 * first_row),
+                        __shfl_sync(kAllLanes, range.unit, 2 * first_row + 16)});
+  }
+
+  __device__ __forceinline__ uint32_t encode_results(float first, float second) const {
+    const bool is_bf16 = is_8bit(kCache) ? params_.problem.dtype == kBFloat16 : kCache == kBFloat16;
+    return is_bf16 ? encode_pair<kBFloat16>(first, second) : encode_pair<kFloat16>(first, second);
+  }
+
+  __device__ __forceinline__ void await_turn() const { named_barrier_sync(kTurnBarrier + group_, 256); }
+  __device__ __forceinline__ void pass_turn() const { named_barrier_arrive(kTurnBarrier + 1 - group_, 256); }
+  __device__ __forceinline__ void sync_warpgroup() const {
+    named_barrier_sync(kQueriesBarrier + group_, 128);
+  }
+
+  __device__ __forceinline__ void acquire(int part, Place place) const {
+    shared_.barriers[part][place.stage].full.wait(place.parity);
+  }
+
+  __device__ __forceinline__ void release(int part, Place place) const {
+    if (threadIdx.x % 32 == 0) shared_.barriers[part][place.stage].empty.arrive();
+  }
+
+  // Without rows, a warpgroup only keeps in step with the ring.
+  __device__ __forceinline__ void skip(int num_tiles) {
+#pragma unroll 1
+    for (; num_tiles > 0; --num_tiles, place_.advance()) {
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        acquire(part, place_);
+        __syncwarp();
+        release(part, place_);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void start_scores(Scores& scores, Place place) const {
+    const uint64_t queries = smem_descriptor(shared_address(shared_.queries[group_]));
+    const uint64_t keys = smem_descriptor(shared_address(shared_.keys[place.stage]));
+    wgmma_fence();
+    wgmma_ss<kType, kKeys, false>(scores, queries, keys);
+#pragma unroll
+    for (int step = 1; step < Shared::kKeyDim / 16; ++step) {
+      wgmma_ss<kType, kKeys, true>(scores,
+                                   advance_descriptor(queries, step / 4 * kQueryPanelBytes + step % 4 * 32),
+                                   advance_descriptor(keys, step / 4 * Shared::kPanelBytes + step % 4 * 32));
+    }
+    wgmma_commit();
+  }
+
+  __device__ __forceinline__ void start_sums(Sums& acc, const Weights& weights, Place place) const {
+    const uint64_t values = smem_descriptor(shared_address(shared_.values[place.stage]), Shared::kPanelBytes);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step)
+      wgmma_rs<kType, Shared::kValueDim>(acc, weights[step],
+                                         advance_descriptor(values, step * 16 * kSwizzleBytes));
+    wgmma_commit();
+  }
+
+  static __device__ __forceinline__ void pack(const Scores& scores, Weights& weights) {
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      const float *a = scores[2 * step], *b = scores[2 * step + 1];
+      uint4& packed = weights[step];
+      packed = {encode_pair<kType>(a[0], a[1]), encode_pair<kType>(a[2], a[3]),
+                encode_pair<kType>(b[0], b[1]), encode_pair<kType>(b[2], b[3])};
+      asm volatile("" : "+r"(packed.x), "+r"(packed.y), "+r"(packed.z), "+r"(packed.w));
+    }
+  }
+
+  __device__ __forceinline__ void attend(Softmax<kKeys>& softmax, Sums& acc, int key, int num_tiles,
+                                         bool takes_turns, const Item* next) {
+    Scores scores;
+    Weights weights;
+    float rescale[2];
+    cp_async_wait<0>();
+    if (is_8bit(kCache) && params_.problem.dtype == kBFloat16) narrow_queries(softmax);
+    fence_proxy_async();
+    sync_warpgroup();
+
+    // The first tile has no sums before it.
+    acquire(0, place_);
+    if (takes_turns) await_turn();
+    start_scores(scores, place_);
+    if (takes_turns) pass_turn();
+    uint32_t present = shared_.present[place_.stage];
+    wgmma_wait<0>();
+    fence_registers(scores);
+    release(0, place_);
+    softmax.weigh(scores, key, present, rescale);
+    pack(scores, weights);
+    fence_registers(acc);
+
+#pragma unroll 1
+    for (int tile = 1; tile < num_tiles; ++tile) {
+      const Place previous = place_;
+      place_.advance();
+      key += kKeys;
+
+      // Start this tile's scores, and the previous tile's sums.
+      acquire(0, place_);
+      if (takes_turns) await_turn();
+      start_scores(scores, place_);
+      acquire(1, previous);
+      start_sums(acc, weights, previous);
+      if (takes_turns) pass_turn();
+      present = shared_.present[place_.stage];
+
+      // Weigh the scores while the sums are made.
+      wgmma_wait<1>();
+      fence_registers(scores);
+      release(0, place_);
+      const bool rescales = softmax.weigh(scores, key, present, rescale);
+      fence_registers(scores);
+      // With a wait of its own in the branch, the other stays behind the weighing, where ptxas would not
+      // leave it.
+      if (rescales) {
+        wgmma_wait<0>();
+        fence_registers(acc);
+#pragma unroll
+        for (int i = 0; i < Shared::kValueDim / 2; ++i) acc[i / 4][i % 4] *= rescale[i % 4 / 2];
+      }
+      wgmma_wait<0>();
+      release(1, previous);
+      pack(scores, weights);
+      fence_registers(acc);
+    }
+
+    // The last sums, beside which the next queries come.
+    acquire(1, place_);
+    start_sums(acc, weights, place_);
+    sync_warpgroup();
+    if (next) load_queries(*next);
+    wgmma_wait<0>();
+    fence_registers(acc);
+    release(1, place_);
+    place_.advance();
+  }
+
+  // Stores results or partial sums. Neighbouring lanes swap results, so that each has four dims in a row.
+  __device__ __forceinline__ void store(const Item& item, RowState (&states)[2], const Sums& acc) const {
+    const AttentionProblem& problem = params_.problem;
+    const RowTile rows = own_rows(item);
+    const int quarter = threadIdx.x % 4, partial = item.partial;
+    const float value_scale = params_.head_scale(1, rows.kv_head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = own_row(half);
+      const bool has_row = row < rows.num_rows;
+      const RowState state = {states[half].row_max, quad_sum(states[half].row_sum)};
+      if (partial != kNoPartial) {
+        if (!has_row) continue;
+        float* to = params_.workspace.row(partial, group_ * kWarpgroupRows + row);
+        if (quarter == 0) *reinterpret_cast<float2*>(to) = {state.row_max, state.row_sum};
+#pragma unroll
+        for (int step = 0; step < Shared::kValueDim / 8; ++step) {
+          if (8 * step >= problem.value_dim) break;
+          reinterpret_cast<float2*>(to + kRowHeaderFloats + 8 * step)[quarter] = {
+              acc[step][2 * half] * value_scale, acc[step][2 * half + 1] * value_scale};
+        }
+        continue;
+      }
+      const RowIndex index = problem.index_of(rows, min(row, rows.num_rows - 1));
+      const float factor =
+          value_scale * problem.finish_row(index, {state.row_max, state.row_sum}, has_row && quarter == 0);
+      const int odd = quarter % 2, first_dim = 8 * odd + 4 * (quarter / 2),
+                dims = has_row ? problem.value_dim - first_dim : 0;
+      char* to = problem.out.at(index) + 2 * first_dim;
+#pragma unroll
+      for (int step = 0; step < Shared::kValueDim / 16; ++step) {
+        const float *a = &acc[2 * step][2 * half], *b = &acc[2 * step + 1][2 * half];
+        const uint32_t low = encode_results(a[0] * factor, a[1] * factor),
+                       high = encode_results(b[0] * factor, b[1] * factor);
+        const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+        if (16 * step < dims)
+          *reinterpret_cast<uint2*>(to + 32 * step) = odd ? uint2{swapped, high} : uint2{low, swapped};
+      }
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  const int group_;
+  Place place_;
+};
+
+}  // namespace kv::cuda::sm90

@@ -1,0 +1,81 @@
+// What the persistent kernel is given, and what its warps share.
+#pragma once
+
+#include "attention/cuda/params.cuh"
+#include "device/ptx_sm90.cuh"
+#include "runtime/tensor_map.h"
+
+namespace kv::cuda::sm90 {
+
+using namespace kv::sm90;
+
+struct Params : TensorParams {
+  WorkPlan plan;
+  // Over [dim, token, head, block]. The last has boxes of one token, for values that end inside a box.
+  TensorMap boxes[2], value_rows;
+};
+
+// kCache is float16, bfloat16, or int8 for all the 8-bit types. kShape is an index into kTileShapes.
+template <DType kCache, int kShape>
+void launch_persistent(const Launch& launch, const Params& params);
+
+// Some rows, and the keys that this CTA takes of them.
+struct Item {
+  RowTile tile;
+  KeyRange keys;
+  int partial;  // where the sums go, or kNoPartial
+
+  // Key tiles start at multiples of a box, so that none of their boxes spans two blocks.
+  __device__ __forceinline__ int first_key() const { return keys.begin & -kBoxKeys; }
+  __device__ __forceinline__ int num_tiles(int tile_keys) const {
+    return keys.size() > 0 ? ceil_div<unsigned>(keys.end - first_key(), tile_keys) : 0;
+  }
+};
+
+// The items that a CTA lists at a time: at least a warp's worth, unless it has no more.
+constexpr int kListedItems = 60;
+
+// The barriers of one stage of keys, or of values.
+struct StageBarriers {
+  Mbarrier landed;  // only with 8-bit numbers: they have come, and are yet to be widened
+  Mbarrier full, empty;
+};
+
+// Queries, keys and values lie in panels of 64 dims, one swizzled row of 128 bytes for each query or key.
+template <int kShape>
+struct Shared {
+  static constexpr TileShape kTile = kTileShapes[kShape];
+  static constexpr int kKeys = kTile.keys, kStages = kTile.stages, kPanelBytes = kKeys * kSwizzleBytes;
+  static constexpr int kKeyDim = kTile.key_dim, kValueDim = kTile.value_dim;
+  static constexpr int kKeyPanels = ceil_div(kKeyDim, 64), kValuePanels = ceil_div(kValueDim, 64);
+
+  char queries[kConsumerGroups][kKeyPanels][kWarpgroupRows * kSwizzleBytes];
+  char keys[kStages][kKeyPanels * kPanelBytes];
+  char values[kStages][kValuePanels * kPanelBytes];
+  StageBarriers barriers[2][kStages];
+  uint32_t present[kStages];  // four bits for each box of keys, set unless its block is masked
+  int num_listed;
+  bool is_last_list;
+  Item items[kListedItems];
+
+  static constexpr int panels_of(int part) { return part ? kValuePanels : kKeyPanels; }
+  __device__ __forceinline__ char* tile(int part, int stage) { return part ? values[stage] : keys[stage]; }
+};
+
+// A place in the ring of stages, and the parity of the lap.
+template <int kStages>
+struct RingPlace {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+// Named barriers. Those of a warpgroup are numbered from the first's.
+enum Barrier : int { kWholeCta = 0, kQueriesBarrier = 1, kTurnBarrier = kQueriesBarrier + kConsumerGroups };
+
+}  // namespace kv::cuda::sm90

@@ -1,0 +1,12 @@
+// One type to a file, so that they compile side by side.
+#include "attention/cuda/sm90/persistent.cuh"
+
+namespace kv::cuda::sm90 {
+
+template void launch_persistent<kInt8, 0>(const Launch&, const Params&);
+template void launch_persistent<kInt8, 1>(const Launch&, const Params&);
+template void launch_persistent<kInt8, 2>(const Launch&, const Params&);
+template void launch_persistent<kInt8, 3>(const Launch&, const Params&);
+template void launch_persistent<kInt8, 4>(const Launch&, const Params&);
+
+}  // namespace kv::cuda::sm90
