@@ -1,0 +1,91 @@
+"""One forward pass: where its tokens go, worked out once for all layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import pykvcore as kv
+from pykvcore.transformers._pool import BlockTable, Ids, upload
+
+
+@dataclass(frozen=True)
+class Indices:
+    """A step's index arrays on one device."""
+
+    table: torch.Tensor
+    lengths: torch.Tensor
+    slots: torch.Tensor  # for each of the batch's new positions; -1 for padding
+    query_offsets: torch.Tensor
+    queries: torch.Tensor  # the new positions that are not padding
+
+
+class Step:
+    """Takes blocks for the last `count` positions of `real`, after `before` stored tokens in each sequence."""
+
+    def __init__(self, table: BlockTable, before: Ids, real: NDArray[np.bool_], count: int) -> None:
+        self.table, self.real = table, real
+        self.written: set[int] = set()
+        new = real[:, real.shape[1] - count :]
+        self._padded = not new.all()
+        self._counts = new.sum(1)
+        self.lengths = before + self._counts
+        self._rows, self._columns = np.nonzero(new)
+        self._shape = new.shape
+        positions = (before[:, None] + new.cumsum(1) - 1)[new]
+        self._blocks, self._tokens = np.divmod(positions, table.pool.block_size)
+        self._indices: dict[tuple[torch.device, int], Indices] = {}
+        self._windows: set[int | None] = {None}
+
+        missing = self._blocks.max(initial=0) + 1 - table.ids.shape[1]
+        if missing > 0:
+            table.ids = np.pad(table.ids, [(0, 0), (0, missing)], constant_values=-1)
+        enters_block = (self._tokens == 0) | (positions == before[self._rows])
+        table.pool.make_writable(table, self._rows[enters_block], self._blocks[enters_block])
+
+    def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        """`key` and `value` are `[batch, head, position, dim]`."""
+        slots = self._on(key.device).slots
+        key, value = key.transpose(1, 2).flatten(0, 1), value.transpose(1, 2).flatten(0, 1)
+        kv.write_tokens(self.table.pool.layers[layer], key, value, slots)
+        self.written.add(layer)
+
+    def attend(self, layer: int, query: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        """`query` and the result are `[batch, position, head, dim]`. Padding's result is zero."""
+        if options["window"] not in self._windows:
+            self._check_window(options["window"])
+        cache, at = self.table.pool.layers[layer], self._on(query.device)
+        if not self._padded:
+            return kv.paged_attention(query, cache, at.table, at.lengths, **options)
+        packed = query.flatten(0, 1)[at.queries]
+        out = kv.paged_attention(
+            packed, cache, at.table, at.lengths, query_offsets=at.query_offsets, **options
+        )
+        spread = out.new_zeros(query.shape[0] * query.shape[1], *out.shape[1:])
+        return spread.index_copy_(0, at.queries, out).unflatten(0, query.shape[:2])
+
+    def _on(self, device: torch.device) -> Indices:
+        # A copy of the cache in another thread may compact the pool between two layers.
+        key = device, self.table.pool.compactions
+        if key not in self._indices:
+            ids, block_size = self.table.ids, self.table.pool.block_size
+            slots = np.full(self._shape, -1)
+            slots[self._rows, self._columns] = ids[self._rows, self._blocks] * block_size + self._tokens
+            offsets = np.append(0, self._counts.cumsum())
+            parts = ids.ravel(), self.lengths, slots.ravel(), offsets, np.flatnonzero(slots >= 0)
+            table, *rest = upload(np.concatenate(parts), device).split([len(part) for part in parts])
+            self._indices[key] = Indices(table.view(ids.shape), *rest)
+        return self._indices[key]
+
+    def _check_window(self, window: int) -> None:
+        """transformers' window counts padding and ours can't, which matters for padding between tokens."""
+        spans = self.real.shape[1] - self.real[:, ::-1].argmax(1) - self.real.argmax(1)
+        wrong = (self._counts > 0) & (spans != self.lengths) & (spans > window)
+        if wrong.any():
+            raise ValueError(
+                f"PagedCache: a sliding window of {window} can't pass over padding between tokens, which "
+                f"attention_mask has in sequence {wrong.argmax()}; pad on the left"
+            )
+        self._windows.add(window)
