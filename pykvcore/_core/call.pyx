@@ -74,9 +74,12 @@ cdef bint _torch_has_started() except -1:
     return hasattr(cuda, "is_initialized") and cuda.is_initialized()
 
 
-cdef object _memory_of(object owner):
-    """What to hold in place of a torch tensor, which `set_` can part from its memory."""
-    return owner.untyped_storage() if isinstance(owner, _modules["torch"].Tensor) else owner
+cdef list _with_storages(list owners):
+    """The owners with a storage in place of each torch tensor, which `set_` can part from its memory."""
+    tensor_type = getattr(_modules.get("torch"), "Tensor", None)
+    if tensor_type is None:
+        return owners
+    return [owner.untyped_storage() if issubclass(type(owner), tensor_type) else owner for owner in owners]
 
 
 @cython.final
@@ -227,8 +230,6 @@ cdef class Call:
         if view.device == kHost and not is_data:
             self.temporaries = [owner, self.temporaries]
             return owner
-        if view.device == kHost and origin.library == TORCH:
-            owner = _memory_of(owner)
         self.keep(owner, origin.library, view.device != kHost)
         if view.device != kHost and origin.library in (OTHER, JAX) and type(array) is not Array:
             self.foreign = [*(self.foreign or ()), array]
@@ -245,7 +246,7 @@ cdef class Call:
         return 0
 
     cdef int note_indices(self, object array, const char* name, View* view, bint is_data) except -1:
-        if isinstance(array, (list, tuple, range)):
+        if isinstance(array, (list, tuple)) or type(array) is range:
             self.temporaries = [_listed_indices(array, self.launch.op, name, view), self.temporaries]
             if is_data and not self.has_library:
                 self.library, self.has_library = OTHER, True
@@ -388,10 +389,10 @@ cdef class Call:
             return 0
         held = self.owners
         if self.torch_owners is not None and not self.on_torch_stream:
-            held = [held, *[_memory_of(owner) for owner in self.torch_owners]]
+            held = [*(held or ()), *self.torch_owners]
         if self.cupy_owners is not None and not self.on_cupy_stream:
-            held = [held, self.cupy_owners]
-        return finish_launch(self.launch, held)
+            held = [*(held or ()), *self.cupy_owners]
+        return finish_launch(self.launch, None if held is None else _with_storages(held))
 
     cdef int finish_with_copy(self, const View* src, const View* dst) except -1:
         try:
