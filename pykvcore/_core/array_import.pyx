@@ -8,13 +8,17 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_CheckBuffe
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
-from posix.dlfcn cimport RTLD_LAZY, RTLD_NOLOAD, dlopen, dlsym
+from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
 from pykvcore._core cimport dlpack as dl
 from pykvcore._core.anchor cimport anchor_tensor, unpin_stale
 from pykvcore._core.arrays cimport Array, check_axes, check_in_place, max_span_bytes, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_from_dlpack, dtype_from_numpy, dtype_name, parse_dtype
 from pykvcore._core.kvcore cimport DType, kHost, kMaxDims
+
+
+cdef extern from "<dlfcn.h>":
+    const int RTLD_NOLOAD
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
