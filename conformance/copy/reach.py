@@ -40,6 +40,11 @@ def move_many_records(backend, rng, record_bytes):
     run_and_check("copy_blocks", src, dst, list(range(count)), rng.permutation(count).tolist())
 
 
+def move_tokens_to_split_keys(backend, rng, dtype):
+    src, dst = (cache_pair(rng, "cuda", layout, dtype, block_size=8) for layout in ("dynamo", "split-keys"))
+    run_and_check("copy_tokens", src, dst, list(range(16)), [*range(8, 16), *range(19, 27)])
+
+
 def offload_to_long_runs(backend, rng):
     sizes = {"num_layers": 4, "num_blocks": 20, "block_size": 16, "num_heads": 8, "head_dim": 128}
     src, dst = cache_pair(rng, "cuda", "dynamo", **sizes), cache_pair(rng, "pinned", "trtllm", **sizes)
@@ -87,7 +92,9 @@ CASES = {
     "copy_tiles<unsigned int, uint4>": partial(transpose, dtype="float32"),
     "copy_lines<unsigned int>": partial(move_many_records, record_bytes=4 * 125),
     "copy_lines<uint2>": partial(move_many_records, record_bytes=8 * 125),
-    "copy_lines<uint4>": partial(move_many_records, record_bytes=16 * 41),
+    "copy_lines<uint4>": partial(move_many_records, record_bytes=16 * 33),
+    "copy_vectors<1>": partial(move_tokens_to_split_keys, dtype="uint8"),
+    "copy_vectors<2>": partial(move_tokens_to_split_keys, dtype="float16"),
     "convert_scalars": partial(convert, head_dim=3),
     "quantise_scalars": partial(quantise, head_dim=3),
     "convert<2, 1, true>": partial(convert, layout="split-keys"),

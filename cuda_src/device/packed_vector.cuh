@@ -1,6 +1,8 @@
 // Eight numbers in a thread's registers, in the bits that memory holds.
 #pragma once
 
+#include <type_traits>
+
 #include "device/number.cuh"
 
 namespace kv::cuda {
@@ -108,6 +110,27 @@ struct Vector {
     }
   }
 };
+
+// Vectors of 8 or 16 bits whose elements lie `step` bytes apart. They are not inlined, being slow anyway.
+template <int kBytes>
+__device__ __noinline__ Vector<kBytes> gather(const char* at, int64_t step) {
+  using Element = std::conditional_t<kBytes == 1, uint8_t, uint16_t>;
+  Vector<kBytes> vector = {};
+#pragma unroll
+  for (int index = 0; index < 8; ++index) {
+    const uint32_t bits = *global<const Element>(at + index * step);
+    vector.words[index * kBytes / 4] |= bits << index * kBytes % 4 * 8;
+  }
+  return vector;
+}
+
+template <int kBytes>
+__device__ __noinline__ void scatter(Vector<kBytes> vector, char* at, int64_t step) {
+  using Element = std::conditional_t<kBytes == 1, uint8_t, uint16_t>;
+#pragma unroll
+  for (int index = 0; index < 8; ++index)
+    *global<Element>(at + index * step) = Element(vector.words[index * kBytes / 4] >> index * kBytes % 4 * 8);
+}
 
 // Swaps element i of vector j with element j of vector i. Each round swaps the off-diagonal corners of
 // squares that are twice as large as the last round's.

@@ -1,7 +1,7 @@
 // The arithmetic of quantising, for any kernel that writes scaled 8-bit numbers.
 //
-// Threads keep their vectors in registers, and measure them with largest_finite(). The largest result of all
-// that share a scale goes to scale_for(), and a Divider then readies each vector for Vector::encode.
+// Threads keep their vectors in registers, and measure each as a Largest. Those that share a scale are
+// joined, scale_for() gives the scale, and a Divider then readies each vector for Vector::encode.
 #pragma once
 
 #include "device/packed_vector.cuh"
@@ -80,23 +80,42 @@ __device__ __forceinline__ float largest_finite(const float (&values)[kElements]
   return largest;
 }
 
-// The same for a vector. Magnitudes of 16 bits are compared as integers, two at a time: a bias carries those
-// that are not finite into the sign bit.
+// The same for vectors, in one register. Magnitudes of 16 bits are compared as integers, two at a time: a
+// bias carries those that are not finite into the sign bit.
 template <int kBytes>
-__device__ __forceinline__ float largest_finite(const Vector<kBytes>& vector, DType type, float scale) {
-  if constexpr (kBytes == 2) {
-    const uint32_t bias = type == kBFloat16 ? 0x00800080 : 0x04000400;
-    uint32_t largest = bias;
+class Largest {
+ public:
+  Largest() = default;
+
+  __device__ __forceinline__ Largest(const Vector<kBytes>& vector, DType type, float scale) {
+    if constexpr (kBytes == 2) {
+      bits_ = bias_of(type);
 #pragma unroll
-    for (uint32_t word : vector.words) largest = __vmaxs2(largest, (word & 0x7fff7fff) + bias);
-    largest = __vmaxs2(largest, __byte_perm(largest, 0, 0x1032)) - bias;
-    return type == kBFloat16 ? decode_pair<kBFloat16>(largest).x : decode_pair<kFloat16>(largest).x;
-  } else {
-    float values[8];
-    dequantise(vector, type, scale, values);
-    return largest_finite(values);
+      for (uint32_t word : vector.words) bits_ = __vmaxs2(bits_, (word & 0x7fff7fff) + bias_of(type));
+    } else {
+      float values[8];
+      dequantise(vector, type, scale, values);
+      bits_ = bits_of(largest_finite(values));
+    }
   }
-}
+
+  __device__ __forceinline__ void join(Largest other) {
+    bits_ = kBytes == 2 ? __vmaxs2(bits_, other.bits_) : max(bits_, other.bits_);
+  }
+
+  __device__ __forceinline__ float value(DType type) const {
+    if (kBytes != 2) return float_of(bits_);
+    const uint32_t code = __vmaxs2(bits_, __byte_perm(bits_, 0, 0x1032)) - bias_of(type);
+    return type == kBFloat16 ? decode_pair<kBFloat16>(code).x : decode_pair<kFloat16>(code).x;
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t bias_of(DType type) {
+    return type == kBFloat16 ? 0x00800080 : 0x04000400;
+  }
+
+  uint32_t bits_;
+};
 
 // The scale at which that magnitude becomes an 8-bit type's largest number.
 __device__ __forceinline__ float scale_for(float largest, DType type) {

@@ -1,28 +1,39 @@
 #include "copy/cuda/batch.h"
 
 namespace kv::cuda {
+namespace {
+
+// The fewest teams that make a CTA large enough, and leave little of its last warp idle.
+uint32_t fullest_teams(uint32_t team_threads) {
+  uint32_t teams = ceil_div<uint32_t>(kBatchThreads, team_threads);
+  if (int threads = knob("KV_THREADS", 0)) teams = ceil_div<uint32_t>(threads, team_threads);  // TUNING
+  while (teams * team_threads < kGoodWarpUse * (ceil_div(teams * team_threads, 32u) * 32)) ++teams;
+  return teams;
+}
+
+}  // namespace
 
 Batch make_batch(const BatchShape& shape) {
   const uint32_t places = uint32_t(shape.places), turns = batch_turns(shape.item_bytes);
-  // Each line needs a thread to locate it.
-  const uint32_t row_threads = std::max(places, turns), most_rows = kMaxCtaThreads / row_threads;
-  static const int kBatchThreads_ = 0;  // TUNING
-  uint32_t rows = shape.bounded ? most_rows
-                                : ceil_div<uint32_t>(knob("KV_THREADS", kBatchThreads + kBatchThreads_),
-                                                     row_threads);  // TUNING
-  // Whole fours of rows start each turn on a sector, and fill more of the last warp.
-  const uint32_t four = knob("KV_INTERLEAVE", kInterleavedLines);  // TUNING
-  const bool in_fours = most_rows >= four && (shape.interleaved || rows > 2);
-  if (in_fours) rows = std::min(ceil_div(rows, four), most_rows / four) * four;
+  // Each row needs a thread of its own.
+  const uint32_t team_threads = std::max(places, turns * shape.line_rows);
+  const uint32_t most_teams = kMaxCtaThreads / team_threads;
+  uint32_t teams = shape.bounded ? most_teams : fullest_teams(team_threads);
+  uint32_t low_teams = shape.interleaved ? kInterleavedLines : 1;
+  if (shape.interleaved) low_teams = knob("KV_INTERLEAVE", low_teams);  // TUNING
+  while (low_teams > most_teams) low_teams /= 2;
+  teams = std::min(ceil_div(teams, low_teams), most_teams / low_teams) * low_teams;
 
   Batch batch{};
-  batch.threads = ceil_div(rows * row_threads, 32u) * 32;
-  batch.lines = rows * turns;
-  batch.low_rows = FastDivmod::of(in_fours && shape.interleaved ? four : 1);
+  batch.threads = ceil_div(teams * team_threads, 32u) * 32;
+  batch.teams = teams;
+  batch.round_lines = FastDivmod::of(teams * turns);
+  batch.lines = teams * turns * std::min<uint32_t>(shape.rounds, batch.threads / (teams * turns));
+  batch.rows = teams * turns * shape.line_rows;
+  batch.low_teams = FastDivmod::of(low_teams);
   batch.places = FastDivmod::of(places);
-  batch.rows = rows;
-  batch.row_lines = shape.transposes ? turns : 1;
-  batch.turn_lines = shape.transposes ? 1 : rows;
+  batch.line_rows = FastDivmod::of(shape.line_rows);
+  batch.row_places = FastDivmod::of(places / shape.line_rows);
   std::fill_n(batch.short_sizes, kMaxShortAxes, FastDivmod::of(1));
   return batch;
 }

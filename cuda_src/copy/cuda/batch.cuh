@@ -1,8 +1,10 @@
-// The device side of batch.h. All threads of a CTA make each call.
+// The device side of batch.h. All threads of a CTA make each call that moves items.
 #pragma once
 
 #include "copy/cuda/batch.h"
-#include "device/quantise.cuh"
+#include "copy/cuda/streaming.cuh"
+#include "device/packed_vector.cuh"
+#include "device/warp.cuh"
 
 namespace kv::cuda {
 
@@ -10,22 +12,64 @@ namespace kv::cuda {
 struct alignas(Batch::kRecordBytes) LineEnd {
   char* at;
   int32_t count;
+  int32_t is_tile;  // the eight lines around it lie side by side, and aligned
 };
 
-struct alignas(Batch::kRecordBytes) LineScales {
-  Divider divider;
-  float src_scale;
-};
+__device__ __forceinline__ LineEnd* batch_records() {
+  extern __shared__ LineEnd records[];
+  return records;
+}
 
-// A thread's place in its lines, and what the CTA knows about them.
+__device__ __forceinline__ LineEnd* line_ends(const Batch& batch, int side) {
+  return batch_records() + side * batch.lines;
+}
+
+// All lanes of a warp make this call.
+template <int kBytes>
+__device__ __forceinline__ bool is_in_tile(const LineEnd& end, int32_t step_bits) {
+  constexpr int kSide = kVectorElements;
+  const uint64_t corner = reinterpret_cast<uint64_t>(end.at) - threadIdx.x % kSide * kBytes;
+  const uint64_t first_corner = __shfl_sync(kAllLanes, corner, 0, kSide);
+  const int32_t first_count = __shfl_sync(kAllLanes, end.count, 0, kSide);
+  const bool fits =
+      corner == first_corner && end.count == first_count && (corner | step_bits) % (kSide * kBytes) == 0;
+  return uint8_t(__ballot_sync(kAllLanes, fits) >> threadIdx.x % 32 / kSide * kSide) == 0xff;
+}
+
+// Leaves the ends of the line that this thread has located, and returns the number by which the CTA knows it.
+// With widths, a side may be transposed: a team's turns then get eight lines that were located in a row.
+template <int kSrcBytes = 0, int kDstBytes = 0>
+__device__ __forceinline__ uint32_t publish(const Batch& batch, const LocatedLine& located,
+                                            const Vectors& layout = {}) {
+  LineEnd src{located.at[kSrc], located.zeros ? 0 : located.count}, dst{located.at[kDst], located.count};
+  uint32_t line = threadIdx.x;
+  if constexpr (kSrcBytes > 0) {
+    if (threadIdx.x / 32 * 32 < batch.lines && layout.transposes()) {
+      src.is_tile = is_in_tile<kSrcBytes>(src, layout.step_bits[kSrc]);
+      dst.is_tile = is_in_tile<kDstBytes>(dst, layout.step_bits[kDst]);
+      const uint32_t in_round = batch.round_lines.take_digit(line);
+      line = line * batch.round_lines.value + in_round % kVectorElements * batch.teams +
+             in_round / kVectorElements;
+    }
+  }
+  if (threadIdx.x < batch.lines) {
+    line_ends(batch, kSrc)[line] = src;
+    line_ends(batch, kDst)[line] = dst;
+  }
+  return line;
+}
+
+// A thread's place in its team's lines, for the round that starts at `round_line`.
 class BatchThread {
  public:
-  __device__ __forceinline__ explicit BatchThread(const Batch& batch) : batch_(batch) {
+  __device__ __forceinline__ explicit BatchThread(const Batch& batch, uint32_t round_line = 0)
+      : batch_(batch) {
     uint32_t rest = threadIdx.x;
-    const uint32_t low_row = batch.low_rows.take_digit(rest);
+    const uint32_t low_team = batch.low_teams.take_digit(rest);
     place_ = batch.places.take_digit(rest);
-    const uint32_t row = rest * batch.low_rows.value + low_row;
-    first_line_ = row < batch.rows ? row * batch.row_lines : 0;
+    const uint32_t team = rest * batch.low_teams.value + low_team;
+    team_ = team < batch.teams ? team : 0;
+    first_line_ = round_line + team_;
 
     rest = place_;
     const int32_t first = batch.short_sizes[0].take_digit(rest),
@@ -36,50 +80,45 @@ class BatchThread {
                        int64_t(second) * batch.short_bytes[1][side] +
                        int64_t(int32_t(rest)) * batch.long_bytes[side];
     }
-    along_ = row < batch.rows ? rest : INT32_MAX;
+    along_ = team < batch.teams ? rest : INT32_MAX;
   }
 
-  // Tells the CTA where this thread's line lies.
-  __device__ __forceinline__ void publish(const LocatedLine& located) const {
-    if (has_own_line()) {
-      ends(kSrc)[threadIdx.x] = {located.at[kSrc], located.zeros ? 0 : located.count};
-      ends(kDst)[threadIdx.x] = {located.at[kDst], located.count};
-    }
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ bool has_own_line() const { return threadIdx.x < batch_.lines; }
-  __device__ __forceinline__ uint32_t line(int turn) const { return first_line_ + turn * batch_.turn_lines; }
+  __device__ __forceinline__ bool has_team() const { return along_ != INT32_MAX; }
+  __device__ __forceinline__ uint32_t place() const { return place_; }
+  __device__ __forceinline__ uint32_t team() const { return team_; }
 
   // Whether a side has an item for this turn, and where.
   __device__ __forceinline__ bool find(int side, int turn, char*& at) const {
-    const LineEnd end = ends(side)[line(turn)];
-    at = end.at + offsets_[side];
-    return along_ < end.count;
+    const LineEnd* end = line_ends(batch_, side) + first_line_ + turn * batch_.teams;
+    const uint4 words = *reinterpret_cast<const uint4*>(end);  // in one load
+    uint64_t start;
+    memcpy(&start, &words, sizeof start);
+    at = reinterpret_cast<char*>(start) + offsets_[side];
+    return along_ < int32_t(words.z);
   }
 
-  __device__ __forceinline__ LineScales& scales(uint32_t line) const {
-    return reinterpret_cast<LineScales*>(ends(2))[line];
+  // Sets back the cache lines that this warp has loaded as streaming.cuh says, and used. A lane does so for
+  // the line of its item if that starts the line, a row or the warp's load.
+  template <int kTurns>
+  __device__ __forceinline__ void release_source(bool starts_row) const {
+    const bool starts = starts_row || threadIdx.x % 32 == 0;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      char* at;
+      if (find(kSrc, turn, at) && (starts || reinterpret_cast<uintptr_t>(at) % kLineBytes == 0))
+        release_line(at);
+    }
   }
 
-  // A line's largest magnitudes, one for each place.
-  __device__ __forceinline__ float* largest(uint32_t line) const {
-    return reinterpret_cast<float*>(ends(3)) + line * batch_.odd_places();
-  }
-
-  __device__ __forceinline__ void post_largest(int turn, float magnitude) const {
-    if (along_ != INT32_MAX) largest(line(turn))[place_] = magnitude;
+  // Whether a transposed side has this thread's items as one tile.
+  __device__ __forceinline__ bool has_tile(int side) const {
+    return line_ends(batch_, side)[first_line_].is_tile;
   }
 
  private:
-  __device__ __forceinline__ LineEnd* ends(int side) const {
-    extern __shared__ LineEnd line_records[];
-    return line_records + side * batch_.lines;
-  }
-
   const Batch& batch_;
-  uint32_t place_, first_line_;
-  int32_t along_;  // the long axis; past every count for a thread that has no row
+  uint32_t place_, team_, first_line_;
+  int32_t along_;  // the long axis; past every count for a thread that has no team
   int64_t offsets_[2];
 };
 
@@ -87,129 +126,124 @@ class BatchThread {
 template <class Word>
 __device__ __forceinline__ void copy_batch(const Batch& batch, const LocatedLine& located) {
   constexpr int kTurns = batch_turns(sizeof(Word));
+  publish(batch, located);
   const BatchThread thread(batch);
-  thread.publish(located);
+  __syncthreads();
+  if (batch.prefetch && located.count > 0) {
+    const int64_t bytes = int64_t(located.count) * sizeof(Word);
+    const char *begin = located.at[kDst], *end = begin + bytes;
+    const LineEnd* own = line_ends(batch, kDst) + threadIdx.x;
+    const uintptr_t unit = batch.prefetch == 2 ? 64 : 32;
+    auto fetch = [&](const char* at) {
+      if (batch.prefetch == 3) {
+        (void)*reinterpret_cast<const volatile uint32_t*>(at);
+        return;
+      }
+      prefetch_to_l2(at);
+      if (batch.prefetch == 2)
+        prefetch_to_l2(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(at) ^ 32));
+    };
+    if (reinterpret_cast<uintptr_t>(begin) % unit && threadIdx.x > 0 &&
+        own[-1].at + own[-1].count * int64_t(sizeof(Word)) != begin)
+      fetch(begin);
+    if (reinterpret_cast<uintptr_t>(end) % unit && threadIdx.x + 1 < batch.lines && own[1].at != end)
+      fetch(end - 4);
+  }
   Word words[kTurns] = {};
   char* at;
+  if (batch.streams) {
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    if (thread.find(kSrc, turn, at)) words[turn] = *global<const Word>(at);
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (thread.find(kSrc, turn, at)) words[turn] = load_held<Word>(at);
+    }
+  } else {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (thread.find(kSrc, turn, at)) words[turn] = *global<const Word>(at);
+    }
   }
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     if (thread.find(kDst, turn, at)) *global<Word>(at) = words[turn];
+  }
+  if (batch.streams) thread.release_source<kTurns>(thread.place() == 0);
+}
+
+template <int kBytes, int kTurns>
+__device__ __forceinline__ void load_held_vectors(const BatchThread& thread,
+                                                  Vector<kBytes> (&vectors)[kTurns]) {
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    char* at;
+    if (!thread.find(kSrc, turn, at)) continue;
+    const auto word = load_held<std::conditional_t<kBytes == 1, uint2, uint4>>(at);
+    memcpy(vectors[turn].words, &word, sizeof word);
+  }
+}
+
+template <int kBytes>
+__device__ __forceinline__ void load_transposed(const BatchThread& thread, int64_t step,
+                                                Vector<kBytes> (&vectors)[kVectorElements]) {
+  char* at;
+  if (!thread.has_tile(kSrc)) {
+#pragma unroll
+    for (int turn = 0; turn < kVectorElements; ++turn) {
+      if (thread.find(kSrc, turn, at)) vectors[turn] = gather<kBytes>(at, step);
+    }
+  } else if (thread.find(kSrc, 0, at)) {
+#pragma unroll
+    for (int turn = 0; turn < kVectorElements; ++turn) vectors[turn].load(at + turn * step);
+    transpose(vectors);
   }
 }
 
 template <bool kTransposes, int kBytes, int kTurns>
 __device__ __forceinline__ void load_vectors(const BatchThread& thread, const Vectors& layout,
                                              Vector<kBytes> (&vectors)[kTurns]) {
-  const bool transposed = kTransposes && layout.transposed[kSrc];
-  auto load_each = [&](auto load) {
+  if constexpr (kTransposes) {
+    if (layout.transposed[kSrc]) return load_transposed(thread, layout.element_steps[kSrc], vectors);
+  }
+  char* at;
+  if (kBytes == 1 && layout.in_words[kSrc]) {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      char* at;
-      if (thread.find(kSrc, transposed ? 0 : turn, at))
-        load(vectors[turn], transposed ? at + int64_t(turn) * layout.element_steps[kSrc] : at);
+      if (thread.find(kSrc, turn, at)) vectors[turn].load_words(at);
     }
-  };
-  if (kBytes == 1 && layout.in_words[kSrc])
-    load_each([](Vector<kBytes>& vector, const char* at) { vector.load_words(at); });
-  else
-    load_each([](Vector<kBytes>& vector, const char* at) { vector.load(at); });
-  if constexpr (kTransposes) {
-    if (transposed) transpose(vectors);
+    return;
+  }
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    if (thread.find(kSrc, turn, at)) vectors[turn].load(at);
   }
 }
 
-template <bool kTransposes, int kBytes>
-__device__ __forceinline__ void store_vector(const BatchThread& thread, const Vectors& layout, int turn,
-                                             const Vector<kBytes>& vector) {
-  const bool transposed = kTransposes && layout.transposed[kDst];
+// For a destination that is not transposed.
+template <int kBytes>
+__device__ __forceinline__ void store_turn(const BatchThread& thread, const Vectors& layout, int turn,
+                                           const Vector<kBytes>& vector) {
   char* at;
-  if (!thread.find(kDst, transposed ? 0 : turn, at)) return;
-  if (transposed) at += int64_t(turn) * layout.element_steps[kDst];
-  if (kBytes == 1 && layout.in_words[kDst])
-    vector.store_words(at);
-  else
-    vector.store(at);
+  const bool has_item = thread.find(kDst, turn, at), in_words = kBytes == 1 && layout.in_words[kDst];
+  if (has_item && in_words) vector.store_words(at);
+  if (has_item && !in_words) vector.store(at);
 }
 
-// Computes and stores the scale of this thread's line, which is a whole row, and readies its divider.
-template <int kBytes, int kTurns>
-__device__ __forceinline__ void measure_rows(const Batch& batch, const BatchThread& thread,
-                                             const Conversion& conversion, const LocatedLine& located,
-                                             const Vector<kBytes> (&vectors)[kTurns], Divider& divider) {
+template <int kBytes>
+__device__ __forceinline__ void store_vectors(const BatchThread& thread, const Vectors& layout,
+                                              Vector<kBytes> (&vectors)[kVectorElements]) {
+  const int64_t step = layout.element_steps[kDst];
+  char* at;
+  if (!layout.transposed[kDst]) {
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const float src_scale = kBytes == 1 ? thread.scales(thread.line(turn)).src_scale : 1;
-    thread.post_largest(turn, largest_finite(vectors[turn], conversion.formats[kSrc].dtype, src_scale));
-  }
-  __syncthreads();
-  if (located.count <= 0) return;
-  const float* magnitudes = thread.largest(threadIdx.x);
-  float largest = 0;
-#pragma unroll 4
-  for (uint32_t place = 0; place < batch.places.value; ++place) largest = fmaxf(largest, magnitudes[place]);
-  const float scale = scale_for(largest, conversion.formats[kDst].dtype);
-  *global<float>(located.at[kDstScale]) = scale;
-  divider.set_own_scale(scale, largest);
-}
-
-// An item is a vector, which is read once and stays in registers until its line's scales are known.
-// `uniform_scale` is the destination's, where the conversion has no array of them.
-template <int kSrcBytes, int kDstBytes, bool kTransposes>
-__device__ __forceinline__ void convert_batch(const Batch& batch, const Conversion& conversion,
-                                              const LocatedLine& located, float uniform_scale) {
-  constexpr int kTurns = batch_turns(sizeof(Vector<kSrcBytes>));
-  const DType src_type = conversion.formats[kSrc].dtype, dst_type = conversion.formats[kDst].dtype;
-  const bool computes = kDstBytes == 1 && conversion.computes_scales();
-  const BatchThread thread(batch);
-
-  // Ask for the given scales and for the vectors together.
-  float given[] = {conversion.formats[kSrc].scale, uniform_scale};
-  if (located.count > 0 && !located.zeros) {
-    if (kSrcBytes == 1 && conversion.has_scales[kSrc])
-      given[kSrc] = *global<const float>(located.at[kSrcScale]);
-    if (kDstBytes == 1 && conversion.has_scales[kDst] && !computes)
-      given[kDst] = *global<const float>(located.at[kDstScale]);
-  }
-  thread.publish(located);
-  Vector<kSrcBytes> vectors[kTurns] = {};
-  load_vectors<kTransposes>(thread, conversion.vectors, vectors);
-
-  // Each line's thread works out its scales for all the others.
-  if constexpr (kSrcBytes == 1) {
-    if (thread.has_own_line()) thread.scales(threadIdx.x).src_scale = given[kSrc];
-    __syncthreads();
-  }
-  if constexpr (kDstBytes == 1) {
-    Divider divider;
-    if (computes)
-      measure_rows(batch, thread, conversion, located, vectors, divider);
-    else if (located.count > 0)
-      divider.set_scale(given[kDst]);
-    if (conversion.work == Work::kScalesOnly) return;
-    if (thread.has_own_line()) thread.scales(threadIdx.x).divider = divider;
-    __syncthreads();
-  }
-
-  // Convert each vector, and store it at once unless it is to be transposed.
-  Vector<kDstBytes> results[kTurns];
+    for (int turn = 0; turn < kVectorElements; ++turn) store_turn(thread, layout, turn, vectors[turn]);
+  } else if (!thread.has_tile(kDst)) {
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const LineScales scales = thread.scales(thread.line(turn));
-    float values[kVectorElements];
-    dequantise(vectors[turn], src_type, scales.src_scale, values);
-    if constexpr (kDstBytes == 1) scales.divider.divide(values);
-    results[turn].encode(dst_type, values);
-    if constexpr (!kTransposes) store_vector<false>(thread, conversion.vectors, turn, results[turn]);
-  }
-  if constexpr (kTransposes) {
-    if (conversion.vectors.transposed[kDst]) transpose(results);
+    for (int turn = 0; turn < kVectorElements; ++turn) {
+      if (thread.find(kDst, turn, at)) scatter(vectors[turn], at, step);
+    }
+  } else if (thread.find(kDst, 0, at)) {
+    transpose(vectors);
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn)
-      store_vector<true>(thread, conversion.vectors, turn, results[turn]);
+    for (int turn = 0; turn < kVectorElements; ++turn) vectors[turn].store(at + turn * step);
   }
 }
 

@@ -1,10 +1,10 @@
 // How a CTA shares a batch of lines, which keeps all lanes busy whatever the lines' length.
 //
-// A line is some items at fixed steps from one looked-up place, such as a head's vectors. The CTA's first
-// threads each locate one line, and leave its addresses in shared memory. Then every thread takes one place
-// in the lines, and a line in each of its turns. Neighbouring threads take neighbouring places, and go on
-// into the next line. So a line's lookup and its scales are the work of one thread, not of all that move its
-// items.
+// A line is some items at fixed steps from one looked-up place: a run of bytes, or the vectors of a few rows.
+// The CTA's first threads each locate one line, and leave its addresses in shared memory. Then the threads
+// form teams, with a thread for each place in a line, and a team takes one line in each of its turns.
+// Likewise one thread works out each row's scales. So what is done once for a line or a row is not done by
+// all its threads.
 #pragma once
 
 #include "copy/cuda/tuning.h"
@@ -23,48 +23,57 @@ struct LocatedLine {
 };
 
 struct Batch {
-  // In shared memory, for each line: its two ends; with a conversion, its scales; with computed scales, each
-  // place's largest magnitude.
+  // Shared memory holds three records for each line (its source, its destination and where its scales lie),
+  // one for each row, and with computed scales a word for each item.
   static constexpr uint32_t kRecordBytes = 16;
 
-  uint32_t threads, lines;
-  // A thread's number spells its place between the low and the high digit of its row of lines.
-  FastDivmod low_rows, places;
+  uint32_t threads, teams, lines;
+  // The lines are located at once, and moved in rounds. These many lines and rows make one.
+  FastDivmod round_lines;
   uint32_t rows;
-  uint32_t row_lines, turn_lines;  // from one row's lines to the next row's, and one turn's to the next
+  bool streams;      // see streaming.cuh
+  int32_t prefetch;  // TUNING
+  // A thread's number spells its place between the low and the high digit of its team.
+  FastDivmod low_teams, places;
   // A place spells the short axes and then the long one. Steps are for the source and the destination.
   FastDivmod short_sizes[kMaxShortAxes];
   int32_t short_bytes[kMaxShortAxes][2], long_bytes[2];
+  // A line of several rows has them along its long axis.
+  FastDivmod line_rows, row_places;
+  int32_t row_scale_bytes[2];
 
-  KV_HD uint32_t odd_places() const { return places.value | 1; }  // a stride free of bank conflicts
+  KV_HD uint32_t odd_row_places() const { return row_places.value | 1; }  // a stride free of bank conflicts
   size_t copy_shared_bytes() const { return 2 * kRecordBytes * lines; }
   size_t convert_shared_bytes(bool computes_scales) const {
-    return (3 * kRecordBytes + (computes_scales ? odd_places() * sizeof(float) : 0)) * lines;
+    return kRecordBytes * (3 * lines + rows) +
+           (computes_scales ? rows * odd_row_places() * sizeof(float) : 0);
   }
 };
 
 struct BatchShape {
   int64_t places;            // up to kMaxCtaThreads
   int item_bytes;            // of the source
+  int line_rows = 1;         // which divide the places
   bool interleaved = false;  // on one side, neighbouring lines lie closer than neighbouring places
-  bool transposes = false;   // a thread's turns must take consecutive lines
+  int rounds = 1;            // at most
   bool bounded = false;      // few SMs will run it
 };
 
 // A batch whose lines have no short axes, and whose steps are left to the caller.
 Batch make_batch(const BatchShape& shape);
 
-// How a conversion's vectors lie in memory.
+// How a move's vectors lie in memory.
 struct Vectors {
-  int num_line_axes;
+  int num_line_axes, line_rows;
   bool interleaved;  // as in BatchShape
   bool in_words[2];  // 8-bit vectors that are aligned to only 4 bytes
-  // A transposed side is contiguous from line to line, and has this step from one element of a vector to the
-  // next.
+  // On a transposed side a vector's elements lie a step apart, and it is the lines that may be adjacent. Only
+  // their addresses tell whether they are, and aligned; `step_bits` are the steps within a line ORed
+  // together.
   bool transposed[2];
-  int32_t element_steps[2];
+  int32_t element_steps[2], step_bits[2];
 
-  bool transposes() const { return transposed[kSrc] || transposed[kDst]; }
+  KV_HD bool transposes() const { return transposed[kSrc] || transposed[kDst]; }
 };
 
 struct Conversion {

@@ -1,7 +1,6 @@
 // The kernels that move bytes. They specialise on width, never on dtype.
 #include "copy/cuda/batch.cuh"
 #include "copy/cuda/cursor.cuh"
-#include "copy/cuda/streaming.cuh"
 
 namespace kv::cuda {
 namespace {
@@ -35,6 +34,19 @@ template <class Word>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_lines(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch) {
   copy_batch<Word>(batch, locate_line(params, batch, blockIdx.x));
+}
+
+// An item is a vector, where the lines of one side are interleaved or transposed.
+template <int kBytes>
+__global__ void __launch_bounds__(kMaxCtaThreads)
+    copy_vectors(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch,
+                 const __grid_constant__ Vectors layout) {
+  publish<kBytes, kBytes>(batch, locate_line(params, batch, blockIdx.x), layout);
+  const BatchThread thread(batch);
+  __syncthreads();
+  Vector<kBytes> vectors[kVectorElements] = {};
+  load_vectors<true>(thread, layout, vectors);
+  store_vectors(thread, layout, vectors);
 }
 
 // An item is a square tile. A thread loads its lines, transposes them in registers and stores the new lines.
@@ -83,6 +95,12 @@ void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& para
                 : width_bytes == 8 ? kernel<copy_lines<uint2>>()
                                    : kernel<copy_lines<uint32_t>>();
   launch_kernel(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch);
+}
+
+void launch_vectors(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
+                    const Vectors& vectors, int element_bytes) {
+  auto chosen = element_bytes == 1 ? kernel<copy_vectors<1>>() : kernel<copy_vectors<2>>();
+  launch_kernel(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch, vectors);
 }
 
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {

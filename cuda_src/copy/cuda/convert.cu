@@ -1,5 +1,5 @@
 // Conversion of vectors through float32, with scales that are given or computed for each token and head.
-#include "copy/cuda/batch.cuh"
+#include "copy/cuda/convert.cuh"
 #include "copy/cuda/cursor.cuh"
 
 namespace kv::cuda {

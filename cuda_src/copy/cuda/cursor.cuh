@@ -76,6 +76,7 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
       entries[role] += counter * axis.entries[role];
     });
   }
+  if (pair >= params.end_pair) return false;
 
   // The ids and the arrays' addresses are all asked for before any is used: one round trip, not two.
   int64_t ids[kNumLists];
@@ -150,7 +151,7 @@ template <int kRoles>
 __device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, const Batch& batch,
                                                    uint32_t batch_number) {
   LocatedLine line;
-  Cursor<kRoles> cursor;
+  Cursor<kRoles> cursor = {};
   const uint32_t unit = batch_number * batch.lines + threadIdx.x;
   if (threadIdx.x >= batch.lines || unit >= params.num_units || !locate(params, unit, cursor)) return line;
 #pragma unroll

@@ -16,6 +16,7 @@ void describe_axes(const ThreadMap& map, CopyParams<kRoles>& params) {
   const Move& move = map.plan.move;
   params.num_units = uint32_t(map.num_units());
   params.group_bits = map.group_bits;
+  params.end_pair = map.end_pair;
   params.num_short = map.num_short;
   params.num_outer = 0;
   params.chunk_items = int32_t(map.chunk_items);
@@ -97,12 +98,31 @@ class Launcher {
   }
 
  private:
+  Batch tuned_batch(const ThreadMap& map) const {
+    const Move& move = map.plan.move;
+    Batch batch = batch_of(map, is_bounded());
+    const int item_bytes =
+        map.vectors.num_line_axes ? move.element_bytes(kSrc) * kVectorElements : map.plan.width_bytes;
+    // Only then does each stretch of adjacent items start at a row's first place.
+    const bool reads_rows = move.axes[0].steps[kSrc].bytes == item_bytes && item_bytes <= 16 &&
+                            !map.vectors.interleaved && map.num_short == (map.vectors.line_rows > 1) &&
+                            !map.vectors.in_words[kSrc];
+    batch.streams = reads_rows && move.work != Work::kScalesOnly &&
+                    move.operands[kSrc].device == launch_.device &&
+                    move.count() * item_bytes * num_pieces_ >= kStreamedBytes;
+    batch.streams &= knob("KV_STREAM", 1);                                                       // TUNING
+    batch.prefetch = move.operands[kDst].device == launch_.device ? knob("KV_PREFETCH", 0) : 0;  // TUNING
+    return batch;
+  }
+
   void launch_bytes(const ThreadMap& map) {
     const Plan& plan = map.plan;
     const Move& move = plan.move;
     if (map.batched) {
-      const Batch batch = batch_of(map, is_bounded());
+      const Batch batch = tuned_batch(map);
       const unsigned ctas = close(bytes_, map, batch.lines);
+      if (map.vectors.interleaved)
+        return launch_vectors(launch_, ctas, bytes_, batch, map.vectors, move.element_bytes(kSrc));
       return launch_lines(launch_, ctas, bytes_, batch, plan.width_bytes);
     }
     bool streams = plan.reads_lines && move.operands[kSrc].device == launch_.device &&
@@ -123,7 +143,7 @@ class Launcher {
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
                           map.vectors};
     if (map.batched) {
-      const Batch batch = batch_of(map, is_bounded());
+      const Batch batch = tuned_batch(map);
       const unsigned ctas = close(params, map, batch.lines);
       return launch_convert(launch_, ctas, params, batch, conversion);
     }
@@ -191,7 +211,7 @@ class Launcher {
     const Plan& plan = map.plan;
     explain_route(launch_, kKernelRoute, plan_text(plan),
                   is_bounded() ? concatenate(", on ", max_sms_, " SMs") : "");
-    if (plan.shape == Shape::kRuns && plan.width_bytes < 16)
+    if (plan.shape == Shape::kRuns && plan.width_bytes < 16 && !map.vectors.interleaved)
       explain_reason(launch_, "16-byte accesses need runs and strides that are multiples of 16 bytes");
     if (plan.shape == Shape::kElements && !map.batched)
       explain_reason(launch_, "vectors need ", kVectorElements,

@@ -54,6 +54,7 @@ struct CopyParams {
   int32_t group_bits, num_short, num_outer;
   int32_t chunk_items;  // along the long axis
   int32_t first_pair, first_token;
+  int32_t end_pair;  // the axes may count past it
   bool zero_missing, skip_equal_ids, has_scales, ids_pick_arrays;
   FaultKind id_kind;
   int32_t num_digits[kRoles];
@@ -88,6 +89,8 @@ void launch_scalars(const Launch& launch, CopyGrid grid, const CopyParams<4>& pa
 // These take a unit for each line of batch.h, and a group is the one thread that locates it.
 void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
                   int width_bytes);
+void launch_vectors(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
+                    const Vectors& vectors, int element_bytes);
 void launch_convert(const Launch& launch, unsigned ctas, const CopyParams<4>& params, const Batch& batch,
                     const Conversion& conversion);
 

@@ -8,15 +8,35 @@
 
 namespace kv::cuda {
 
-__device__ __forceinline__ uint4 load_held(const char* at) {
+template <class Word = uint4>
+__device__ __forceinline__ Word load_held(const char* at) {
   uint64_t policy;
-  uint4 word;
+  Word word;
   asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
-               : "l"(at), "l"(policy)
-               : "memory");
+  if constexpr (sizeof(Word) == 16) {
+    asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+                 : "l"(at), "l"(policy)
+                 : "memory");
+  } else if constexpr (sizeof(Word) == 8) {
+    asm volatile("ld.global.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+                 : "=r"(word.x), "=r"(word.y)
+                 : "l"(at), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("ld.global.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(word) : "l"(at), "l"(policy) : "memory");
+  }
   return word;
+}
+
+__device__ __forceinline__ void release_line(const char* at) {
+  asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(reinterpret_cast<uintptr_t>(at) /
+                                                                        kLineBytes * kLineBytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const char* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
 // Every lane calls this for what it has loaded and used. Together they must have loaded whole lines.

@@ -11,18 +11,65 @@ namespace {
 constexpr int64_t kMostAxisItems = 1 << 30;
 constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 
+// Plans bytes as vectors, if their runs are short and only a lookup can tell that they lie side by side: the
+// tokens of split keys, say. False, with nothing changed, for any others.
+bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
+  const int bytes = original.element_bytes(kSrc);
+  const bool forced = knob("KV_VECTORS", 0);  // TUNING
+  if ((map.plan.shape != Shape::kRuns && !forced) || map.plan.run_bytes > 16 || bytes > 2) return false;
+  Plan plan;
+  make_plan(original, {lead}, plan);
+  if (plan.run_bytes > bytes)
+    plan.move.axes.insert(0, {plan.run_bytes / bytes, {{bytes}, {bytes}}, 0, 0, true});
+  Vectors vectors;
+  if (!find_vectors(plan.move, vectors) || !vectors.interleaved) return false;
+  if (!forced && !vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs) return false;
+  map.plan = plan;
+  map.vectors = vectors;
+  return true;
+}
+
+// Goes through the pairs a patch at a time, if a later axis steps between their items.
+void visit_pairs_in_patches(ThreadMap& map) {
+  Move& move = map.plan.move;
+  int index = 0;
+  while (index < move.axes.size() && !move.axes[index].pairs) ++index;
+  if (index == move.axes.size() || move.axes[index].size <= kPatchPairs) return;
+  MoveAxis& pairs = move.axes[index];
+  auto steps_between = [&](const MoveAxis& axis) {
+    auto is_nearer = [&](Role side) {
+      return move.distance(axis, side) < std::min<uint64_t>(move.distance(pairs, side), kNearBytes);
+    };
+    return is_nearer(kSrc) || is_nearer(kDst);
+  };
+  const bool are_interleaved = map.vectors.interleaved && index == map.vectors.num_line_axes;
+  if (!are_interleaved && std::none_of(&pairs + 1, move.axes.end(), steps_between)) return;
+  if (knob("KV_NOPATCH", 0)) return;  // TUNING
+  const int64_t end_pair = move.first_pair + pairs.size * pairs.pairs;
+  if (end_pair > kMostAxisItems) return;
+  map.end_pair = int32_t(end_pair);
+  MoveAxis patches = pairs.coarsened(kPatchPairs);
+  patches.size = ceil_div(pairs.size, kPatchPairs);
+  pairs.size = kPatchPairs;
+  move.axes.push_back(patches);
+}
+
 // Plans a move so that its axes count the kernel's items.
-void plan_items(const Move& original, ThreadMap& map) {
-  Plan& plan = map.plan;
+void plan_items(const Move& original, bool bounded, ThreadMap& map) {
   // Across the link, the host's side decides the order: its transactions are the scarce ones.
   Role lead = original.operands[kSrc].device == kHost ? kSrc : kDst;
+  Plan& plan = map.plan;
   make_plan(original, {lead, kPatchBytes, kPatchItems}, plan);
   Move& move = plan.move;
-  if (plan.shape == Shape::kRuns && plan.run_bytes > plan.width_bytes) {
+  map.vectors = {};
+  map.end_pair = INT32_MAX;
+  if (plan.shape == Shape::kElements) {
+    find_vectors(move, map.vectors);
+  } else if ((bounded || !plan_bytes_as_vectors(original, lead, map)) && plan.shape == Shape::kRuns &&
+             plan.run_bytes > plan.width_bytes) {
     move.axes.insert(0, {plan.run_bytes / plan.width_bytes, {{plan.width_bytes}, {plan.width_bytes}}});
   }
-  map.vectors = {};
-  map.batched = plan.shape == Shape::kElements && find_vectors(move, map.vectors);
+  if (!bounded) visit_pairs_in_patches(map);
 }
 
 bool stays_in_group(const Move& move, const MoveAxis& axis) { return move.computes_scales() && axis.in_row; }
@@ -109,8 +156,9 @@ bool prefers_lines(const Plan& plan, const GroupShape& shape) {
 
 void choose_group(ThreadMap& map, bool bounded) {
   Move& move = map.plan.move;
-  if (map.batched && move.work != Work::kBytes) {
-    return choose_line(map, map.vectors.num_line_axes, move.computes_scales() || map.vectors.transposes());
+  if (const Vectors& vectors = map.vectors; vectors.num_line_axes) {
+    const bool whole = move.computes_scales() || vectors.interleaved || vectors.line_rows > 1;
+    return choose_line(map, vectors.num_line_axes, whole);
   }
   move.drop_unit_axes();
   const int num_inner = gather_inner_axes(move);
@@ -130,8 +178,7 @@ int axis_to_halve(const ThreadMap& map) {
   const Move& move = map.plan.move;
   if (map.long_axis().size > kMostAxisItems) return map.num_short;
   int shortest = -1, longest = -1;
-  // The axis along which vectors are transposed keeps its multiple of 8.
-  for (int index = map.num_short + 1 + map.vectors.transposes(); index < move.axes.size(); ++index) {
+  for (int index = map.num_short + 1; index < move.axes.size(); ++index) {
     if (stays_in_group(move, move.axes[index])) continue;
     if (shortest < 0 || move.axes[index].size < move.axes[shortest].size) shortest = index;
     if (longest < 0 || move.axes[index].size > move.axes[longest].size) longest = index;
@@ -169,18 +216,20 @@ double ThreadMap::num_units() const {
 
 void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
   ThreadMap map;
-  plan_items(move, map);
+  plan_items(move, bounded, map);
   fit(map, bounded, emit);
 }
 
 Batch batch_of(const ThreadMap& map, bool bounded) {
   const Move& move = map.plan.move;
-  const bool converts = move.work != Work::kBytes;
+  const bool has_vectors = map.vectors.num_line_axes > 0;
   BatchShape shape{map.chunk_items};
   for (int axis = 0; axis < map.num_short; ++axis) shape.places *= move.axes[axis].size;
-  shape.item_bytes = converts ? move.element_bytes(kSrc) * kVectorElements : map.plan.width_bytes;
+  shape.item_bytes = has_vectors ? move.element_bytes(kSrc) * kVectorElements : map.plan.width_bytes;
+  shape.line_rows = has_vectors ? map.vectors.line_rows : 1;
   shape.interleaved = map.vectors.interleaved;
-  shape.transposes = map.vectors.transposes();
+  if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = kBatchRounds;
+  if (move.work != Work::kBytes) shape.rounds = knob("KV_ROUNDS", shape.rounds);  // TUNING
   shape.bounded = bounded;
   Batch batch = make_batch(shape);
   for (int index = 0; index <= map.num_short; ++index) {
@@ -190,6 +239,8 @@ Batch batch_of(const ThreadMap& map, bool bounded) {
     for (Role side : {kSrc, kDst})
       (is_long ? batch.long_bytes : batch.short_bytes[index])[side] = int32_t(axis.steps[side].bytes);
   }
+  for (int side : {kSrc, kDst})
+    batch.row_scale_bytes[side] = int32_t(map.long_axis().steps[kSrcScale + side].bytes);
   return batch;
 }
 
@@ -227,6 +278,8 @@ bool same_loops(const Move& a, const Move& b) {
 }  // namespace
 
 bool same_shape(const ThreadMap& a, const ThreadMap& b) {
+  // Pieces would come between lines that must be neighbours.
+  if (a.vectors.interleaved || b.vectors.interleaved || a.end_pair != b.end_pair) return false;
   return a.plan.move.work == Work::kBytes && b.plan.move.work == Work::kBytes && a.num_short == b.num_short &&
          a.batched == b.batched && a.group_bits == b.group_bits && a.chunk_items == b.chunk_items &&
          same_items(a.plan, b.plan) && same_loops(a.plan.move, b.plan.move);

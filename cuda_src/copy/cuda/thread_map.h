@@ -14,8 +14,9 @@ struct ThreadMap {
   int group_bits;
   int along_bits;       // the bits of a member's number that count along the long axis
   int64_t chunk_items;  // of the long axis, in one unit
+  int32_t end_pair;     // where a patch of pairs runs past the lists' end
   bool batched;         // a unit is a line of batch.h, and has no group of its own
-  Vectors vectors;      // of a batched conversion
+  Vectors vectors;      // all zero unless the items are vectors
 
   const MoveAxis& long_axis() const { return plan.move.axes[num_short]; }
   int64_t num_chunks() const { return ceil_div(long_axis().size, chunk_items); }

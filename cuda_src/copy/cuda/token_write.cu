@@ -1,4 +1,4 @@
-#include "copy/cuda/batch.cuh"
+#include "copy/cuda/convert.cuh"
 #include "copy/cuda/copy.h"
 #include "device/launch.cuh"
 #include "runtime/residence.h"

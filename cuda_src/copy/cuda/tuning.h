@@ -25,6 +25,13 @@ constexpr Tuning kQuantiseScalars = {.items = 4, .rounds = 1, .group_bits = 5, .
 
 // A batch's CTA has at least about this many threads.
 constexpr int kBatchThreads = 128;
+// It locates the lines of this many rounds at once, where there are threads to spare.
+constexpr int kBatchRounds = 2;
+constexpr double kGoodWarpUse = 0.88;
+// A line takes several rows if that is what gives it this many vectors.
+constexpr int64_t kGoodLine = 32;
+// Tokens whose neighbours on one side belong to other heads or layers are taken this many at a time.
+constexpr int64_t kPatchPairs = 64, kNearBytes = 4096;
 // A run of up to this many items is one line. A longer one is cut into lines of the second length.
 constexpr int64_t kLongestLine = 128, kCutLine = 32;
 // A smaller byte move is too short for idle lanes to matter.
