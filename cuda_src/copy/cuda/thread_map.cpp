@@ -31,6 +31,7 @@ bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
 
 // Goes through the pairs a patch at a time, if a later axis steps between their items.
 void visit_pairs_in_patches(ThreadMap& map) {
+  const int64_t kPatchPairs = knob("KV_PAIRS", cuda::kPatchPairs);  // TUNING
   Move& move = map.plan.move;
   int index = 0;
   while (index < move.axes.size() && !move.axes[index].pairs) ++index;

@@ -104,6 +104,7 @@ int64_t count_places(const Move& move, int num_axes) {
 
 // The least divisor of `size` that makes a good line of so many times `places`, or failing that the greatest.
 int64_t good_divisor(int64_t size, int64_t places) {
+  const int64_t kGoodLine = knob("KV_GOOD", cuda::kGoodLine);  // TUNING
   int64_t divisor = 1;
   for (int64_t next = 2; divisor * places < kGoodLine && next * places <= kLongestLine && next <= size;
        ++next) {
