@@ -15,7 +15,7 @@ from pykvcore.transformers._step import Step
 
 # Arguments by which some models change their attention. Others, such as position_ids, merely pass through.
 UNSUPPORTED = frozenset(
-    ["position_bias", "alibi", "head_mask", "indices", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k"]
+    ["position_bias", "sinks", "alibi", "head_mask", "indices", "block_indices", "cu_seq_lens_q"]
 )
 
 

@@ -21,6 +21,13 @@ class Mask(Placeholder):
 
     refusal = 'this model computes with its mask, which attn_implementation="pykvcore" never builds'
 
+    def __getitem__(self, index: Any) -> Any:
+        """Layers that compute only the last queries take `mask[:, :, -n:, :]`, which means the same here."""
+        match index:
+            case (batch, head, slice(stop=None, step=None), keys) if batch == head == keys == slice(None):
+                return self
+        return super().__getitem__(index)
+
 
 def _same_rule(one: Any, other: Any) -> bool:
     """Whether two mask functions, which transformers composes from closures, were composed alike."""

@@ -12,10 +12,11 @@ class Placeholder:
 
     refusal: ClassVar[str]
 
-    def _refuse(self, _: Any) -> NoReturn:
+    def __getattr__(self, name: str) -> NoReturn:
         raise NotATensorError(self.refusal)
 
-    __getattr__ = __getitem__ = _refuse
+    def __getitem__(self, index: Any) -> Any:
+        raise NotATensorError(self.refusal)
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:

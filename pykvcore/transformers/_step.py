@@ -19,11 +19,11 @@ class Indices:
     lengths: torch.Tensor
     slots: torch.Tensor  # for each of the batch's new positions; -1 for padding
     query_offsets: torch.Tensor
-    queries: torch.Tensor  # the new positions that are not padding
+    queries: torch.Tensor  # those of the batch's queries that are not padding
 
 
 class Step:
-    """Takes blocks for the last `count` positions of `real`, after `before` stored tokens in each sequence."""
+    """Takes blocks for the last `count` positions of `real`. Each sequence has `before` tokens stored."""
 
     def __init__(self, table: BlockTable, before: Ids, real: NDArray[np.bool_], count: int) -> None:
         self.table, self.real = table, real
@@ -36,7 +36,7 @@ class Step:
         self._shape = new.shape
         positions = (before[:, None] + new.cumsum(1) - 1)[new]
         self._blocks, self._tokens = np.divmod(positions, table.pool.block_size)
-        self._indices: dict[tuple[torch.device, int], Indices] = {}
+        self._indices: dict[tuple[torch.device, int, int], Indices] = {}
         self._windows: set[int | None] = {None}
 
         missing = self._blocks.max(initial=0) + 1 - table.ids.shape[1]
@@ -47,7 +47,7 @@ class Step:
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         """`key` and `value` are `[batch, head, position, dim]`."""
-        slots = self._on(key.device).slots
+        slots = self._on(key.device, key.shape[2]).slots
         key, value = key.transpose(1, 2).flatten(0, 1), value.transpose(1, 2).flatten(0, 1)
         kv.write_tokens(self.table.pool.layers[layer], key, value, slots)
         self.written.add(layer)
@@ -56,7 +56,7 @@ class Step:
         """`query` and the result are `[batch, position, head, dim]`. Padding's result is zero."""
         if options["window"] not in self._windows:
             self._check_window(options["window"])
-        cache, at = self.table.pool.layers[layer], self._on(query.device)
+        cache, at = self.table.pool.layers[layer], self._on(query.device, query.shape[1])
         if not self._padded:
             return kv.paged_attention(query, cache, at.table, at.lengths, **options)
         packed = query.flatten(0, 1)[at.queries]
@@ -66,15 +66,17 @@ class Step:
         spread = out.new_zeros(query.shape[0] * query.shape[1], *out.shape[1:])
         return spread.index_copy_(0, at.queries, out).unflatten(0, query.shape[:2])
 
-    def _on(self, device: torch.device) -> Indices:
+    def _on(self, device: torch.device, queries: int) -> Indices:
+        """A layer that reads another's keys may have `queries` for only the last of the new positions."""
         # A copy of the cache in another thread may compact the pool between two layers.
-        key = device, self.table.pool.compactions
+        key = device, queries, self.table.pool.compactions
         if key not in self._indices:
             ids, block_size = self.table.ids, self.table.pool.block_size
             slots = np.full(self._shape, -1)
             slots[self._rows, self._columns] = ids[self._rows, self._blocks] * block_size + self._tokens
-            offsets = np.append(0, self._counts.cumsum())
-            parts = ids.ravel(), self.lengths, slots.ravel(), offsets, np.flatnonzero(slots >= 0)
+            asking = slots[:, -queries:] >= 0
+            offsets = np.append(0, asking.sum(1).cumsum())
+            parts = ids.ravel(), self.lengths, slots.ravel(), offsets, np.flatnonzero(asking)
             table, *rest = upload(np.concatenate(parts), device).split([len(part) for part in parts])
             self._indices[key] = Indices(table.view(ids.shape), *rest)
         return self._indices[key]
