@@ -327,22 +327,24 @@ def test_a_copy_stream_under_capture_refuses_to_submit(cuda, rng, copies, stream
 
 
 @pytest.mark.parametrize(
-    ("blocks", "method", "route"), [(66, "auto", "packed"), (66, "kernel", "kernel"), (20, "auto", "kernel")]
+    ("blocks", "method", "route", "step_layers"),
+    [(66, "auto", "packed", 4), (33, "kernel", "kernel", 1), (20, "auto", "kernel", 2)],
 )
 def test_each_layer_of_a_large_restore_is_there_once_it_was_waited_for(
-    rng, copies, stream, blocks, method, route
+    rng, copies, stream, blocks, method, route, step_layers
 ):
-    """A layer of a block has 64 KiB, so with 20 blocks two layers share a step."""
-    sizes = {"num_layers": 5, "num_blocks": blocks, "block_size": 16, "num_heads": 8, "head_dim": 128}
+    """A layer of a block has 64 KiB. Packed, nine layers take three steps, and so reuse a buffer."""
+    sizes = {"num_layers": 9, "num_blocks": blocks, "block_size": 16, "num_heads": 8, "head_dim": 128}
     src = cache_pair(rng, "pinned", "trtllm", **sizes)
     dst, seen = (cache_pair(rng, "cuda", "dynamo", **sizes) for _ in range(2))
     order, every = rng.permutation(blocks).tolist(), list(range(blocks))
-    views = [[one.cache.select(layers=layer) for one in (src, dst, seen)] for layer in range(5)]
+    views = [[one.cache.select(layers=layer) for one in (src, dst, seen)] for layer in range(9)]
     with reaching(route):
         kv.copy_blocks(views[0][0], views[0][2], order, every, method=method)
     kv.copy_blocks(*views[0][1:], every, every)
     kv.synchronize()
     transfer = submit(copies, src, dst, order, every, method=method, layerwise=True)
+    assert transfer._step_layers == step_layers
     for layer, (_, restored, copied) in enumerate(views):
         transfer.wait_on(stream, layer=layer)
         kv.copy_blocks(restored, copied, every, every, stream=stream)

@@ -249,6 +249,14 @@ bool CopyJob::check(Launch& launch) {
   return run_moves(launch, options_, moves, copies_[0].num_pairs, host_ids_, nullptr, true);
 }
 
+int64_t CopyJob::layers_per_step(Launch& launch) {
+  if (copies_.empty()) return 1;
+  std::vector<Move> layer = describe(0, 1), whole = describe(0, copies_[0].caches[kSrc].size(kLayer));
+  if (layer.empty()) return 1;
+  cuda::DeviceScope scope(launch);
+  return Router(launch, options_, host_ids_, pack_buffer_).layers_per_step(layer[0], whole[0]);
+}
+
 void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
   if (copies_.empty()) return;
   if (!host_ids_.data) host_ids_ = host_ids_of(lists_);

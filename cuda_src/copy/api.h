@@ -39,6 +39,9 @@ class CopyJob {
   // Throws if run() would. Returns whether run() has work for the host, which it waits for.
   bool check(Launch& launch);
 
+  // The fewest layers that are worth a run() of their own. Only for a job that keeps the host idle.
+  int64_t layers_per_step(Launch& launch);
+
   // Every run of a job must use the same launch, before it is finished: the ids go up once.
   void run(Launch& launch, int64_t first_layer, int64_t num_layers);
 

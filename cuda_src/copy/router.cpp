@@ -137,6 +137,14 @@ int Router::sm_bound(const Move& move) const {
          (move.work == Work::kBytes ? 1 : 4);
 }
 
+// The host pays for every run that it hands to the copy engines, and can't launch the model meanwhile. Where
+// layers adjoin on the host, a few of them make one long run.
+int64_t Router::layers_per_step(const Move& layer, const Move& whole) const {
+  if (way_of(layer) != Way::kPacked) return 1;
+  int64_t run_bytes = run_bytes_of(layer, host_side(layer));
+  return run_bytes_of(whole, host_side(whole)) > run_bytes ? ceil_div(kDmaRunBytes, run_bytes) : 1;
+}
+
 void Router::run(const Move* moves, size_t count) {
   for (size_t index = 0, end; index < count; index = end) {
     const Move& move = moves[index];

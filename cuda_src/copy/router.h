@@ -23,6 +23,9 @@ class Router {
 
   void run(const Move* moves, size_t count);
 
+  // How many layers should travel together, given a prepared move of one layer and the same move of all.
+  int64_t layers_per_step(const Move& layer, const Move& whole) const;
+
  private:
   enum class Way { kCpu, kStaged, kKernel, kDma, kPacked };
 

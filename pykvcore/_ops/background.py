@@ -43,13 +43,10 @@ class Transfer:
     [1, 1]
     """
 
-    def __init__(self, task: CopyTask, layerwise: bool) -> None:
+    def __init__(self, task: CopyTask, step_layers: int, faults: OwnFaults | None) -> None:
         self._nbytes, self._gpus, self._of_cupy = task.nbytes, task.gpus, task.of_cupy
-        self._num_layers = self._step_layers = task.num_layers
-        if layerwise and self._nbytes:
-            least_bytes = _LEAST_STEP_BYTES if self._gpus else 1
-            self._step_layers = -(-least_bytes * self._num_layers // self._nbytes)
-        self._num_steps = -(-self._num_layers // self._step_layers)
+        self._num_layers, self._step_layers = task.num_layers, step_layers
+        self._num_steps = -(-self._num_layers // step_layers)
         self._pid = os.getpid()
         # One for each step that the host has finished with: where it ends on the GPU, or None if it is over.
         self._events: list[Event | None] = []
@@ -57,7 +54,7 @@ class Transfer:
         self._gates: list[threading.Lock] = []
         self._start: Event | None = None
         self._host_seconds = 0.0
-        self._faults: OwnFaults | None = None
+        self._faults = faults
         self._error: Exception | None = None
         self._error_seen = False
 
@@ -172,6 +169,14 @@ class Transfer:
         self.wait()
 
 
+def _step_layers(task: CopyTask, needs_host: bool) -> int:
+    """How many layers of a layerwise copy travel together."""
+    if not task.gpus:
+        return 1
+    enough_bytes = -(-_LEAST_STEP_BYTES * task.num_layers // max(task.nbytes, 1))
+    return enough_bytes if needs_host else max(enough_bytes, task.layers_per_step())
+
+
 def _create_stream(gpu: int) -> int:
     from cuda.bindings import driver
 
@@ -268,9 +273,9 @@ class CopyStream:
             self._handles.append(_create_stream(self._gpu))
         return self._gpu, self._handles[0]
 
-    def _link_stream(self, gpu: int) -> int:
+    def _link_stream(self) -> int:
         if len(self._handles) < 2:
-            self._handles.append(_create_stream(gpu))
+            self._handles.append(_create_stream(self._stream()[0]))
         return self._handles[1]
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -310,15 +315,19 @@ class CopyStream:
         task = make_task(*args, stream=stream, **options)
         callers = task.streams or waiting_streams(MACHINE, handle_of(stream, "submit"))
         refuse_capture(MACHINE, callers, "submit")
-        transfer = Transfer(task, bool(layerwise))
         with self._lock:
             self._check_open()
+            faults = None
             if task.gpus:
                 gpu, handle = self._stream(callers[0][0])
                 refuse_capture(MACHINE, [(gpu, handle)], "submit", "the CopyStream")
-                link_stream = self._link_stream(gpu) if transfer._num_steps > 1 else 0
-                transfer._faults = task.move_to(gpu, handle, link_stream)
+                faults = task.move_to(gpu, handle)
             needs_host = task.check() or not task.gpus
+            transfer = Transfer(
+                task, _step_layers(task, needs_host) if layerwise else task.num_layers, faults
+            )
+            if task.gpus and transfer._num_steps > 1:
+                task.set_link_stream(self._link_stream())
             queued = _Queued(task, transfer, [Event(*caller) for caller in callers], needs_host)
             if needs_host or self._queue:
                 transfer._close_gates()

@@ -28,6 +28,7 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         void snapshot_gpu_lists(Launch& launch, Launch& runner) except +raise_error
         void set_link_stream(void* stream)
         cbool check(Launch& launch) except +raise_error
+        int64_t layers_per_step(Launch& launch) except +raise_error
         void run(Launch& launch, int64_t first_layer, int64_t num_layers) except +raise_error
 
     void write_tokens(

@@ -132,11 +132,11 @@ cdef class CopyTask:
             return []
         return [(self.call.launch.device, <size_t>self.call.launch.stream), *(self.call.peers or ())]
 
-    def move_to(self, int device, size_t stream, size_t link_stream):
+    def move_to(self, int device, size_t stream):
         """Makes it run on another stream, and hold all of its arrays until it is done.
 
         GPU ids are copied first, on the caller's stream, whose later work may then change them. If there
-        are any, it returns their OwnFaults. `link_stream` is a second stream, or 0.
+        are any, it returns their OwnFaults.
         """
         cdef Launch* launch = &self.call.launch
         cdef Launch callers
@@ -158,12 +158,19 @@ cdef class CopyTask:
             faults.record = keep_own_faults(launch[0])
         launch.device, launch.stream = device, <void*>stream
         self.call.on_torch_stream = self.call.on_cupy_stream = False
-        self.job.set_link_stream(<void*>link_stream)
         return faults
 
     def check(self):
         """Raises if running it would. Returns whether running it keeps the host busy."""
         return self.job.check(self.call.launch)
+
+    def layers_per_step(self):
+        """The fewest layers that suit its route, if it does not keep the host busy."""
+        return self.job.layers_per_step(self.call.launch)
+
+    def set_link_stream(self, size_t stream):
+        """Gives it a second stream, with which a restore in steps keeps the link busy."""
+        self.job.set_link_stream(<void*>stream)
 
     def run_steps(self, int64_t step_layers, publish):
         """Runs `step_layers` layers at a time, and calls `publish` between steps with where the last ended.
