@@ -165,7 +165,7 @@ def test_the_plan_names_its_route_and_kernels(backend, name, with_out):
         ("copy", 1, lambda a: a.data(4, 63), ValueError),
         ("copy_blocks", 0, lambda a: "cache", TypeError),
         ("copy_blocks", 2, lambda a: [0, 4], IndexError),
-        ("copy_blocks", 3, lambda a: [2, 2], ValueError),
+        ("copy_blocks", 3, lambda a: [2, 2, 1], ValueError),
         ("copy_tokens", 3, lambda a: [3, 64], IndexError),
         ("reshard", 3, lambda a: [4], IndexError),
         ("reshard_tokens", 2, lambda a: [-2], IndexError),

@@ -7,6 +7,12 @@ namespace kv::cuda {
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
+__device__ __forceinline__ int lane_id() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // How many lanes below `lane` are in `mask`.
 __device__ __forceinline__ int lanes_before(unsigned mask, int lane) {
   return __popc(mask & ((1u << lane) - 1));

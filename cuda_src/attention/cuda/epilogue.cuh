@@ -199,6 +199,15 @@ __device__ __forceinline__ void store_rows(const PassParams& params, const RowTi
         params, tile, splits, target, thread, num_threads);
 }
 
+// The search for a tile can step over a bad offset, so some threads also read each sequence for its faults
+// alone.
+__device__ __forceinline__ void report_bad_offsets(const PassParams& params, int thread, int num_threads) {
+  const AttentionProblem& problem = params.problem;
+#pragma unroll 1
+  for (int index = thread; problem.ragged && index < problem.num_sequences(); index += num_threads)
+    problem.rows_of(index, 0, params.faults);
+}
+
 struct TileWork {
   RowTile tile;
   KeyRange keys;

@@ -17,16 +17,14 @@ constexpr int kMergeDims = 128;
 constexpr int kMergeCtasPerSm = 8;
 
 // The CTAs along y share the rows of one record, and those along z its dims. Splits are added in the order of
-// their keys, whichever finished first. A record's first split lies `first_offset` partials after the
-// record's own.
+// their keys, whichever finished first.
 __global__ void __launch_bounds__(kMergeWarps * 32)
-    attention_merge_splits(const __grid_constant__ PassParams params, int first_offset) {
+    attention_merge_splits(const __grid_constant__ PassParams params) {
   grid_dependency_wait();
   SplitRecord record = params.workspace.records[blockIdx.x];
   if (record.num_splits == 0) return;
   int first_dim = blockIdx.z * kMergeDims;
-  Splits splits = Splits::of_partials(params.workspace, blockIdx.x + first_offset, blockIdx.x,
-                                      record.num_splits, first_dim);
+  Splits splits = Splits::of_partials(params.workspace, blockIdx.x, blockIdx.x, record.num_splits, first_dim);
   store_rows<kMergeDims>(params, record.tile, splits, {kNoPartial, 0, first_dim},
                          blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
 }
@@ -43,7 +41,7 @@ uint64_t fresh_arrival_tag() {
 
 // Sets the parameters for a pass, and moves `scratch` past its share.
 void begin_pass(const AttentionPass& pass, PassParams& params, char*& scratch) {
-  PartialLayout layout = partial_layout(params.problem, pass);
+  PartialLayout layout = partial_layout(pass);
   params.workers = pass.workers;
   params.splits = pass.splits;
   params.workspace = {reinterpret_cast<SplitRecord*>(scratch),
@@ -56,17 +54,20 @@ void begin_pass(const AttentionPass& pass, PassParams& params, char*& scratch) {
   scratch += layout.end;
 }
 
-// After the kernels whose tiles are too large for one CTA to merge. At most `split_tiles` records have
-// splits.
-void merge_splits(const Launch& launch, const AttentionPass& pass, const PassParams& params,
-                  int split_tiles) {
+// For a kernel that counts arrivals.
+void count_replays(const Launch& launch, const AttentionPass& pass, Workspace& workspace) {
+  if (pass.merges() && is_capturing(launch)) workspace.replays = lasting_counter(launch);
+}
+
+// After the prefill or the general kernel.
+void merge_splits(const Launch& launch, const AttentionPass& pass, const PassParams& params) {
   if (!pass.merges()) return;
-  int room = device_info(launch.device).num_sms * kMergeCtasPerSm / split_tiles;
+  int room = device_info(launch.device).num_sms * kMergeCtasPerSm / (pass.records / pass.splits);
   dim3 ctas(pass.records, std::clamp(room, 1, ceil_div(pass.partial_rows, kMergeWarps)),
             ceil_div(params.problem.value_dim, kMergeDims));
   Grid grid{ctas, kMergeWarps * 32};
   grid.overlaps = true;
-  launch_kernel(launch, kernel<attention_merge_splits>(), grid, params, pass.splits ? 0 : pass.records);
+  launch_kernel(launch, kernel<attention_merge_splits>(), grid, params);
 }
 
 template <DType kCache, size_t... kShapes>
@@ -92,6 +93,9 @@ void run_persistent(const Launch& launch, const AttentionSchedule& schedule, con
   for (int part = 0; part < 2; ++part) params.boxes[part] = tensor_map(part, sm90::kBoxKeys);
   params.value_rows = tensor_map(1, 1);
   begin_pass(schedule.persistent, params, scratch);
+  count_replays(launch, schedule.persistent, params.workspace);
+  // A CTA has one partial for an item that it continues, and another for one that it begins.
+  params.first_partial_offset = schedule.work.cuts_items ? schedule.work.ctas : 0;
   constexpr auto kShapes = std::make_index_sequence<std::size(sm90::kTileShapes)>();
   if (is_8bit(common.format.dtype))
     launch_shape<kInt8>(launch, params, kShapes);
@@ -99,9 +103,6 @@ void run_persistent(const Launch& launch, const AttentionSchedule& schedule, con
     launch_shape<kBFloat16>(launch, params, kShapes);
   else
     launch_shape<kFloat16>(launch, params, kShapes);
-  if (schedule.work.tune & 6) return;
-  int tiles = schedule.work.num_items / schedule.work.fixed_splits.value;
-  merge_splits(launch, schedule.persistent, params, std::min(tiles, schedule.persistent.records));
 }
 
 }  // namespace
@@ -121,7 +122,7 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
     explain_reason(launch, "tensor cores need ", schedule.obstacle);
     begin_pass(schedule.tiled, params, unused);
     launch_general(launch, params, layer);
-    return merge_splits(launch, schedule.tiled, params, schedule.tiled.records / schedule.tiled.splits);
+    return merge_splits(launch, schedule.tiled, params);
   }
 
   for (int part = 0; part < 2; ++part) {
@@ -141,14 +142,14 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   bool is_bf16 = params.problem.dtype == kBFloat16;
   if (schedule.decode.workers) {
     begin_pass(schedule.decode, params, unused);
-    if (schedule.decode.merges() && is_capturing(launch)) params.workspace.replays = lasting_counter(launch);
+    count_replays(launch, schedule.decode, params.workspace);
     auto launch_wide = is_bf16 ? launch_decode<kBFloat16> : launch_decode<kFloat16>;
     (is_8bit(layer.format.dtype) ? launch_decode<kInt8> : launch_wide)(launch, params, dim);
   }
   if (schedule.tiled.workers) {
     begin_pass(schedule.tiled, params, unused);
     (is_bf16 ? launch_prefill<kBFloat16> : launch_prefill<kFloat16>)(launch, params, dim);
-    merge_splits(launch, schedule.tiled, params, schedule.tiled.records / schedule.tiled.splits);
+    merge_splits(launch, schedule.tiled, params);
   }
 }
 

@@ -9,9 +9,9 @@ namespace kv::cuda {
 // Scratch memory for the rows whose keys several workers share.
 struct Workspace {
   SplitRecord* records;          // [kv_head, worker], for the merge kernel
-  unsigned long long* arrivals;  // [column, worker], for the decode kernel, in the same memory
-  uint64_t tag;                  // see Arrivals
-  unsigned long long* replays;   // see Arrivals; null outside a graph
+  unsigned long long* arrivals;  // for the kernels that merge by themselves, in the same memory
+  uint64_t tag;                  // see arrivals.cuh
+  unsigned long long* replays;   // see arrivals.cuh; null outside a graph
   float* partials;               // [partial, row]: a header, then the sums
   int partial_floats, row_floats;
 

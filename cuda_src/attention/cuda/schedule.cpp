@@ -68,13 +68,15 @@ int rows_of_longest(const AttentionProblem& problem) {
   return problem.num_queries * int(problem.group.value);
 }
 
+int padded_value_dim(const AttentionProblem& problem) { return ceil_div(problem.value_dim, 4) * 4; }
+
 AttentionPass tiled_pass(const AttentionProblem& problem, int tile_rows, int64_t num_splits, GpuShape gpu) {
   int64_t tiles = problem.num_tiles(tile_rows);
   int64_t spare = gpu.num_sms * kTiledCtasPerSm / (tiles * problem.num_kv_heads);
   int64_t wanted = num_splits ? num_splits : std::min<int64_t>(spare, useful_splits(problem, tile_rows));
   int splits = allowed_splits(problem, tiles, wanted);
   return {int(tiles * splits), splits, std::min(tile_rows, rows_of_longest(problem)),
-          int(tiles * splits * problem.num_kv_heads)};
+          padded_value_dim(problem), int(tiles * splits * problem.num_kv_heads)};
 }
 
 bool nearly_fills(int64_t used, int room) { return used >= room - (room >> kEvenSlackShift); }
@@ -142,20 +144,33 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
     schedule.decode = {int(std::min<int64_t>(without_idle(workers, sequences), int64_t(sequences) * useful)),
                        0, partial_rows};
   }
+  schedule.decode.partial_dims = padded_value_dim(problem);
   schedule.decode.records = schedule.decode.workers * problem.num_kv_heads;
   config.workers = FastDivmod::of(schedule.decode.workers);
   config.even_splits = FastDivmod::of(std::max(schedule.decode.workers / sequences, 1));
   config.even_run = ceil_div(sequences, schedule.decode.workers);
 }
 
+int fixed_splits(const AttentionCall& call, const AttentionProblem& problem) {
+  return call.num_splits ? allowed_splits(problem, problem.num_tiles(sm90::kTileRows), call.num_splits) : 1;
+}
+
+int64_t distinct_items(const AttentionCall& call, const AttentionProblem& problem) {
+  return problem.num_tiles(sm90::kTileRows) * (call.seq_lens.ndim == 2 ? problem.num_kv_heads : 1) *
+         fixed_splits(call, problem);
+}
+
 // What the persistent kernel needs beyond tensor cores and the call lacks, or null.
-const char* persistent_obstacle(const AttentionProblem& problem, const CacheLayer& layer) {
+const char* persistent_obstacle(const AttentionCall& call, const AttentionProblem& problem,
+                                const CacheLayer& layer) {
   if (problem.block_size.value % sm90::kBoxKeys || problem.num_blocks == 0)
     return "blocks of a multiple of 16 tokens";
   if (layer.format.has_token_scales()) return "a cache without token scales";
   const RowArray& q = problem.q;
   if (!is_multiple(q.data, 16) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 16)
     return "queries that are aligned to 16 bytes";
+  if (distinct_items(call, problem) > sm90::kMaxDistinctItems)
+    return "at most 32768 sequences, tiles of 128 rows and splits of them";
   if (!has_packed_out(problem)) return "contiguous results that are aligned to 8 bytes";
   for (const PartView& part : layer.parts) {
     for (AxisName name : {kBlock, kToken, kHead}) {
@@ -179,7 +194,7 @@ void schedule_persistent(const AttentionCall& call, const AttentionProblem& prob
          sm90::kTileShapes[work.shape].value_dim < problem.value_dim)
     ++work.shape;
   const int64_t tiles = problem.num_tiles(sm90::kTileRows);
-  const int splits = call.num_splits ? allowed_splits(problem, tiles, call.num_splits) : 1;
+  const int splits = fixed_splits(call, problem);
   const int keys = max_keys(problem, sm90::kTileRows);
   work.decode_rows = schedule.decode.workers ? schedule.config.warp_rows : 0;
   work.num_items = int(tiles * splits * problem.num_kv_heads);
@@ -191,11 +206,13 @@ void schedule_persistent(const AttentionCall& call, const AttentionProblem& prob
   work.costs[0] = {
       .fixed = tuned("KV_F0", 6), .per_tile = tuned("KV_T0", 6), .least_tiles = tuned("KV_L0", 1)};
   work.costs[1] = {.fixed = tuned("KV_F1", 10), .per_tile = 8, .least_tiles = tuned("KV_L1", 2)};
-  work.least_share = tuned("KV_SHARE", 12);
+  work.least_share_factor = tuned("KV_SHARE", 17) / 10.f;
+  work.per_cta = 1. / work.ctas;
+  work.distinct_items = FastDivmod::of(uint32_t(distinct_items(call, problem)));
   work.tune = tuned("KV_TUNE", 0);
-  schedule.persistent = {work.ctas, work.cuts_items ? 0 : splits,
-                         std::min(sm90::kTileRows, rows_of_longest(problem)),
-                         work.cuts_items ? work.ctas : work.num_items};
+  schedule.persistent = {
+      work.ctas, work.cuts_items ? 0 : splits, std::min(sm90::kTileRows, rows_of_longest(problem)),
+      sm90::kTileShapes[work.shape].value_dim, work.cuts_items ? work.ctas : work.num_items};
 }
 
 // Sets up the decode kernel for the whole batch, if that suits it. Only the GPU knows a ragged batch's rows,
@@ -233,7 +250,7 @@ void schedule_tensor_cores(const AttentionCall& call, const AttentionProblem& pr
 
   // Otherwise the decode kernel takes the short sequences, and another the rest. With num_splits, which one
   // takes a sequence depends on its own rows alone. Without, the persistent kernel takes them all.
-  const char* obstacle = gpu.is_hopper ? persistent_obstacle(problem, layer) : nullptr;
+  const char* obstacle = gpu.is_hopper ? persistent_obstacle(call, problem, layer) : nullptr;
   const bool persists = gpu.is_hopper && !obstacle;
   const int group = problem.group.value, shortest = problem.ragged ? group : longest;
   config.entries = DecodeEntries::kShortSequences;
@@ -258,15 +275,15 @@ bool has_packed_out(const AttentionProblem& problem) {
   return problem.dtype != kFloat32 && out.dim_bytes == 2 && problem.value_dim % 4 == 0 && starts % 8 == 0;
 }
 
-PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPass& pass) {
+PartialLayout partial_layout(const AttentionPass& pass) {
   if (!pass.merges()) return {};
   auto padded = [](size_t bytes) { return ceil_div<size_t>(bytes, 256) * 256; };
   size_t records = pass.records;
   // With an even share of all keys, a worker may both end one sequence and begin another.
   size_t rows = records * (pass.splits == 0 ? 2 : 1) * pass.partial_rows;
   PartialLayout layout;
-  layout.row_floats = kRowHeaderFloats + ceil_div(problem.value_dim, 4) * 4;
-  layout.partials = padded(records * sizeof(SplitRecord));
+  layout.row_floats = kRowHeaderFloats + pass.partial_dims;
+  layout.partials = padded(records * std::max(sizeof(SplitRecord), sm90::kConsumerWarps * sizeof(uint64_t)));
   // Kernels read whole padded rows, and so past the last.
   layout.end = layout.partials + padded((rows * layout.row_floats + kMaxTensorDim) * sizeof(float));
   return layout;
@@ -283,7 +300,7 @@ AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu) {
   else
     schedule_tensor_cores(call, problem, layer, gpu, schedule);
   for (const AttentionPass& pass : {schedule.persistent, schedule.decode, schedule.tiled})
-    schedule.scratch_bytes += partial_layout(problem, pass).end;
+    schedule.scratch_bytes += partial_layout(pass).end;
   return schedule;
 }
 

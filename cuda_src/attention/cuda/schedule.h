@@ -42,6 +42,7 @@ struct AttentionPass {
   int workers = 0;  // 0 if the kernel is not needed
   int splits = 1;   // workers for each tile of rows; 0 where they share all the keys evenly instead
   int partial_rows = 0;
+  int partial_dims = 0;
   int records = 0;  // the workers of all KV heads together
 
   bool merges() const { return workers > 0 && splits != 1; }
@@ -107,6 +108,6 @@ struct PartialLayout {
   int row_floats;
 };
 
-PartialLayout partial_layout(const AttentionProblem& problem, const AttentionPass& pass);
+PartialLayout partial_layout(const AttentionPass& pass);
 
 }  // namespace kv

@@ -5,7 +5,7 @@
 // the last to finish merges their splits.
 #pragma once
 
-#include "attention/cuda/sm80/arrivals.cuh"
+#include "attention/cuda/arrivals.cuh"
 #include "attention/cuda/sm80/shares.cuh"
 #include "attention/cuda/sm80/warp_attention.cuh"
 
@@ -83,11 +83,11 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
   auto* team = dynamic_shared<typename Warp::Shared>() + (warp - member);
 
   prefetch_indices(params, worker, kv_head);
-  Arrivals arrivals(workspace);
+  const uint64_t ticket = threadIdx.x == 0 ? take_ticket(workspace) : 0;
   const Entries entries(params);
   for (Share share = find_share(params, entries, worker, kv_head); share.has_more();) {
     // Attend to this worker's piece of the next entry.
-    RowTile rows = entries.rows(share.entry, kv_head, params.faults);
+    RowTile rows = entries.rows<true>(share.entry, kv_head, params.faults);
     KeyRange keys = problem.keys_of(rows);
     int granules = granules_in(config, keys);
     Piece piece = share.take(config, granules, cost_of(config, rows, granules));
@@ -99,19 +99,26 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
 
     // Join the team's warps, into the result or a partial.
     const SharedEntry shared(params, piece, granules_after, worker, kv_head);
-    if (shared.num_splits > 1) arrivals.open(column * params.workers + shared.first_worker);
+    Arrival arrival;
+    if (shared.num_splits > 1 && threadIdx.x == 0)
+      arrival.open(workspace, column * params.workers + shared.first_worker);
     __syncthreads();
     Splits of_team = Splits::of_warps<typename Warp::Shared>(team->acc, team_warps);
     store_rows<kDim, kMaxDecodeWarps>(params, rows, of_team, {shared.own_partial}, thread, num_threads);
 
     // The last worker to arrive joins all the partials.
-    if (shared.num_splits > 1 && arrivals.is_last(shared.num_splits)) {
-      Splits of_workers =
-          Splits::of_partials(workspace, shared.first_partial, shared.base_partial, shared.num_splits);
-      store_rows<kDim, kMostRunsInFlight>(params, rows, of_workers, {}, thread, num_threads);
+    if (shared.num_splits > 1) {
+      arrival.claim(launch_tag(workspace, ticket));
+      __syncthreads();
+      if (__syncthreads_or(threadIdx.x == 0 && arrival.is_last(shared.num_splits))) {
+        Splits of_workers =
+            Splits::of_partials(workspace, shared.first_partial, shared.base_partial, shared.num_splits);
+        store_rows<kDim, kMostRunsInFlight>(params, rows, of_workers, {}, thread, num_threads);
+      }
     }
     __syncthreads();
   }
+  if (entries.are_row_tiles() && blockIdx.x == 0) report_bad_offsets(params, threadIdx.x, blockDim.x);
 }
 
 template <DType kCache, int kDim, int kRows>

@@ -10,6 +10,12 @@
 
 namespace kv::cuda {
 
+// Out of line, so that the usual cases start on little code.
+static __device__ __noinline__ AttentionProblem::TilePlace find_row_tile(const AttentionProblem& problem,
+                                                                         int tile, int tile_rows) {
+  return problem.place_of(tile, tile_rows);
+}
+
 class Entries {
  public:
   // The whole CTA makes this. Where the host has guessed that all sequences have as many queries, it checks
@@ -22,16 +28,11 @@ class Entries {
 #pragma unroll 1
       for (int index = threadIdx.x; index <= problem.batch; index += blockDim.x)
         as_guessed &= problem.offsets.load(index) == index * params.config.equal_queries;
-      if (!__syncthreads_and(as_guessed)) kind_ = DecodeEntries::kRowTiles;
-    }
-    // The search for a tile can step over a bad offset, so each sequence is also read once for its faults
-    // alone.
-    if (kind_ == DecodeEntries::kRowTiles && problem.ragged && blockIdx.x == 0) {
-#pragma unroll 1
-      for (int index = threadIdx.x; index < problem.num_sequences(); index += blockDim.x)
-        problem.rows_of(index, 0, params.faults);
+      if (!warp_uniform(__syncthreads_and(as_guessed))) kind_ = DecodeEntries::kRowTiles;
     }
   }
+
+  __device__ __forceinline__ bool are_row_tiles() const { return kind_ == DecodeEntries::kRowTiles; }
 
   // Whether these are the entries that the host planned an even division for.
   __device__ __forceinline__ bool are_as_planned() const { return kind_ == params_.config.entries; }
@@ -40,8 +41,8 @@ class Entries {
     return are_as_planned() ? params_.config.num_entries : params_.config.num_row_tiles;
   }
 
-  // A sequence that is another kernel's has no rows here.
-  template <class Faults>
+  // A sequence that is another kernel's has no rows here. With kWholeWarp, all lanes ask for the same entry.
+  template <bool kWholeWarp, class Faults>
   __device__ __forceinline__ RowTile rows(int entry, int kv_head, const Faults& faults) const {
     const AttentionProblem& problem = params_.problem;
     const int warp_rows = params_.config.warp_rows;
@@ -50,7 +51,10 @@ class Entries {
       return problem.rows_from(entry, kv_head, entry * queries, queries, faults);
     }
     AttentionProblem::TilePlace place = {entry, 0};
-    if (kind_ == DecodeEntries::kRowTiles) place = problem.place_of(entry, warp_rows);
+    if (kind_ == DecodeEntries::kRowTiles) {
+      place = find_row_tile(problem, entry, warp_rows);
+      if (kWholeWarp) place = {warp_uniform(place.index), warp_uniform(place.first_row)};
+    }
     const RowTile all = problem.rows_of(place.index, kv_head, faults);
     return problem.narrow(all, place.first_row,
                           kind_ == DecodeEntries::kRowTiles || all.num_rows <= warp_rows ? warp_rows : 0);
@@ -137,7 +141,7 @@ __device__ __forceinline__ Share find_share(const TensorParams& params, const En
   __shared__ int2 warp_costs[kMaxDecodeWarps];  // the sum and the largest
   __shared__ int2 start;                        // the entry and the granule
   auto cost_at = [&](int entry) {
-    RowTile rows = entries.rows(entry, kv_head, SilentFaults{});
+    RowTile rows = entries.rows<false>(entry, kv_head, SilentFaults{});
     return cost_of(config, rows, granules_in(config, params.problem.keys_of(rows)));
   };
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32,

@@ -8,7 +8,11 @@ namespace kv::sm90 {
 constexpr int kWarpgroupRows = 64;
 constexpr int kConsumerGroups = 2;
 constexpr int kTileRows = kConsumerGroups * kWarpgroupRows;
+constexpr int kConsumerWarps = 4 * kConsumerGroups;
 constexpr int kThreads = 128 * (1 + kConsumerGroups);
+
+// A CTA keeps the cost of each distinct item in its ring, before that is in use.
+constexpr int kMaxDistinctItems = 32 << 10;
 
 // The keys that one TMA copy brings. A block is a multiple of it.
 constexpr int kBoxKeys = 16;
@@ -37,14 +41,16 @@ struct ItemCost {
 struct WorkPlan {
   int shape;  // in kTileShapes
   int ctas;
+  double per_cta;   // 1 / ctas
   int decode_rows;  // sequences of up to this many rows are left to the decode kernel
   int num_items;
   FastDivmod items_per_head;
+  FastDivmod distinct_items;        // that of one head, if all heads have the same lengths
   FastDivmod fixed_splits;          // the caller's num_splits, or 1
   FastDivmod rounds;                // the items of each CTA, if all cost the same
   bool cuts_items;                  // whether a CTA's share may end inside an item
   ItemCost costs[kConsumerGroups];  // by the number of warpgroups that have rows, less one
-  int least_share;
+  float least_share_factor;  // times the root of the largest cost; more splits would take longer to merge
   int tune;
 };
 

@@ -5,6 +5,7 @@
 // other multiplies.
 #pragma once
 
+#include "attention/cuda/sm90/epilogue.cuh"
 #include "attention/cuda/sm90/softmax.cuh"
 #include "device/widen.cuh"
 
@@ -39,6 +40,10 @@ class Consumer {
       if (next) load_queries(*next);
       return skip(num_tiles);
     }
+    if (next) prefetch_queries(*next);
+    if (item.num_splits > 1)
+      prefetch_to_l2(
+          reinterpret_cast<const char*>(params_.workspace.arrivals + item.base_partial * kConsumerWarps));
     Softmax<kKeys> softmax(params_, own_rows(item), item.keys);
     Sums acc = {};
     if (num_tiles > 0)
@@ -46,7 +51,8 @@ class Consumer {
              num_rows > kWarpgroupRows && !(params_.plan.tune & 1), next);
     else if (next)
       load_queries(*next);
-    store(item, softmax.states, acc);
+    Epilogue<kCache, Shared::kValueDim>(params_, own_rows(item), softmax.states, acc)
+        .run(item, group_, shared_.arrival_tag);
   }
 
  private:
@@ -59,6 +65,17 @@ class Consumer {
 
   __device__ __forceinline__ RowTile own_rows(const Item& item) const {
     return AttentionProblem::narrow(item.tile, group_ * kWarpgroupRows, kWarpgroupRows);
+  }
+
+  __device__ __forceinline__ void prefetch_queries(const Item& item) const {
+    const AttentionProblem& problem = params_.problem;
+    const RowTile rows = own_rows(item);
+    const int row = threadIdx.x % 128 / 2;
+    if (row >= rows.num_rows) return;
+    const char* query = problem.q.at(problem.index_of(rows, row));
+#pragma unroll
+    for (int lines = 0; lines < Shared::kKeyPanels; lines += 2)
+      prefetch_to_l2(query + min(int(lines + threadIdx.x % 2) * kLineBytes, 2 * problem.head_dim - 1));
   }
 
   // The eight dims of this thread's query that it loads, of the `step`-th 16.
@@ -90,11 +107,6 @@ class Consumer {
                         __shfl_sync(kAllLanes, range.unit, 2 * first_row + 16)});
   }
 
-  __device__ __forceinline__ uint32_t encode_results(float first, float second) const {
-    const bool is_bf16 = is_8bit(kCache) ? params_.problem.dtype == kBFloat16 : kCache == kBFloat16;
-    return is_bf16 ? encode_pair<kBFloat16>(first, second) : encode_pair<kFloat16>(first, second);
-  }
-
   __device__ __forceinline__ void await_turn() const { named_barrier_sync(kTurnBarrier + group_, 256); }
   __device__ __forceinline__ void pass_turn() const { named_barrier_arrive(kTurnBarrier + 1 - group_, 256); }
   __device__ __forceinline__ void sync_warpgroup() const {
@@ -123,7 +135,11 @@ class Consumer {
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores, Place place) const {
-    const uint64_t queries = smem_descriptor(shared_address(shared_.queries[group_]));
+    // The compiler must not know that it is the same for all tiles, or it keeps each step's descriptor in
+    // registers.
+    uint32_t queries_address = shared_address(shared_.queries[group_]);
+    asm volatile("" : "+r"(queries_address));
+    const uint64_t queries = smem_descriptor(warp_uniform(queries_address));
     const uint64_t keys = smem_descriptor(shared_address(shared_.keys[place.stage]));
     wgmma_fence();
     wgmma_ss<kType, kKeys, false>(scores, queries, keys);
@@ -224,47 +240,6 @@ class Consumer {
     fence_registers(acc);
     release(1, place_);
     place_.advance();
-  }
-
-  // Stores results or partial sums. Neighbouring lanes swap results, so that each has four dims in a row.
-  __device__ __forceinline__ void store(const Item& item, RowState (&states)[2], const Sums& acc) const {
-    const AttentionProblem& problem = params_.problem;
-    const RowTile rows = own_rows(item);
-    const int quarter = threadIdx.x % 4, partial = item.partial;
-    const float value_scale = params_.head_scale(1, rows.kv_head);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = own_row(half);
-      const bool has_row = row < rows.num_rows;
-      const RowState state = {states[half].row_max, quad_sum(states[half].row_sum)};
-      if (partial != kNoPartial) {
-        if (!has_row) continue;
-        float* to = params_.workspace.row(partial, group_ * kWarpgroupRows + row);
-        if (quarter == 0) *reinterpret_cast<float2*>(to) = {state.row_max, state.row_sum};
-#pragma unroll
-        for (int step = 0; step < Shared::kValueDim / 8; ++step) {
-          if (8 * step >= problem.value_dim) break;
-          reinterpret_cast<float2*>(to + kRowHeaderFloats + 8 * step)[quarter] = {
-              acc[step][2 * half] * value_scale, acc[step][2 * half + 1] * value_scale};
-        }
-        continue;
-      }
-      const RowIndex index = problem.index_of(rows, min(row, rows.num_rows - 1));
-      const float factor =
-          value_scale * problem.finish_row(index, {state.row_max, state.row_sum}, has_row && quarter == 0);
-      const int odd = quarter % 2, first_dim = 8 * odd + 4 * (quarter / 2),
-                dims = has_row ? problem.value_dim - first_dim : 0;
-      char* to = problem.out.at(index) + 2 * first_dim;
-#pragma unroll
-      for (int step = 0; step < Shared::kValueDim / 16; ++step) {
-        const float *a = &acc[2 * step][2 * half], *b = &acc[2 * step + 1][2 * half];
-        const uint32_t low = encode_results(a[0] * factor, a[1] * factor),
-                       high = encode_results(b[0] * factor, b[1] * factor);
-        const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-        if (16 * step < dims)
-          *reinterpret_cast<uint2*>(to + 32 * step) = odd ? uint2{swapped, high} : uint2{low, swapped};
-      }
-    }
   }
 
   const Params& params_;

@@ -11,6 +11,7 @@ using namespace kv::sm90;
 
 struct Params : TensorParams {
   WorkPlan plan;
+  int first_partial_offset;
   // Over [dim, token, head, block]. The last has boxes of one token, for values that end inside a box.
   TensorMap boxes[2], value_rows;
 };
@@ -23,7 +24,9 @@ void launch_persistent(const Launch& launch, const Params& params);
 struct Item {
   RowTile tile;
   KeyRange keys;
-  int partial;  // where the sums go, or kNoPartial
+  // Split i > 0 of the rows has this partial plus i, and split 0 this plus Params::first_partial_offset.
+  int base_partial;
+  int16_t split, num_splits;
 
   // Key tiles start at multiples of a box, so that none of their boxes spans two blocks.
   __device__ __forceinline__ int first_key() const { return keys.begin & -kBoxKeys; }
@@ -54,6 +57,7 @@ struct Shared {
   char values[kStages][kValuePanels * kPanelBytes];
   StageBarriers barriers[2][kStages];
   uint32_t present[kStages];  // four bits for each box of keys, set unless its block is masked
+  uint64_t arrival_tag;
   int num_listed;
   bool is_last_list;
   Item items[kListedItems];

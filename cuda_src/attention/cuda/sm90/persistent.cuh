@@ -16,8 +16,7 @@ static_assert((kProducerRegisters + kConsumerGroups * kConsumerRegisters) * 128 
 
 template <int kShape>
 struct alignas(1024) CtaShared : Shared<kShape> {
-  int64_t warp_costs[kThreads / 32];
-  Cut cuts[2];
+  ShareScratch share;
 };
 
 // Calls visit(items, count) for each list of the CTA's items, after prepare() has made it. Every warp calls
@@ -49,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
     StageBarriers& barriers = shared.barriers[threadIdx.x % 2][threadIdx.x / 2];
     barriers.landed.init(1);
     barriers.full.init(kBytes ? kWideningWarps : 1);
-    barriers.empty.init(4 * kConsumerGroups);
+    barriers.empty.init(kConsumerWarps);
     fence_proxy_async();
   }
   if (threadIdx.x == 32) {
@@ -59,12 +58,16 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
   grid_dependency_wait();
   launch_dependents();
 
-  // Read every sequence once: a search can step over a bad offset, and then finds the others in L1.
-  for (int index = threadIdx.x; problem.ragged && index < problem.num_sequences(); index += kThreads)
-    problem.rows_of(index, 0, params.faults);
+  // Find this CTA's share.
+  if (threadIdx.x < problem.batch) {
+    prefetch_to_l2(problem.lens.at(0, threadIdx.x));
+    if (problem.ragged) prefetch_to_l2(problem.offsets.at(threadIdx.x));
+  }
+  const uint64_t ticket = threadIdx.x == 0 ? take_ticket(params.workspace) : 0;
   const WorkLine<Tiles::kKeys> line(params);
-  line.write_records();
-  line.find_share(shared.warp_costs, shared.cuts);
+  static_assert(sizeof shared.keys + sizeof shared.values >= kMaxDistinctItems * sizeof(int));
+  line.find_share(reinterpret_cast<int*>(shared.keys), shared.share);
+  if (threadIdx.x == 0) shared.arrival_tag = launch_tag(params.workspace, ticket);
 
   if (params.plan.tune & 2) return;
   if (warp < 4) {
@@ -81,12 +84,13 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
       produce(Widener<Tiles>(params, shared, warp - 1), true);
     else
       produce(Loader<Tiles, kBytes>(params, shared, warp == 0, kBytes || warp == 1), warp < 2);
+    if (blockIdx.x == gridDim.x - 1) report_bad_offsets(params, threadIdx.x, 128);
   } else {
     setmaxnreg_inc<kConsumerRegisters>();
     Consumer<kCache, Tiles> consumer(params, shared, warp / 4 - 1);
     int next_item = 0;
     auto list = [&] {
-      if (warp == 4) line.list_items(shared.cuts[0], shared.cuts[1], next_item, shared);
+      if (warp == 4) line.list_items(shared.share.cuts[0], shared.share.cuts[1], next_item, shared);
     };
     for_each_list(shared, list, [&](const Item* items, int count) {
       if (count > 0) consumer.load_queries(items[0]);

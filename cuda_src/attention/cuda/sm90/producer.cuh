@@ -26,6 +26,7 @@ class Loader {
     const AttentionProblem& problem = params_.problem;
     const int lane = threadIdx.x % 32, head = warp_uniform(item.tile.kv_head);
     const KeyRange keys = item.keys;
+    const int length = item.tile.length;
     const char* table_row = problem.table.at(head, item.tile.sequence, 0);
     auto look_up = [&](int key) -> int64_t {
       if (lane >= kBoxes || key >= keys.end) return -1;
@@ -50,10 +51,10 @@ class Loader {
         copy_boxes<0>(token, head, block, 0);
       }
 
-      // Its value must be zero, since 0 * NaN is NaN. A box with some of those comes a token at a time.
+      // Its value must be zero unless another query sees it, since 0 * NaN is NaN. A box with such values
+      // comes a token at a time.
       if (loads_values_) {
-        unsigned cut =
-            __ballot_sync(kAllLanes, block >= 0 && (key < keys.begin || key + kBoxKeys > keys.end));
+        unsigned cut = __ballot_sync(kAllLanes, block >= 0 && (key < keys.begin || key + kBoxKeys > length));
         shared_.barriers[1][place_.stage].empty.wait(place_.parity ^ 1);
         copy_boxes<1>(token, head, block, cut);
 #pragma unroll 1
@@ -61,7 +62,7 @@ class Loader {
           auto of_box = [box = __ffs(cut) - 1](int value) { return __shfl_sync(kAllLanes, value, box); };
           const int first_key = of_box(key);
           copy_tokens(of_box(lane), {0, of_box(token), head, of_box(block)},
-                      {of_box(keys.begin) - first_key, of_box(keys.end) - first_key});
+                      {of_box(keys.begin) - first_key, of_box(length) - first_key});
         }
       }
     }

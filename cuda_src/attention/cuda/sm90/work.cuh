@@ -2,8 +2,8 @@
 //
 // An item is one tile of rows of one KV head, with its keys. The items are laid end to end on a line, each as
 // long as it costs, and every CTA takes an equal share of the line. A share that ends well inside an item
-// cuts its keys there, and both sides leave partial sums for the merge kernel. Each CTA works all this out
-// for itself.
+// cuts its keys there, and both sides leave partial sums, which the last to finish merges. Each CTA works all
+// this out for itself.
 //
 // Items are numbered by head, then by tile, so that neighbours read the same keys. With G CTAs the line has
 // items 0, G, 2G and so on, then 1, G + 1 and so on. In its n-th round each CTA is then near item n * G, and
@@ -18,7 +18,13 @@ namespace kv::cuda::sm90 {
 // Where a share starts or ends: before this key tile of the item at this place on the line.
 struct Cut {
   int place, key_tile;
-  int num_splits;  // if it cuts the item, the shares that have a piece of it from this cut's left on
+  int first_cta, num_splits;  // if it cuts the item: the CTAs that have a piece of it
+};
+
+struct ShareScratch {
+  int64_t warp_costs[kThreads / 32];
+  int warp_largest[kThreads / 32];
+  Cut cuts[2];
 };
 
 template <int kKeys>
@@ -26,58 +32,59 @@ class WorkLine {
  public:
   __device__ __forceinline__ explicit WorkLine(const Params& params) : params_(params), plan_(params.plan) {}
 
-  // The whole CTA calls this. It leaves the ends of the CTA's share in `cuts`, after a barrier.
-  __device__ __forceinline__ void find_share(int64_t* warp_costs, Cut* cuts) const {
+  // The whole CTA calls this. It leaves the ends of the CTA's share in `scratch`, after a barrier. `weights`
+  // has room for kMaxDistinctItems.
+  __device__ __forceinline__ void find_share(int* weights, ShareScratch& scratch) const {
     const int lane = threadIdx.x % 32, warp = warp_uniform(threadIdx.x / 32);
     const int length = plan_.ctas * plan_.rounds.value, run = ceil_div<unsigned>(length, kThreads);
+    auto weight_at = [&](int place) {
+      uint32_t number = number_at(place);
+      return number < plan_.num_items ? weights[plan_.distinct_items.take_digit(number)] : 0;
+    };
+
+    // Weigh each distinct item.
+    int largest = 0;
+#pragma unroll 1
+    for (int number = threadIdx.x; number < plan_.distinct_items.value; number += kThreads) {
+      weights[number] = weight_of(item_numbered(number));
+      largest = max(largest, cost_of(weights[number]));
+    }
+    largest = __reduce_max_sync(kAllLanes, largest);
+    if (lane == 0) scratch.warp_largest[warp] = largest;
+    if (threadIdx.x < 2) scratch.cuts[threadIdx.x] = {length};
+    __syncthreads();
 
     // Each thread adds up a run of the line, and then each warp those of its threads.
     int64_t own = 0;
-#pragma unroll 1
+#pragma unroll 2
     for (int place = threadIdx.x * run, end = min(place + run, length); place < end; ++place)
-      own += cost_of(item_at(place));
+      own += cost_of(weight_at(place));
     const int64_t through_lane = warp_prefix_sum(own, lane);
-    if (lane == 31) warp_costs[warp] = through_lane;
-    if (threadIdx.x < 2) cuts[threadIdx.x] = {length, 0, 0};
+    if (lane == 31) scratch.warp_costs[warp] = through_lane;
     __syncthreads();
-    const int64_t through_warp = warp_prefix_sum(lane < kThreads / 32 ? warp_costs[lane] : 0, lane);
+    const bool has_warp = lane < kThreads / 32;
+    const int64_t through_warp = warp_prefix_sum(has_warp ? scratch.warp_costs[lane] : 0, lane);
     const int64_t total = __shfl_sync(kAllLanes, through_warp, 31);
-    const int64_t start = __shfl_sync(kAllLanes, through_warp, warp) - warp_costs[warp] + through_lane - own;
-    const int64_t share = max(ceil_div<int64_t>(total, plan_.ctas), int64_t(plan_.least_share));
+    const int64_t start =
+        __shfl_sync(kAllLanes, through_warp, warp) - scratch.warp_costs[warp] + through_lane - own;
+    largest = __reduce_max_sync(kAllLanes, has_warp ? scratch.warp_largest[lane] : 0);
+    const int least_share =
+        max(int(plan_.least_share_factor * __fsqrt_rz(float(largest))), plan_.costs[1].per_tile);
+    const int64_t share = max(int64_t(double(total) * plan_.per_cta) + 1, int64_t(least_share));
 
-    // The warp that has the run with an end of the share looks at that run again, a lane to an item.
+    // The thread whose run has an end of the share goes through that run again.
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
-      const int64_t target = (blockIdx.x + side) * share;
-      const unsigned owners = __ballot_sync(kAllLanes, target >= start && target < start + own);
-      if (!owners) continue;
-      const int owner = __ffs(owners) - 1, first = (32 * warp + owner) * run;
-      int64_t before = __shfl_sync(kAllLanes, start, owner);
+      int64_t offset = (blockIdx.x + side) * share - start;
+      if (offset < 0 || offset >= own) continue;
+      int place = threadIdx.x * run, weight;
 #pragma unroll 1
-      for (int done = 0; done < run && before <= target; done += 32) {
-        const Item item = item_at(done + lane < run ? first + done + lane : length);
-        const int64_t cost = cost_of(item), end = before + warp_prefix_sum(cost, lane);
-        if (target >= end - cost && target < end)
-          cuts[side] = cut_item(item, first + done + lane, target - (end - cost), share);
-        before = __shfl_sync(kAllLanes, end, 31);
-      }
+      for (; offset >= cost_of(weight = weight_at(place)); ++place) offset -= cost_of(weight);
+      scratch.cuts[side] =
+          cut_item(weight, place, int(offset), int(min(share, int64_t(INT32_MAX))), blockIdx.x + side);
     }
+    fence_proxy_async();
     __syncthreads();
-  }
-
-  // Tells the merge kernel which rows have partial sums, as far as that is known before the shares are. The
-  // whole grid calls this.
-  __device__ __forceinline__ void write_records() const {
-    SplitRecord* records = params_.workspace.records;
-    if (plan_.cuts_items && threadIdx.x == 0) records[blockIdx.x].num_splits = 0;
-    if (plan_.fixed_splits.value > 1) {
-      for (int number = blockIdx.x * kThreads + threadIdx.x; number < plan_.num_items;
-           number += plan_.ctas * kThreads) {
-        uint32_t rest = number;
-        bool is_first = plan_.fixed_splits.take_digit(rest) == 0;
-        records[number] = {item_numbered(number).tile, is_first ? int(plan_.fixed_splits.value) : 0};
-      }
-    }
   }
 
   // One warp calls this. It lists the share's next items, from its `next`-th on, and moves that on.
@@ -97,8 +104,9 @@ class WorkLine {
       if (next + lane < count) {
         const int offset = next + lane + turn,
                   place = begin.place + (offset < count ? offset : offset - count);
-        item = item_at(place);
-        trim(item, place == begin.place ? begin.key_tile : 0, place == end.place ? end : Cut{});
+        const int number = number_at(place);
+        if (number < plan_.num_items) item = item_numbered(number);
+        trim(item, place == begin.place ? begin : Cut{}, place == end.place ? end : Cut{});
       }
       const unsigned with_rows = __ballot_sync(kAllLanes, item.tile.num_rows > 0);
       if (item.tile.num_rows > 0) shared.items[listed + lanes_before(with_rows, lane)] = item;
@@ -120,46 +128,46 @@ class WorkLine {
     const RowTile rows =
         problem.narrow(all, place.first_row, all.num_rows > plan_.decode_rows ? kTileRows : 0);
     const KeyRange keys = problem.keys_of(rows);
-    if (plan_.fixed_splits.value == 1) return {rows, keys, kNoPartial};
-    return {rows, keys.split(split, plan_.fixed_splits.value, kKeys), number};
+    const int splits = plan_.fixed_splits.value;
+    return {rows, splits == 1 ? keys : keys.split(split, splits, kKeys), number - split, int16_t(split),
+            int16_t(splits)};
   }
 
-  // It has no rows where the line has a gap.
-  __device__ __forceinline__ Item item_at(uint32_t place) const {
-    const uint32_t round = plan_.rounds.take_digit(place), number = round * plan_.ctas + place;
-    return place < plan_.ctas && number < plan_.num_items ? item_numbered(number) : Item{};
+  // It is num_items or more where the line has a gap.
+  __device__ __forceinline__ int number_at(uint32_t place) const {
+    const uint32_t round = plan_.rounds.take_digit(place);
+    return round * plan_.ctas + place;
   }
 
-  __device__ __forceinline__ const ItemCost& rates_of(const Item& item) const {
-    return plan_.costs[item.tile.num_rows > kWarpgroupRows];
+  // An item's weight is twice its cost, plus one if both warpgroups have rows.
+  __device__ __forceinline__ int weight_of(const Item& item) const {
+    const bool is_full = item.tile.num_rows > kWarpgroupRows;
+    const ItemCost& rates = plan_.costs[is_full];
+    return item.tile.num_rows ? 2 * (rates.fixed + rates.per_tile * item.num_tiles(kKeys)) + is_full : 0;
   }
 
-  __device__ __forceinline__ int cost_of(const Item& item) const {
-    return item.tile.num_rows ? rates_of(item).fixed + rates_of(item).per_tile * item.num_tiles(kKeys) : 0;
+  static __device__ __forceinline__ int cost_of(int weight) { return weight >> 1; }
+
+  // For the share of `cta`, which starts `offset` into an item's cost. Near either end of the item, the cut
+  // moves there.
+  __device__ __forceinline__ Cut cut_item(int weight, int place, int offset, unsigned share, int cta) const {
+    const ItemCost& rates = plan_.costs[weight & 1];
+    const int cost = cost_of(weight), margin = rates.fixed / 2 + rates.least_tiles * rates.per_tile;
+    if (!plan_.cuts_items || offset < margin || offset > cost - margin) return {place + (2 * offset > cost)};
+    const int earlier_cuts = (offset - margin) / share, later_cuts = (cost - margin - offset) / share;
+    return {place, int(unsigned(offset - rates.fixed / 2) / rates.per_tile), cta - 1 - earlier_cuts,
+            2 + earlier_cuts + later_cuts};
   }
 
-  // For a share that ends `offset` into an item's cost. Near either end of the item, the cut moves there.
-  __device__ __forceinline__ Cut cut_item(const Item& item, int place, int offset, int64_t share) const {
-    const ItemCost& rates = rates_of(item);
-    const int cost = cost_of(item), margin = rates.fixed / 2 + rates.least_tiles * rates.per_tile;
-    if (!plan_.cuts_items || offset < margin || offset > cost - margin)
-      return {place + (2 * offset > cost), 0, 0};
-    const int later_cuts = share > cost ? 0 : (cost - margin - offset) / int(share);
-    return {place, (offset - rates.fixed / 2) / rates.per_tile, 2 + later_cuts};
-  }
-
-  // Keeps an item's key tiles from `first_tile` on, and if `end` cuts it, up to there. A CTA has one partial
-  // for the item that it continues, and one for the item that it leaves unfinished.
-  __device__ __forceinline__ void trim(Item& item, int first_tile, const Cut& end) const {
+  // Keeps an item's keys between two cuts, as far as they cut it.
+  __device__ __forceinline__ void trim(Item& item, const Cut& begin, const Cut& end) const {
+    if (begin.key_tile == 0 && end.key_tile == 0) return;
     const int first_key = item.first_key();
+    if (begin.key_tile > 0) item.keys.begin = first_key + begin.key_tile * kKeys;
     if (end.key_tile > 0) item.keys.end = first_key + end.key_tile * kKeys;
-    if (first_tile > 0) {
-      item.keys.begin = first_key + first_tile * kKeys;
-      item.partial = blockIdx.x;
-    } else if (end.key_tile > 0) {
-      item.partial = plan_.ctas + blockIdx.x;
-      params_.workspace.records[blockIdx.x] = {item.tile, end.num_splits};
-    }
+    item.base_partial = begin.key_tile > 0 ? begin.first_cta : end.first_cta;
+    item.num_splits = begin.key_tile > 0 ? begin.num_splits : end.num_splits;
+    item.split = blockIdx.x - item.base_partial;
   }
 
   const Params& params_;
