@@ -46,9 +46,11 @@ CASES = {
     },
     "attention_general": partial(attend, dtype="float32"),
     "attention_merge_splits": partial(attend, rows=160, num_splits=2),
-    "merge_vectors<kFloat32>": partial(merge, dtype="float32"),
-    "merge_vectors<kFloat16>": partial(merge, dtype="float16"),
-    "merge_vectors<kBFloat16>": merge,
+    **{
+        f"merge_vectors<{name}, {one_batch}>": partial(merge, shape=(count, 5, 64), dtype=dtype)
+        for name, dtype in (("kFloat32", "float32"), ("kFloat16", "float16"), ("kBFloat16", "bfloat16"))
+        for one_batch, count in (("true", 2), ("false", 3))
+    },
     "merge_partials<true>": partial(merge, shape=(2, 5, 12)),
     "merge_partials<false>": partial(merge, shape=(2, 5, 3)),
     "store_words": partial(merge, shape=(200, 3, 8)),

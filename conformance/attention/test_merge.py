@@ -63,7 +63,7 @@ def test_an_lse_of_plus_infinity_marks_an_empty_row(backend, dim):
 def test_lses_with_their_heads_first(backend, rng, count, dim):
     outs, lses = partials(rng, (count, 37, 3, dim), "bfloat16")
     listed = [backend.place(np.asfortranarray(lse)) for lse in lses]
-    with reaching("merge_vectors<kBFloat16>", on=backend):
+    with reaching("merge_vectors", on=backend):
         results = kv.merge_attention(backend.place(outs, "bfloat16"), listed)
     check(backend, results, outs, lses, "bfloat16")
 

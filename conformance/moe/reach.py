@@ -19,8 +19,8 @@ def prepare(backend, rng, routes=600, num_experts=40):
     test_moe_prepare.check(backend, ids, num_experts, align=4)
 
 
-def dispatch(backend, rng, row_bytes=48):
-    test_moe_rows.check_moves(backend, rng, 9, 2, row_bytes, "int8")
+def dispatch(backend, rng, row_bytes=48, topk=2):
+    test_moe_rows.check_moves(backend, rng, 9, topk, row_bytes, "int8")
 
 
 def combine(backend, rng, width=48, dtype="bfloat16", topk=5):
@@ -45,13 +45,15 @@ CASES = {
         )
     },
     **{
-        f"sum_rows<{unit}<{name}>, 8>": partial(combine, width=width, dtype=dtype)
+        f"sum_rows<{unit}<{name}>>": partial(combine, width=width, dtype=dtype)
         for unit, width in (("VectorUnit", 48), ("ScalarUnit", 3))
         for name, dtype in TYPES.items()
     },
     **{
-        f"sum_rows<VectorUnit<{name}>, {topk}>": partial(combine, dtype=TYPES[name], topk=topk)
-        for name in ("kFloat32", "kFloat16", "kBFloat16")
-        for topk in (2, 4)
+        f"sum_usual_rows<{name}, {topk}>": partial(combine, width=1032, dtype=TYPES[name], topk=topk)
+        for name in ("kFloat16", "kBFloat16")
+        for topk in range(1, 11)
     },
+    "scatter_usual_tokens<1>": partial(dispatch, row_bytes=2064),
+    "scatter_usual_tokens<2>": partial(dispatch, row_bytes=2064, topk=1),
 }

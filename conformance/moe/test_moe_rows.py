@@ -46,7 +46,7 @@ def test_moves_of_any_dtype_and_width(backend, rng, dtype, width):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("width", "unit"),
-    [(5, "unsigned char"), (6, "short unsigned int"), (12, "unsigned int"), (24, "uint2"), (2064, "uint4")],
+    [(5, "unsigned char"), (6, "short unsigned int"), (12, "unsigned int"), (24, "uint2"), (496, "uint4")],
 )
 def test_moves_at_each_vector_width(backend, rng, width, unit):
     with reaching(f"scatter_tokens<{unit}>", on=backend):
@@ -97,7 +97,8 @@ def test_combine_around_one_wave_of_threads(backend, rng, tokens, width, topk):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("topk", range(1, 12))
 @pytest.mark.parametrize("width", [8, 520, 2880, 4104])
-def test_combine_with_any_topk(backend, rng, topk, width):
+def test_any_topk(backend, rng, topk, width):
+    check_moves(backend, rng, 7, topk, width, "bfloat16")
     check_combine(backend, rng, 7, topk, width, "bfloat16")
 
 
@@ -115,8 +116,9 @@ def test_combine_into_any_dtype(backend, rng, dtype, out_dtype):
 
 
 @pytest.mark.parametrize("weight_dtype", [None, "float64", *numbers.CONVERTIBLE[1:5]])
-def test_combine_with_any_weights(backend, rng, weight_dtype):
-    check_combine(backend, rng, 9, 4, 32, "float32", weight_dtype)
+@pytest.mark.parametrize(("width", "dtype"), [(32, "float32"), (520, "float16")])
+def test_combine_with_any_weights(backend, rng, weight_dtype, width, dtype):
+    check_combine(backend, rng, 9, 4, width, dtype, weight_dtype)
 
 
 @pytest.mark.parametrize("dtype", numbers.CONVERTIBLE)

@@ -3,7 +3,7 @@
 // its lses before it writes one, so the result may be one of the partials.
 #include "attention/merge/vectors.h"
 
-#include <cstdlib>  // TUNING
+#include <cstdlib>
 
 #include "device/launch.cuh"
 #include "device/vector.cuh"
@@ -11,17 +11,17 @@
 namespace kv::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kRowAxes = 2;  // tokens and heads, which don't join if an lse has its heads first
 constexpr int kMaxInlinePartials = 16;
 constexpr int kBatch = 2;
 
 struct Strided {
   char* data;
-  int64_t strides[kRowAxes];
+  int32_t strides[kRowAxes];
 
-  __device__ __forceinline__ char* at(uint32_t inner, uint32_t outer) const {
-    return data + inner * strides[0] + outer * strides[1];
+  __device__ __forceinline__ char* at(int32_t inner, int32_t outer) const {
+    return data + int64_t(inner) * strides[0] + int64_t(outer) * strides[1];
   }
 };
 
@@ -31,8 +31,7 @@ struct Partial {
 
 struct VectorMerge {
   uint32_t num_partials, num_rows;
-  uint32_t hints;  // TUNING
-  int64_t row_bytes;
+  uint32_t row_bytes;
   FastDivmod inner_rows;
   Partial result, partials[kMaxInlinePartials];
 };
@@ -41,7 +40,7 @@ struct VectorMerge {
 template <DType kType>
 struct RowSum {
   uint32_t inner, outer;
-  int64_t offset;
+  uint32_t offset;
   SoftmaxState<NaturalExp> state;
   float acc[kVectorNumbers<kType>] = {};
 
@@ -56,7 +55,7 @@ struct RowSum {
       const Partial& partial = job.partials[first + i];
       lses[i] = *reinterpret_cast<const float*>(partial.lse.at(inner, outer));
       const auto* from = reinterpret_cast<const uint4*>(partial.out.at(inner, outer) + offset);
-      bits[i] = job.hints & 1 ? __ldcs(from) : *from;  // TUNING
+      bits[i] = __ldcs(from);  // read once, so first out of the cache
     }
 
     // An empty row's out may hold anything. As zeros with a weight of 0 it needs no branch.
@@ -87,8 +86,9 @@ struct RowSum {
   }
 };
 
-template <DType kType>
-__global__ void __launch_bounds__(2 * kThreads, 3) merge_vectors(const __grid_constant__ VectorMerge job) {
+template <DType kType, bool kOneBatch>
+__global__ void __launch_bounds__(2 * kThreads, kOneBatch ? 8 : 6)
+    merge_vectors(const __grid_constant__ VectorMerge job) {
   const uint32_t lane = threadIdx.x;
   uint32_t outer = blockIdx.x * blockDim.y + threadIdx.y;
   const bool has_row = outer < job.num_rows;
@@ -98,11 +98,11 @@ __global__ void __launch_bounds__(2 * kThreads, 3) merge_vectors(const __grid_co
 
   SoftmaxState<NaturalExp> state;
 #pragma unroll 1
-  for (int64_t offset = 16 * lane; has_row && offset < job.row_bytes; offset += 16 * blockDim.x) {
+  for (uint32_t offset = 16 * lane; has_row && offset < job.row_bytes; offset += 16 * blockDim.x) {
     RowSum<kType> sum{inner, outer, offset};
     sum.template add_batch<true>(job, 0);
 #pragma unroll 1
-    for (uint32_t first = kBatch; first < job.num_partials; first += kBatch) {
+    for (uint32_t first = kBatch; !kOneBatch && first < job.num_partials; first += kBatch) {
       sum.template add_batch<false>(job, first);
     }
     state = sum.state;
@@ -118,12 +118,27 @@ __global__ void __launch_bounds__(2 * kThreads, 3) merge_vectors(const __grid_co
   }
 }
 
+template <bool kOneBatch>
+auto kernel_for(DType type) {
+  if (type == kFloat32) return kernel<merge_vectors<kFloat32, kOneBatch>>();
+  return type == kFloat16 ? kernel<merge_vectors<kFloat16, kOneBatch>>()
+                          : kernel<merge_vectors<kBFloat16, kOneBatch>>();
+}
+
+bool has_short_strides(const MergePlan& plan) {
+  for (size_t word = 0; word < plan.table.size(); ++word) {
+    const bool is_address = word % plan.shape.entry_words() < 2;
+    if (!is_address && std::abs(plan.table[word]) > kMaxIndex) return false;
+  }
+  return plan.shape.dim * bytes_of(plan.shape.dtype) <= kMaxIndex;
+}
+
 Partial partial_of(const MergePlan& plan, int entry) {
   const int64_t* words = &plan.table[entry * plan.shape.entry_words()];
   Partial partial{{reinterpret_cast<char*>(words[0])}, {reinterpret_cast<char*>(words[1])}};
   for (int axis = 0; axis < plan.shape.num_axes; ++axis) {
-    partial.out.strides[axis] = words[3 + 2 * axis];
-    partial.lse.strides[axis] = words[4 + 2 * axis];
+    partial.out.strides[axis] = int32_t(words[3 + 2 * axis]);
+    partial.lse.strides[axis] = int32_t(words[4 + 2 * axis]);
   }
   return partial;
 }
@@ -132,14 +147,15 @@ Partial partial_of(const MergePlan& plan, int entry) {
 
 bool try_merge_vectors(const MergePlan& plan, Launch& launch) {
   const MergeShape& shape = plan.shape;
-  if (plan.access_bytes < 16 || shape.num_axes > kRowAxes || shape.num_partials > kMaxInlinePartials) {
+  if (plan.access_bytes < 16 || shape.num_axes > kRowAxes || shape.num_partials > kMaxInlinePartials ||
+      !has_short_strides(plan)) {
     explain_reason(launch, "the fastest merge takes up to ", kMaxInlinePartials,
                    " partials, whose rows are whole, aligned 16-byte vectors along up to ", kRowAxes,
-                   " axes");
+                   " axes with strides under 2 GiB");
     return false;
   }
   VectorMerge job{uint32_t(shape.num_partials), uint32_t(shape.num_rows)};
-  job.row_bytes = shape.dim * bytes_of(shape.dtype);
+  job.row_bytes = uint32_t(shape.dim * bytes_of(shape.dtype));
   job.inner_rows = shape.num_axes ? shape.sizes[0] : FastDivmod::of(1);
   job.result = partial_of(plan, 0);
   for (int index = 0; index < shape.num_partials; ++index) job.partials[index] = partial_of(plan, index + 1);
@@ -148,11 +164,11 @@ bool try_merge_vectors(const MergePlan& plan, Launch& launch) {
   while (row_lanes < 32 && 16 * row_lanes < job.row_bytes) row_lanes *= 2;
   unsigned cta_rows = kThreads / row_lanes;
   if (const char* threads = getenv("KV_MERGE_THREADS")) cta_rows = atoi(threads) / row_lanes;  // TUNING
-  if (const char* hints = getenv("KV_MERGE_HINTS")) job.hints = atoi(hints);                   // TUNING
-  const auto* chosen = shape.dtype == kFloat32   ? kernel<merge_vectors<kFloat32>>()
-                       : shape.dtype == kFloat16 ? kernel<merge_vectors<kFloat16>>()
-                                                 : kernel<merge_vectors<kBFloat16>>();
-  launch_kernel(launch, chosen, {ceil_div(job.num_rows, cta_rows), dim3(row_lanes, cta_rows), 0, true}, job);
+  const auto* chosen =
+      shape.num_partials <= kBatch ? kernel_for<true>(shape.dtype) : kernel_for<false>(shape.dtype);
+  launch_kernel(launch, chosen,
+                {ceil_div(job.num_rows, cta_rows), dim3(row_lanes, cta_rows), 0, !getenv("KV_PDL")},
+                job);  // TUNING
   return true;
 }
 

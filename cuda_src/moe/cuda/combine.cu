@@ -1,9 +1,8 @@
-#include <cstdlib>  // TUNING
-
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "moe/cuda/launch.h"
 #include "moe/cuda/tiling.cuh"
+#include "moe/cuda/usual.cuh"
 
 namespace kv::cuda {
 namespace {
@@ -31,7 +30,7 @@ struct Gather {
   Matrix rows, weights, y;  // the weights' data is null without any
   TokenTiling tiling;
   IndexArray<2> output_permutation;
-  uint32_t topk, num_rows, passes, span_units;
+  uint32_t topk, num_rows, passes, pass_units;
   FaultSink faults;
 };
 
@@ -105,47 +104,32 @@ __device__ __forceinline__ WeightedRow fetch_route(const Gather& job, uint32_t t
   return {row, row < 0 ? 0 : weight};
 }
 
-// The loads that a thread has in flight together: kRoutes routes of each of its units.
-template <class Unit, int kRoutes>
-struct Batch {
-  static constexpr int kUnits = kRouteBatch / kRoutes;
-  typename Unit::Bits bits[kUnits][kRoutes] = {};
-
-  // Each thread has fetched one of the routes.
-  __device__ __forceinline__ void load(const Matrix& rows, const char* const (&columns)[kUnits],
-                                       WeightedRow own) {
+// Adds a batch of routes, of which each thread has fetched one, with all their loads in flight together.
+template <class Unit>
+__device__ __forceinline__ void add_routes(const Matrix& rows, const char* column, WeightedRow own,
+                                           float (&sums)[Unit::kColumns]) {
+  typename Unit::Bits batch[kRouteBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kRoutes; ++i) {
-      const int32_t row = __shfl_sync(kAllLanes, own.row, i, kRouteBatch);
-#pragma unroll
-      for (int unit = 0; unit < kUnits; ++unit) {
-        const char* at = at_row(columns[unit], row, rows.row_stride);
-        if (row >= 0) bits[unit][i] = Unit::load(at, rows.aligned);
-      }
-    }
+  for (int i = 0; i < kRouteBatch; ++i) {
+    const int32_t row = __shfl_sync(kAllLanes, own.row, i, kRouteBatch);
+    const char* at = at_row(column, row, rows.row_stride);
+    if (row >= 0) batch[i] = Unit::load(at, rows.aligned);
   }
-
-  // Adds at least the first `count` routes of one unit, in their order.
-  __device__ __forceinline__ void add(int unit, WeightedRow own, uint32_t count,
-                                      float (&sums)[Unit::kColumns]) const {
 #pragma unroll
-    for (int i = 0; i < kRoutes; ++i) {
-      if (kUnits == 1 && i > 0 && i % 2 == 0 && i >= count) break;
-      const float weight = __shfl_sync(kAllLanes, own.weight, i, kRouteBatch);
-      float values[Unit::kColumns];
-      Unit::decode(bits[unit][i], values);
+  for (int i = 0; i < kRouteBatch; ++i) {
+    const float weight = __shfl_sync(kAllLanes, own.weight, i, kRouteBatch);
+    float values[Unit::kColumns];
+    Unit::decode(batch[i], values);
 #pragma unroll
-      for (int c = 0; c < Unit::kColumns; ++c) sums[c] = __fadd_rn(sums[c], __fmul_rn(weight, values[c]));
-    }
+    for (int c = 0; c < Unit::kColumns; ++c) sums[c] = __fadd_rn(sums[c], __fmul_rn(weight, values[c]));
   }
-};
+}
 
-// A row is cut into equal spans, and a thread sums one unit of each over the token's rows. With fewer routes
-// than a whole batch, which must then be all of them, a pass takes several spans at once.
-template <class Unit, int kRoutes>
+// A thread sums one unit of one token over the token's rows. With two passes, it then does the same for a
+// unit in the second half of the row.
+template <class Unit>
 __global__ void __launch_bounds__(Unit::kColumns > 8 ? kResidentThreads / 2 : kResidentThreads, 1)
     sum_rows(const __grid_constant__ Gather job) {
-  constexpr int kUnits = Batch<Unit, kRoutes>::kUnits;
   uint32_t token, unit;
   job.tiling.locate(token, unit);
   grid_dependency_wait();
@@ -153,63 +137,34 @@ __global__ void __launch_bounds__(Unit::kColumns > 8 ? kResidentThreads / 2 : kR
 
   const WeightedRow first_route = fetch_route(job, token, threadIdx.x % kRouteBatch);
 #pragma unroll 1
-  for (uint32_t pass = 0; pass < job.passes; ++pass, unit += kUnits * job.span_units) {
+  for (uint32_t pass = 0; pass < job.passes; ++pass, unit += job.pass_units) {
     // Threads past the row's end repeat its last unit, which spares each load a test.
-    uint32_t first_columns[kUnits];
-    const char* columns[kUnits];
-#pragma unroll
-    for (int i = 0; i < kUnits; ++i) {
-      first_columns[i] = min(unit + i * job.span_units, job.tiling.units - 1) * Unit::kColumns;
-      columns[i] = settled(job.rows.data + first_columns[i] * job.rows.column_stride);
-    }
-    auto store = [&](int i, const float (&sums)[Unit::kColumns]) {
-      if (token >= job.tiling.tokens || unit + i * job.span_units >= job.tiling.units) return;
-      char* at = job.y.data + token * job.y.row_stride + first_columns[i] * job.y.column_stride;
-      Unit::store(at, job.y.dtype, sums);
-    };
-
-    if constexpr (kUnits == 1) {
-      float sums[Unit::kColumns] = {};
-      WeightedRow route = first_route;
+    const uint32_t first_column = min(unit, job.tiling.units - 1) * Unit::kColumns;
+    const char* column = settled(job.rows.data + first_column * job.rows.column_stride);
+    float sums[Unit::kColumns] = {};
+    WeightedRow route = first_route;
 #pragma unroll 1
-      for (uint32_t first = 0;;) {
-        Batch<Unit, kRoutes> batch;
-        batch.load(job.rows, columns, route);
-        batch.add(0, route, job.topk - first, sums);
-        first += kRoutes;
-        if (first >= job.topk) break;
-        route = fetch_route(job, token, first + threadIdx.x % kRouteBatch);
-      }
-      store(0, sums);
-    } else {
-      Batch<Unit, kRoutes> batch;
-      batch.load(job.rows, columns, first_route);
-#pragma unroll
-      for (int i = 0; i < kUnits; ++i) {
-        float sums[Unit::kColumns] = {};
-        batch.add(i, first_route, kRoutes, sums);
-        store(i, sums);
-      }
+    for (uint32_t next = kRouteBatch;; next += kRouteBatch) {
+      add_routes<Unit>(job.rows, column, route, sums);
+      if (next >= job.topk) break;
+      route = fetch_route(job, token, next + threadIdx.x % kRouteBatch);
     }
-  }
-}
-
-template <template <DType> class Unit, int kRoutes>
-auto wide_kernel_for(DType type) {
-  switch (type) {
-    case kFloat16: return kernel<sum_rows<Unit<kFloat16>, kRoutes>>();
-    case kBFloat16: return kernel<sum_rows<Unit<kBFloat16>, kRoutes>>();
-    default: return kernel<sum_rows<Unit<kFloat32>, kRoutes>>();
+    if (token < job.tiling.tokens && unit < job.tiling.units) {
+      Unit::store(job.y.data + token * job.y.row_stride + first_column * job.y.column_stride, job.y.dtype,
+                  sums);
+    }
   }
 }
 
 template <template <DType> class Unit>
 auto kernel_for(DType type) {
   switch (type) {
-    case kE4M3: return kernel<sum_rows<Unit<kE4M3>, kRouteBatch>>();
-    case kE5M2: return kernel<sum_rows<Unit<kE5M2>, kRouteBatch>>();
-    case kInt8: return kernel<sum_rows<Unit<kInt8>, kRouteBatch>>();
-    default: return wide_kernel_for<Unit, kRouteBatch>(type);
+    case kFloat16: return kernel<sum_rows<Unit<kFloat16>>>();
+    case kBFloat16: return kernel<sum_rows<Unit<kBFloat16>>>();
+    case kE4M3: return kernel<sum_rows<Unit<kE4M3>>>();
+    case kE5M2: return kernel<sum_rows<Unit<kE5M2>>>();
+    case kInt8: return kernel<sum_rows<Unit<kInt8>>>();
+    default: return kernel<sum_rows<Unit<kFloat32>>>();
   }
 }
 
@@ -221,21 +176,16 @@ bool has_vectors(const View& view, int columns) {
 }
 
 // A second wave of CTAs would wait for its routes all over again. So where two passes make a batch fit in one
-// wave, each thread makes two. CTAs divide a span evenly.
-Grid tile_spans(const Launch& launch, Gather& gather, int64_t tokens, int64_t units, int spans_per_pass) {
-  const int64_t pass_threads = ceil_div<int64_t>(units, spans_per_pass);
+// wave, each thread takes two units, in CTAs that divide the half row evenly.
+Grid tile_passes(const Launch& launch, Gather& gather, int64_t tokens, int64_t units) {
   const int64_t waves =
-      ceil_div<int64_t>(tokens * pass_threads, device_info(launch.device).num_sms * kResidentThreads);
-  gather.passes = waves == 2 && pass_threads > 2 * kThreads ? 2 : 1;
-  if (const char* passes = getenv("KV_COMBINE_PASSES")) gather.passes = atoi(passes);  // TUNING
-  const int64_t span_units = ceil_div<int64_t>(pass_threads, gather.passes);
-  int64_t most_threads = gather.passes == 2 ? kMaxThreads : kThreads;
-  if (const char* most = getenv("KV_COMBINE_THREADS")) most_threads = atoi(most);  // TUNING
-  const int64_t ctas_per_span = std::max<int64_t>(ceil_div(span_units, most_threads), 1);
-  const int threads =
-      span_units > kThreads / 2 ? int(32 * ceil_div(span_units, 32 * ctas_per_span)) : kThreads;
-  const Grid grid = tile_tokens(launch, gather.tiling, tokens, span_units, threads);
-  gather.span_units = gather.tiling.ctas_per_row.value * grid.threads.x;
+      ceil_div<int64_t>(tokens * units, device_info(launch.device).num_sms * kResidentThreads);
+  gather.passes = waves == 2 && units > 2 * kThreads ? 2 : 1;
+  const int64_t pass_units = ceil_div<int64_t>(units, gather.passes);
+  const int64_t even_warps = ceil_div(pass_units, 32 * ceil_div<int64_t>(pass_units, kMaxThreads));
+  const int threads = gather.passes == 2 ? int(32 * even_warps) : kThreads;
+  const Grid grid = tile_tokens(launch, gather.tiling, tokens, pass_units, threads);
+  gather.pass_units = gather.tiling.ctas_per_row.value * grid.threads.x;
   gather.tiling.units = uint32_t(units);
   return grid;
 }
@@ -243,6 +193,7 @@ Grid tile_spans(const Launch& launch, Gather& gather, int64_t tokens, int64_t un
 }  // namespace
 
 void moe_combine(const CombineJob& job, Launch& launch) {
+  if (try_usual_combine(job, launch)) return;
   const View &rows = job.rows, &y = job.y;
   const int columns = 16 / rows.itemsize;
   const bool vectors = !is_8bit(y.dtype) && has_vectors(rows, columns) && has_vectors(y, columns);
@@ -257,16 +208,9 @@ void moe_combine(const CombineJob& job, Launch& launch) {
   gather.num_rows = uint32_t(rows.shape[0]);
   gather.faults = fault_sink(launch);
   const int64_t units = y.shape[1] / (vectors ? columns : 1);
-  int routes = kRouteBatch;
-  auto* chosen = vectors ? kernel_for<VectorUnit>(rows.dtype) : kernel_for<ScalarUnit>(rows.dtype);
-  const uint32_t least = getenv("KV_COMBINE_ROUTES") ? atoi(getenv("KV_COMBINE_ROUTES")) : 0;  // TUNING
-  if (vectors && !is_8bit(rows.dtype) && std::max(gather.topk, least) <= 4) {
-    routes = std::max(gather.topk, least) <= 2 ? 2 : 4;
-    chosen =
-        routes == 2 ? wide_kernel_for<VectorUnit, 2>(rows.dtype) : wide_kernel_for<VectorUnit, 4>(rows.dtype);
-  }
-  const Grid grid = tile_spans(launch, gather, y.shape[0], units, kRouteBatch / routes);
-  launch_kernel(launch, chosen, grid, gather);
+  const Grid grid = tile_passes(launch, gather, y.shape[0], units);
+  launch_kernel(launch, vectors ? kernel_for<VectorUnit>(rows.dtype) : kernel_for<ScalarUnit>(rows.dtype),
+                grid, gather);
 }
 
 }  // namespace kv::cuda
