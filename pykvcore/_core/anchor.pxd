@@ -2,13 +2,14 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from pykvcore._core.kvcore cimport View
+from pykvcore._core.tensors cimport Placement
 
 
 @cython.final
 cdef class Anchor:
     cdef object storage
-    cdef object get_address, get_size  # the storage's methods
-    cdef size_t address, size_bytes  # as they were
+    cdef object alias  # a tensor on it that nobody else can change
+    cdef Placement placement  # the alias's, as it was
     cdef uint64_t last_visit  # lets a walk over many arrays look at each storage once
 
     cdef bint has_moved(self) except -1

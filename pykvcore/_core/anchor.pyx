@@ -4,6 +4,8 @@ cimport cython
 from cython.operator cimport dereference
 from libcpp.map cimport map as ordered_map
 
+from pykvcore._core.tensors cimport locate
+
 
 @cython.final
 cdef class Anchor:
@@ -14,8 +16,10 @@ cdef class Anchor:
     """
 
     cdef bint has_moved(self) except -1:
+        cdef Placement now
+        locate(self.alias, &now)
         # An allocator may hand out the old address again, for fewer bytes.
-        return <size_t>self.get_address() != self.address or <size_t>self.get_size() < self.size_bytes
+        return now.address != self.placement.address or now.storage_bytes < self.placement.storage_bytes
 
     cdef int check(self, const char* op, const char* name, const char* kind) except -1:
         if self.has_moved():
@@ -31,14 +35,14 @@ cdef Anchor anchor_tensor(object tensor, const View* view, dict known, const cha
     cdef Anchor anchor = known.get(id(storage))
     if anchor is None:
         anchor = known[id(storage)] = Anchor.__new__(Anchor)
-        anchor.storage, anchor.get_address, anchor.get_size = storage, storage.data_ptr, storage.nbytes
-        anchor.address, anchor.size_bytes = storage.data_ptr(), storage.nbytes()
+        anchor.storage, anchor.alias = storage, tensor.detach()
+        locate(anchor.alias, &anchor.placement)
     cdef View* own = <View*>view
-    cdef size_t needed_bytes = <size_t>own.data + own.end_offset() - anchor.address if own.size() else 0
-    if needed_bytes > anchor.size_bytes:
+    cdef size_t needed_bytes = tensor.storage_offset() * own.itemsize + own.end_offset() if own.size() else 0
+    if needed_bytes > anchor.placement.storage_bytes:
         raise ValueError(
             f"{op}: {name} must have memory for all elements; got a tensor that needs {needed_bytes} bytes "
-            f"of a storage of {anchor.size_bytes}"
+            f"of a storage of {anchor.placement.storage_bytes}"
         )
     return anchor
 

@@ -7,18 +7,13 @@ cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 from libc.stdint cimport int64_t
-from libcpp cimport bool as cbool
-from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
 from pykvcore._core cimport dlpack as dl
 from pykvcore._core.anchor cimport anchor_tensor, unpin_stale
 from pykvcore._core.arrays cimport Array, check_axes, check_in_place, max_span_bytes, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_from_dlpack, dtype_from_numpy, dtype_name, parse_dtype
 from pykvcore._core.kvcore cimport DType, kHost, kMaxDims
-
-
-cdef extern from "<dlfcn.h>":
-    const int RTLD_NOLOAD
+from pykvcore._core.tensors cimport is_neg
 
 
 cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
@@ -29,10 +24,6 @@ cdef dict _LIBRARIES = {"numpy": NUMPY, "torch": TORCH, "cupy": CUPY, "jax": JAX
 cdef dict _library_of_type = {}
 cdef object _torch_type = None  # spares the commonest type a lookup
 cdef const dl.DLPackExchangeAPI* _torch_api = NULL
-
-ctypedef cbool (*TensorPredicate)(const void* tensor) noexcept nogil
-cdef TensorPredicate _native_is_neg = NULL
-cdef Py_ssize_t _tensor_offset = 0  # of the at::Tensor in its Python object; 0 until it has been looked for
 
 
 @cython.final
@@ -221,21 +212,6 @@ cdef object _import_dlpack(
     return lease
 
 
-cdef bint _is_neg(object tensor) except -1:
-    """`tensor.is_neg()`. DLPack omits it, and the method costs more than the rest of a tensor's import."""
-    global _native_is_neg, _tensor_offset
-    if not _tensor_offset:
-        _tensor_offset = object.__basicsize__
-        # An at::Tensor is one pointer, `_cdata`. A torch that keeps it elsewhere is asked through Python.
-        if (<size_t*>(<char*><void*>tensor + _tensor_offset))[0] == getattr(tensor, "_cdata", None):
-            library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)
-            if library:
-                _native_is_neg = <TensorPredicate>dlsym(library, "_ZN2at6native6is_negERKNS_6TensorE")
-    if _native_is_neg:
-        return _native_is_neg(<char*><void*>tensor + _tensor_offset)
-    return tensor.is_neg()
-
-
 cdef int _refuse_lazy(const char* op, const char* name) except -1:
     raise ValueError(
         f"{op}: {name} must not be a lazy conjugate or negation; call resolve_conj or resolve_neg"
@@ -245,7 +221,7 @@ cdef int _refuse_lazy(const char* op, const char* name) except -1:
 cdef object _import_torch(object tensor, const char* op, const char* name, View* view, Origin* origin):
     cdef dl.DLTensor described
     # A lazy negation or conjugate changes a tensor's values but not its bytes.
-    if _is_neg(tensor):
+    if is_neg(tensor):
         _refuse_lazy(op, name)
     if not _torch_api:
         return _import_dlpack(tensor.detach(), op, name, view, origin, None)

@@ -14,6 +14,7 @@ from pykvcore._core.array_import cimport (
 from pykvcore._core.arrays cimport Array, allocate, count_bytes, device_name, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, numpy_dtype
 from pykvcore._core.kvcore cimport Recorder, finish_launch, kHost, kInt32, kInt64, raise_error
+from pykvcore._core.tensors cimport empty_tensor
 
 from pykvcore._core.ordering import copy_streams
 
@@ -44,7 +45,6 @@ cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
 
 
 cdef dict _modules = sys.modules
-cdef object _empty_on_host = None, _empty_on_gpu = None, _torch_gpu = None  # see _empty_tensor
 
 # A range costs its caller nothing, so a mistaken one must not fill the memory.
 cdef int64_t MAX_RANGE_ENTRIES = 1 << 26
@@ -361,10 +361,10 @@ cdef class Call:
     cdef object new_result(self, int ndim, const int64_t* shape, DType dtype, View* view):
         cdef int device = self.launch.device
         count_bytes(ndim, shape, dtype_bytes(dtype), self.launch.op)
-        sizes = tuple([shape[axis] for axis in range(ndim)])
         array = None
+        sizes = None if self.library == TORCH else tuple([shape[axis] for axis in range(ndim)])
         if self.library == TORCH:
-            array = _torch_result(self, sizes, dtype)
+            array = _torch_result(self, ndim, shape, dtype)
         elif self.library == CUPY and device != kHost:
             array = _cupy_result(self, sizes, dtype)
         elif self.library in (NUMPY, CUPY) and device == kHost and numpy_dtype(dtype) is not None:
@@ -380,7 +380,8 @@ cdef class Call:
         cdef View view
         if not self.on_torch_stream or self.launch.explanation:
             return pool_scratch(self.launch, size_bytes)
-        words = _torch_result(self, (size_bytes // 4 + 1,), kInt32)
+        cdef int64_t count = size_bytes // 4 + 1
+        words = _torch_result(self, 1, &count, kInt32)
         self.take(words, "scratch memory", &view, False, False)
         return view.data
 
@@ -435,49 +436,17 @@ def host_indices(indices, str op):
     return np.asarray(_fetch(call, &view)).astype(np.int64, copy=False)
 
 
-cdef object _empty_tensor(tuple sizes, object kind, int device):
-    """As `torch.empty`, but by the allocators of Inductor's generated code, which skip the dispatcher."""
-    global _empty_on_host, _empty_on_gpu, _torch_gpu
-    torch = _modules["torch"]
-    if _empty_on_host is None:
-        # They are not public, so a version of torch may lack them.
-        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-        _empty_on_gpu = getattr(guards, "_empty_strided_cuda", False)
-        _torch_gpu = getattr(torch._C, "_cuda_getDevice", False)
-        _empty_on_host = getattr(guards, "_empty_strided_cpu", False)
-    empty_strided = _empty_on_host if device == kHost else _torch_gpu and _empty_on_gpu
-    if not empty_strided or (device != kHost and _torch_gpu() != device):
-        return torch.empty(sizes, dtype=kind, device="cpu" if device == kHost else device)
-    cdef int64_t stride = 1
-    strides = ()
-    for size in reversed(sizes):
-        strides = (stride,) + strides
-        stride *= max(<int64_t>size, 1)
-    return empty_strided(sizes, strides, kind)
-
-
-cdef object _torch_result(Call call, tuple sizes, DType dtype):
-    """None if torch lacks the type. A GPU tensor belongs to the call's stream in torch's allocator."""
-    torch = _modules["torch"]
+cdef object _torch_result(Call call, int ndim, const int64_t* shape, DType dtype):
+    """None if torch can't hold it. A GPU tensor belongs to the call's stream in torch's allocator."""
     cdef int device = call.launch.device
-    kind = getattr(torch, dtype_name(dtype), None)
-    if kind is None:
+    if device == kHost or call.on_torch_stream:
+        return empty_tensor(ndim, shape, dtype, device, call.launch.op)
+    torch, handle = _modules["torch"], <size_t>call.launch.stream
+    if not torch.version.cuda:
         return None
-    try:
-        if device == kHost:
-            return _empty_tensor(sizes, kind, device)
-        if not torch.version.cuda:
-            return None
-        if call.on_torch_stream:
-            return _empty_tensor(sizes, kind, device)
-        handle = <size_t>call.launch.stream
-        stream = torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
-        with torch.cuda.stream(stream):
-            return _empty_tensor(sizes, kind, device)
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
-            raise MemoryError(f"{call.launch.op}: allocating a result of shape {sizes} failed") from error
-        raise
+    stream = torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+    with torch.cuda.stream(stream):
+        return empty_tensor(ndim, shape, dtype, device, call.launch.op)
 
 
 cdef object _cupy_result(Call call, tuple sizes, DType dtype):
