@@ -6,7 +6,6 @@ namespace {
 // The fewest teams that make a CTA large enough, and leave little of its last warp idle.
 uint32_t fullest_teams(uint32_t team_threads) {
   uint32_t teams = ceil_div<uint32_t>(kBatchThreads, team_threads);
-  if (int threads = knob("KV_THREADS", 0)) teams = ceil_div<uint32_t>(threads, team_threads);  // TUNING
   while (teams * team_threads < kGoodWarpUse * (ceil_div(teams * team_threads, 32u) * 32)) ++teams;
   return teams;
 }
@@ -20,7 +19,6 @@ Batch make_batch(const BatchShape& shape) {
   const uint32_t most_teams = kMaxCtaThreads / team_threads;
   uint32_t teams = shape.bounded ? most_teams : fullest_teams(team_threads);
   uint32_t low_teams = shape.interleaved ? kInterleavedLines : 1;
-  if (shape.interleaved) low_teams = knob("KV_INTERLEAVE", low_teams);  // TUNING
   while (low_teams > most_teams) low_teams /= 2;
   teams = std::min(ceil_div(teams, low_teams), most_teams / low_teams) * low_teams;
 

@@ -129,26 +129,6 @@ __device__ __forceinline__ void copy_batch(const Batch& batch, const LocatedLine
   publish(batch, located);
   const BatchThread thread(batch);
   __syncthreads();
-  if (batch.prefetch && located.count > 0) {
-    const int64_t bytes = int64_t(located.count) * sizeof(Word);
-    const char *begin = located.at[kDst], *end = begin + bytes;
-    const LineEnd* own = line_ends(batch, kDst) + threadIdx.x;
-    const uintptr_t unit = batch.prefetch == 2 ? 64 : 32;
-    auto fetch = [&](const char* at) {
-      if (batch.prefetch == 3) {
-        (void)*reinterpret_cast<const volatile uint32_t*>(at);
-        return;
-      }
-      prefetch_to_l2(at);
-      if (batch.prefetch == 2)
-        prefetch_to_l2(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(at) ^ 32));
-    };
-    if (reinterpret_cast<uintptr_t>(begin) % unit && threadIdx.x > 0 &&
-        own[-1].at + own[-1].count * int64_t(sizeof(Word)) != begin)
-      fetch(begin);
-    if (reinterpret_cast<uintptr_t>(end) % unit && threadIdx.x + 1 < batch.lines && own[1].at != end)
-      fetch(end - 4);
-  }
   Word words[kTurns] = {};
   char* at;
   if (batch.streams) {

@@ -31,8 +31,7 @@ struct Batch {
   // The lines are located at once, and moved in rounds. These many lines and rows make one.
   FastDivmod round_lines;
   uint32_t rows;
-  bool streams;      // see streaming.cuh
-  int32_t prefetch;  // TUNING
+  bool streams;  // see streaming.cuh
   // A thread's number spells its place between the low and the high digit of its team.
   FastDivmod low_teams, places;
   // A place spells the short axes and then the long one. Steps are for the source and the destination.

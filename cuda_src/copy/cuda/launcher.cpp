@@ -98,20 +98,15 @@ class Launcher {
   }
 
  private:
-  Batch tuned_batch(const ThreadMap& map) const {
-    const Move& move = map.plan.move;
+  // Whether a launch loads as streaming.cuh says, where its kernel can.
+  bool is_large_and_local(const Move& move, int item_bytes) const {
+    return move.operands[kSrc].device == launch_.device &&
+           move.count() * item_bytes * num_pieces_ >= kStreamedBytes;
+  }
+
+  Batch batch_for(const ThreadMap& map) const {
     Batch batch = batch_of(map, is_bounded());
-    const int item_bytes =
-        map.vectors.num_line_axes ? move.element_bytes(kSrc) * kVectorElements : map.plan.width_bytes;
-    // Only then does each stretch of adjacent items start at a row's first place.
-    const bool reads_rows = move.axes[0].steps[kSrc].bytes == item_bytes && item_bytes <= 16 &&
-                            !map.vectors.interleaved && map.num_short == (map.vectors.line_rows > 1) &&
-                            !map.vectors.in_words[kSrc];
-    batch.streams = reads_rows && move.work != Work::kScalesOnly &&
-                    move.operands[kSrc].device == launch_.device &&
-                    move.count() * item_bytes * num_pieces_ >= kStreamedBytes;
-    batch.streams &= knob("KV_STREAM", 1);                                                       // TUNING
-    batch.prefetch = move.operands[kDst].device == launch_.device ? knob("KV_PREFETCH", 0) : 0;  // TUNING
+    batch.streams = map.reads_whole_rows() && is_large_and_local(map.plan.move, map.item_bytes());
     return batch;
   }
 
@@ -119,14 +114,13 @@ class Launcher {
     const Plan& plan = map.plan;
     const Move& move = plan.move;
     if (map.batched) {
-      const Batch batch = tuned_batch(map);
+      const Batch batch = batch_for(map);
       const unsigned ctas = close(bytes_, map, batch.lines);
       if (map.vectors.interleaved)
         return launch_vectors(launch_, ctas, bytes_, batch, map.vectors, move.element_bytes(kSrc));
       return launch_lines(launch_, ctas, bytes_, batch, plan.width_bytes);
     }
-    bool streams = plan.reads_lines && move.operands[kSrc].device == launch_.device &&
-                   move.count() * plan.width_bytes * num_pieces_ >= kStreamedBytes;
+    const bool streams = plan.reads_lines && is_large_and_local(move, plan.width_bytes);
     CopyGrid grid = close(bytes_, map);
     grid.streams = streams;
     if (plan.shape == Shape::kRuns) return launch_runs(launch_, grid, bytes_, plan.width_bytes);
@@ -143,7 +137,7 @@ class Launcher {
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
                           map.vectors};
     if (map.batched) {
-      const Batch batch = tuned_batch(map);
+      const Batch batch = batch_for(map);
       const unsigned ctas = close(params, map, batch.lines);
       return launch_convert(launch_, ctas, params, batch, conversion);
     }

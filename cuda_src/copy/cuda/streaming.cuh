@@ -29,20 +29,15 @@ __device__ __forceinline__ Word load_held(const char* at) {
   return word;
 }
 
+// Sets back the cache line that holds this address.
 __device__ __forceinline__ void release_line(const char* at) {
-  asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(reinterpret_cast<uintptr_t>(at) /
-                                                                        kLineBytes * kLineBytes)
-               : "memory");
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const char* at) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+  const uintptr_t start = reinterpret_cast<uintptr_t>(at) / kLineBytes * kLineBytes;
+  asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(start) : "memory");
 }
 
 // Every lane calls this for what it has loaded and used. Together they must have loaded whole lines.
 __device__ __forceinline__ void release_held(const char* at) {
-  if (reinterpret_cast<uintptr_t>(at) % kLineBytes == 0)
-    asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(at) : "memory");
+  if (reinterpret_cast<uintptr_t>(at) % kLineBytes == 0) release_line(at);
 }
 
 }  // namespace kv::cuda

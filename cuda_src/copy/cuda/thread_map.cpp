@@ -15,15 +15,14 @@ constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 // tokens of split keys, say. False, with nothing changed, for any others.
 bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
   const int bytes = original.element_bytes(kSrc);
-  const bool forced = knob("KV_VECTORS", 0);  // TUNING
-  if ((map.plan.shape != Shape::kRuns && !forced) || map.plan.run_bytes > 16 || bytes > 2) return false;
+  if (map.plan.shape != Shape::kRuns || map.plan.run_bytes > 16 || bytes > 2) return false;
   Plan plan;
   make_plan(original, {lead}, plan);
   if (plan.run_bytes > bytes)
     plan.move.axes.insert(0, {plan.run_bytes / bytes, {{bytes}, {bytes}}, 0, 0, true});
   Vectors vectors;
   if (!find_vectors(plan.move, vectors) || !vectors.interleaved) return false;
-  if (!forced && !vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs) return false;
+  if (!vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs) return false;
   map.plan = plan;
   map.vectors = vectors;
   return true;
@@ -31,7 +30,6 @@ bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
 
 // Goes through the pairs a patch at a time, if a later axis steps between their items.
 void visit_pairs_in_patches(ThreadMap& map) {
-  const int64_t kPatchPairs = knob("KV_PAIRS", cuda::kPatchPairs);  // TUNING
   Move& move = map.plan.move;
   int index = 0;
   while (index < move.axes.size() && !move.axes[index].pairs) ++index;
@@ -45,7 +43,6 @@ void visit_pairs_in_patches(ThreadMap& map) {
   };
   const bool are_interleaved = map.vectors.interleaved && index == map.vectors.num_line_axes;
   if (!are_interleaved && std::none_of(&pairs + 1, move.axes.end(), steps_between)) return;
-  if (knob("KV_NOPATCH", 0)) return;  // TUNING
   const int64_t end_pair = move.first_pair + pairs.size * pairs.pairs;
   if (end_pair > kMostAxisItems) return;
   map.end_pair = int32_t(end_pair);
@@ -139,7 +136,7 @@ void choose_line(ThreadMap& map, int num_axes, bool whole) {
   for (int axis = 0; axis < map.num_short; ++axis) short_items *= map.plan.move.axes[axis].size;
   const int64_t size = map.long_axis().size;
   whole = whole || short_items * size <= kLongestLine;
-  map.chunk_items = whole ? size : ceil_div<int64_t>(knob("KV_CUT", kCutLine), short_items);  // TUNING
+  map.chunk_items = whole ? size : ceil_div(kCutLine, short_items);
 }
 
 // Whether runs are better taken as lines than by the best group: its lanes idle, or locate too few bytes.
@@ -151,7 +148,6 @@ bool prefers_lines(const Plan& plan, const GroupShape& shape) {
       run.steps[kDst].bytes != plan.width_bytes || run.tokens) {
     return false;
   }
-  if (int forced = knob("KV_LINES", 0)) return forced > 0;  // TUNING
   return plan.width_bytes < 16 || shape.use < kGoodUse;
 }
 
@@ -215,6 +211,16 @@ double ThreadMap::num_units() const {
   return units;
 }
 
+int ThreadMap::item_bytes() const {
+  return vectors.num_line_axes ? plan.move.element_bytes(kSrc) * kVectorElements : plan.width_bytes;
+}
+
+bool ThreadMap::reads_whole_rows() const {
+  const int num_row_axes = num_short + 1 - (vectors.line_rows > 1);
+  return num_row_axes == 1 && plan.move.axes[0].steps[kSrc].bytes == item_bytes() && item_bytes() <= 16 &&
+         !vectors.interleaved && !vectors.in_words[kSrc] && plan.move.work != Work::kScalesOnly;
+}
+
 void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
   ThreadMap map;
   plan_items(move, bounded, map);
@@ -223,14 +229,12 @@ void map_threads(const Move& move, bool bounded, const std::function<void(const 
 
 Batch batch_of(const ThreadMap& map, bool bounded) {
   const Move& move = map.plan.move;
-  const bool has_vectors = map.vectors.num_line_axes > 0;
   BatchShape shape{map.chunk_items};
   for (int axis = 0; axis < map.num_short; ++axis) shape.places *= move.axes[axis].size;
-  shape.item_bytes = has_vectors ? move.element_bytes(kSrc) * kVectorElements : map.plan.width_bytes;
-  shape.line_rows = has_vectors ? map.vectors.line_rows : 1;
+  shape.item_bytes = map.item_bytes();
+  shape.line_rows = std::max(map.vectors.line_rows, 1);
   shape.interleaved = map.vectors.interleaved;
   if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = kBatchRounds;
-  if (move.work != Work::kBytes) shape.rounds = knob("KV_ROUNDS", shape.rounds);  // TUNING
   shape.bounded = bounded;
   Batch batch = make_batch(shape);
   for (int index = 0; index <= map.num_short; ++index) {

@@ -21,6 +21,11 @@ struct ThreadMap {
   const MoveAxis& long_axis() const { return plan.move.axes[num_short]; }
   int64_t num_chunks() const { return ceil_div(long_axis().size, chunk_items); }
   double num_units() const;
+
+  // For a batched map: the bytes of a source's item, and whether each row or run is adjacent items of one
+  // load.
+  int item_bytes() const;
+  bool reads_whole_rows() const;
 };
 
 // The bits that an axis of this size takes.

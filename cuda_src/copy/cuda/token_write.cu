@@ -116,6 +116,8 @@ void describe_scales(Launch& launch, const TokenWrite::Part& part, HeadScales& s
   scales.head_bytes = sizeof(float);
 }
 
+static_assert(kMostHeadItems <= kMaxCtaThreads);
+
 void write_lines(Launch& launch, const TokenWrite& write) {
   const bool converts = write.src_type != write.dst_type;
   const TokenWrite::Part &keys = write.parts[0], &last = write.parts[write.num_parts - 1];

@@ -27,10 +27,11 @@ constexpr Tuning kQuantiseScalars = {.items = 4, .rounds = 1, .group_bits = 5, .
 constexpr int kBatchThreads = 128;
 // It locates the lines of this many rounds at once, where there are threads to spare.
 constexpr int kBatchRounds = 2;
+// It takes more teams until this share of its threads has one.
 constexpr double kGoodWarpUse = 0.88;
 // A line takes several rows if that is what gives it this many vectors.
 constexpr int64_t kGoodLine = 32;
-// Tokens whose neighbours on one side belong to other heads or layers are taken this many at a time.
+// Pairs are taken this many at a time where, on one side, other heads or layers lie this near between them.
 constexpr int64_t kPatchPairs = 64, kNearBytes = 4096;
 // A run of up to this many items is one line. A longer one is cut into lines of the second length.
 constexpr int64_t kLongestLine = 128, kCutLine = 32;
@@ -45,14 +46,10 @@ constexpr int kInterleavedLines = 4;
 // The items that a batch's thread keeps in flight.
 KV_HD constexpr int batch_turns(int item_bytes) { return item_bytes <= 4 ? 16 : item_bytes <= 16 ? 8 : 4; }
 
-inline int knob(const char* name, int otherwise) {  // TUNING
-  const char* text = getenv(name);                  // TUNING
-  return text ? atoi(text) : otherwise;             // TUNING
-}  // TUNING
-
 constexpr unsigned kTokenWriteThreads = 64;
 
-// A copy that reads this much from its own GPU, in whole lines, loads them as streaming.cuh says.
+// A copy that reads this much from its own GPU, in whole rows or cache lines, loads them as streaming.cuh
+// says.
 constexpr int64_t kStreamedBytes = 64 << 20;
 // From this many items on there are threads to spare.
 constexpr int64_t kManyItems = 1 << 21;

@@ -104,7 +104,6 @@ int64_t count_places(const Move& move, int num_axes) {
 
 // The least divisor of `size` that makes a good line of so many times `places`, or failing that the greatest.
 int64_t good_divisor(int64_t size, int64_t places) {
-  const int64_t kGoodLine = knob("KV_GOOD", cuda::kGoodLine);  // TUNING
   int64_t divisor = 1;
   for (int64_t next = 2; divisor * places < kGoodLine && next * places <= kLongestLine && next <= size;
        ++next) {
@@ -130,7 +129,6 @@ void size_line(Move& move, Vectors& vectors) {
     const int last = num_axes - 1;
     return cut_axis(move, last, good_divisor(move.axes[last].size, count_places(move, last)), first_free);
   }
-  if (knob("KV_NOROWS", 0)) return;  // TUNING
   if (places < kVectorElements || num_axes > kMaxShortAxes) return;
   for (int index = first_free; index < move.axes.size(); ++index) {
     const int64_t rows = can_be_in_line(move.axes[index]) ? good_divisor(move.axes[index].size, places) : 1;
