@@ -33,6 +33,7 @@ from pykvcore._ops.attention import merge_attention, paged_attention
 from pykvcore._ops.background import CopyStream, Transfer
 from pykvcore._ops.copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
 from pykvcore._ops.sparse import sparse_block_table
+from pykvcore._ops.table_slots import table_slots
 from pykvcore._ops.tokens import read_tokens, slots, write_tokens
 
 __version__ = "0.1.0"
@@ -66,6 +67,7 @@ __all__ = [
     "slots",
     "sparse_block_table",
     "synchronize",
+    "table_slots",
     "unpack_gqa",
     "write_tokens",
 ]

@@ -66,9 +66,9 @@ def random_layout(rng, sizes):
     else:
         pattern = random_pattern(rng, sizes, has_values, inner)
     heads = [layouts.groups(one) for one in ([pattern] if isinstance(pattern, str) else pattern)]
-    can_list = all(len(g) > 1 and len(g[0]) == 1 and g[0] != ["dim"] for g in heads)
+    lists = min(pick(rng, 0, 0, 1, 1, 2), *(len(groups) - 1 for groups in heads))
     given = (*SIZES, "value_dim") if has_values else tuple(SIZES)
-    return Layout(pattern, int(can_list and rng.random() < 0.5), given, inner, has_values=has_values)
+    return Layout(pattern, lists, given, inner, has_values=has_values)
 
 
 def random_place(rng, backend):
@@ -121,6 +121,25 @@ def check_one_copy(rng, backend, wild=False):
         kv.synchronize()
     dst.check()
     src.check()
+
+
+@pytest.mark.parametrize("other", ["block dim", "dim block dim"])
+def test_a_row_that_spans_a_list_of_arrays_has_one_scale(backend, other):
+    def cache_of(layout, dtype, **options):
+        arrays = [backend.place(np.zeros((1, 2), dtype)) for _ in range(3)]
+        whole = backend.place(np.zeros((1, 6), dtype))
+        return kv.KVCache(whole if layout == "block dim" else arrays, layout, **options)
+
+    def scaled(layout):
+        return cache_of(layout, "int8", scales=kv.KVCache(backend.place(np.zeros(1, np.float32)), "block"))
+
+    row = [1, 2, 3, 4, 5, 127]
+    listed, plain, second = scaled("dim block dim"), cache_of("dim block dim", "float32"), scaled(other)
+    for cache in listed, plain:
+        kv.write_tokens(cache, backend.place(np.float32([[row]])), None, [0])
+    kv.copy_blocks(plain, second, [0], [0])
+    assert [array.read().tolist() for array in listed.arrays] == [[[1, 2]], [[3, 4]], [[5, 127]]]
+    assert read(kv.read_tokens(second, [0])[0]).ravel().tolist() == row
 
 
 @each_batch

@@ -30,7 +30,10 @@ FP8 = "float8_e4m3fn"
 class Side:
     """A tensor-parallel group. `ids` is one list or one for each rank; options are for `caches.ranks`."""
 
-    def __init__(self, ranks, counts, ids=(3, 0, 2), layouts=("flashinfer",), device=None, **options):
+    def __init__(
+        self, ranks, counts, ids=(3, 0, 2), layouts=("flashinfer",), device=None, live=False, **options
+    ):
+        self.live = live
         self.ranks, self.counts, self.layouts, self.device, self.options = (
             ranks,
             counts,
@@ -52,6 +55,11 @@ class Side:
             shards[at] = caches.CachePair(
                 shards[at].model, shards[at].layout, (self.device or device) if device == "cuda" else device
             )
+            if self.live:
+                own = shards[at]
+                scales = place(np.ones_like(own.model.scales), own.cache.device.partition(":")[0])
+                own.cache = own.build(scales=scales, live_scales=True)
+                scales.write(own.model.scales)
         return shards
 
 
@@ -102,6 +110,12 @@ CASES = {
     "bfloat16 to float16": one_to_one({"dtype": "bfloat16"}),
     "quantised on the way": (4, Side([0], [4]), Side([1, 2], [2, 2], dtype=FP8, scales="static")),
     "dequantised on the way": (4, Side([0, 1], [3, 1], dtype="int8", scales="static"), Side([2, 3], [2, 2])),
+    "live scales": (
+        4,
+        Side([0, 1], [3, 1], dtype="int8", scales="static", live=True),
+        Side([2, 3], [2, 2], dtype=FP8, scales="static", live=True),
+    ),
+    "into live scales": one_to_one({}, {"dtype": FP8, "scales": "static", "live": True}),
     "into token scales": one_to_one({}, {"dtype": "int8", "scales": "token"}),
     "token scales kept": one_to_one({"dtype": FP8, "scales": "token"}, {"dtype": FP8, "scales": "token"}),
     "token scales without values": (

@@ -74,6 +74,7 @@ CALLS = {
         lambda a: (a.cache(), a.data(2, 2, 64), a.data(2, 2, 64), a.of([5, 20])),
     ),
     "read_tokens": ("cpu runs", "copy_runs", lambda a: (a.cache(), a.of([5, 20]))),
+    "table_slots": ("cpu table slots", "look_up_slots", lambda a: (a.of([[7, 3]]), a.of([5]))),
     "paged_attention": (
         "cpu attention",
         "attention_decode",
@@ -98,6 +99,7 @@ OUTS = {
     "pack_gqa": lambda a: a.data(2, 6, 64),
     "unpack_gqa": lambda a: a.data(3, 4, 64),
     "read_tokens": lambda a: (a.data(2, 2, 64), a.data(2, 2, 64)),
+    "table_slots": lambda a: a.table(1),
     "paged_attention": lambda a: a.data(1, 4, 64),
     "merge_attention": lambda a: (a.data(3, 64), a.data(3, dtype="float32")),
     "sparse_block_table": lambda a: (a.table(1, 1, 3), a.table(1, 1)),
@@ -106,7 +108,7 @@ OUTS = {
     "moe.combine": lambda a: a.data(2, 64),
     "moe.shuffle_rows": lambda a: a.data(3, 64),
 }
-OPTIONS = {"sparse_block_table": {"block_size": 4}}
+OPTIONS = {"sparse_block_table": {"block_size": 4}, "table_slots": {"block_size": 4}}
 
 
 def call_of(name, arrays, with_out=True):
@@ -299,6 +301,7 @@ def test_a_torch_operator_is_explained_as_its_twin():
         "write_tokens": (cache, tokens, tokens, torch.tensor([3])),
         "paged_attention": (tokens, cache, ids[:1], torch.tensor([9])),
         "sparse_block_table": (ids, torch.tensor([3, 3]), torch.zeros(1, 2, 1, dtype=torch.int32)),
+        "table_slots": (ids, ids),
         "moe.prepare": (ids, 2),
         "moe.dispatch": (rows, routing),
         "moe.combine": (rows, routing),

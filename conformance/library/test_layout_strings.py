@@ -103,3 +103,20 @@ def test_fuzzed_layouts_are_refused_or_describe_the_array_exactly(rng, rounds):
         assert np.array_equal(np.sort(seen), array.ravel()), (words, shape, sizes)
         assert all(getattr(cache, name) == size for name, size in sizes.items()), (words, shape, sizes)
     assert accepted > 200
+
+
+@pytest.mark.parametrize(
+    ("layout", "advice"),
+    [
+        ("NHD", "block token head dim"),
+        ("HND", "block head token dim"),
+        ("bhnd", "block head token dim"),
+        ("layer block kv HND", "layer block kv head token dim"),
+        ("block token head_dim", "block token dim"),
+        ("2 num_blocks block_size (num_kv_heads head_size)", "kv block token (head dim)"),
+    ],
+)
+def test_an_engines_words_are_answered_with_the_layout_to_write(layout, advice):
+    with pytest.raises(ValueError, match="KVCache: layout") as caught:
+        kv.KVCache(np.zeros((1, 1, 1)), layout)
+    assert f"write {advice!r}" in str(caught.value) and "did you mean" not in str(caught.value)

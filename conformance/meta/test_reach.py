@@ -11,9 +11,10 @@ from conformance.attention import reach as attention
 from conformance.copy import reach as copies
 from conformance.harness import Backend, memory
 from conformance.harness.reach import ALL_NAMES, can_run, device_of, explained, matches, names_in, reaching
+from conformance.indices import reach as indices
 from conformance.moe import reach as moe
 
-CASES = copies.CASES | attention.CASES | moe.CASES
+CASES = copies.CASES | attention.CASES | moe.CASES | indices.CASES
 ADVICE = "add a case to the family's reach.py for"
 
 

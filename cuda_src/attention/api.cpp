@@ -3,8 +3,8 @@
 #include "attention/cpu.h"
 #include "attention/cuda/launch.h"
 #include "core/explanation.h"
+#include "indices/api.h"
 #include "runtime/device.h"
-#include "runtime/memory.h"
 
 namespace kv {
 namespace {
@@ -27,9 +27,9 @@ void paged_attention(AttentionCall& call, const AttentionSchedule& schedule, voi
     return;
   }
   cuda::DeviceScope scope(launch);
-  call.block_table = cuda::on_device(launch, call.block_table, "block_table");
-  call.seq_lens = cuda::on_device(launch, call.seq_lens, "seq_lens");
-  if (call.has_offsets) call.query_offsets = cuda::on_device(launch, call.query_offsets, "query_offsets");
+  call.block_table = kernel_indices(launch, call.block_table, "block_table");
+  call.seq_lens = kernel_indices(launch, call.seq_lens, "seq_lens");
+  if (call.has_offsets) call.query_offsets = kernel_indices(launch, call.query_offsets, "query_offsets");
   cuda::paged_attention(call, schedule, scratch, launch);
 }
 

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/explanation.h"
+#include "indices/api.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/peers.h"
@@ -50,6 +51,27 @@ void fetch_gpu_lists(Launch& launch, std::vector<Move>& moves, int64_t num_pairs
   }
 }
 
+// Replaces the unsigned GPU lists of some moves by signed copies, each once.
+void widen_gpu_lists(Launch& launch, std::vector<Move>& moves, int64_t num_pairs) {
+  std::vector<std::pair<IndexArray<1>, IndexArray<1>>> widened;
+  for (Move& move : moves) {
+    for (Ids& ids : move.lists) {
+      if (!ids.is_unsigned) continue;
+      const IndexArray<1> given = ids.on_gpu;
+      auto known = std::find_if(widened.begin(), widened.end(), [&](const auto& pair) {
+        return pair.first.data == given.data && pair.first.same_layout(given);
+      });
+      if (known == widened.end()) {
+        DType type = given.wide ? kUInt64 : kUInt32;
+        View list{given.data, launch.device, type, bytes_of(type), 1, {num_pairs}, {given.strides[0]}};
+        known = widened.emplace(known, given, IndexArray<1>(kernel_indices(launch, list, "indices")));
+      }
+      ids.on_gpu = known->second;
+      ids.is_unsigned = false;
+    }
+  }
+}
+
 // With `dry`, only checks. Returns whether the host has work to do.
 bool run_moves(Launch& launch, const CopyOptions& options, std::vector<Move>& moves, int64_t num_pairs,
                cuda::HostIds& ids, cuda::PackBuffer* shared_buffer = nullptr, bool dry = false) {
@@ -59,6 +81,7 @@ bool run_moves(Launch& launch, const CopyOptions& options, std::vector<Move>& mo
   Router router(launch, options, ids, pack_buffer);
   bool involves_host = router.prepare(moves.data(), moves.size());
   if (dry) return involves_host;
+  widen_gpu_lists(launch, moves, num_pairs);
   if (involves_host && launch.device != kHost) {
     std::vector<int32_t> all(ids.data, ids.data + ids.count);
     fetch_gpu_lists(launch, moves, num_pairs, all);
@@ -274,6 +297,7 @@ void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View&
   }
   explain_route(launch, kDirectWriteRoute);
   cuda::DeviceScope scope(launch);
+  if (is_unsigned(slots.dtype)) write.slots = IndexArray<1>(kernel_indices(launch, slots, "slots"));
   cuda::run_token_write(launch, write);
 }
 

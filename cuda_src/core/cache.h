@@ -119,7 +119,7 @@ struct Cache {
   void select(AxisName axis, int64_t start, int64_t pace, int64_t count);
   bool same_memory(const Cache& other) const;
 
-  // Not for token scales.
+  // Not for token scales or live ones.
   float static_scale(int part, int64_t layer, int64_t head) const;
 };
 

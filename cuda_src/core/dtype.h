@@ -16,6 +16,8 @@ enum DType : int {
   kInt32,
   kInt64,
   kFloat64,
+  kUInt32,
+  kUInt64,
   kFirstOpaque
 };
 
@@ -35,9 +37,12 @@ KV_HD constexpr bool is_float(DType type) {
   return is_compute_type(type) || is_fp8(type) || type == kFloat64;
 }
 
+KV_HD constexpr bool is_unsigned(DType type) { return type == kUInt32 || type == kUInt64; }
+KV_HD constexpr bool is_64bit(DType type) { return type == kInt64 || type == kUInt64 || type == kFloat64; }
+
 // Not for opaque types.
 KV_HD constexpr int bytes_of(DType type) {
-  return is_8bit(type) ? 1 : is_16bit_float(type) ? 2 : type == kInt64 || type == kFloat64 ? 8 : 4;
+  return is_8bit(type) ? 1 : is_16bit_float(type) ? 2 : is_64bit(type) ? 8 : 4;
 }
 
 const char* name_of(DType type);

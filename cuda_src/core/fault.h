@@ -15,11 +15,12 @@ enum FaultKind : int {
   kBadRow,
   kBadToken,
   kBadExpertId,
+  kBadPosition,
 };
 
 constexpr const char* name_of(FaultKind kind) {
   constexpr const char* names[] = {"block id", "slot", "token count", "sequence length", "offset",
-                                   "index",    "row",  "token",       "expert id"};
+                                   "index",    "row",  "token",       "expert id",       "position"};
   return names[kind];
 }
 

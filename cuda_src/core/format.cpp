@@ -24,6 +24,7 @@ std::string format_text(const Format& format) {
   switch (format.scale_kind) {
     case kUniformScale: return concatenate(type, " at scale ", format.scale);
     case kStaticScales: return concatenate(type, " with static scales");
+    case kLiveScales: return concatenate(type, " with live scales");
     case kTokenScales: return concatenate(type, " with token scales");
     default: return type;
   }

@@ -11,6 +11,7 @@ enum ScaleKind : int {
   kNoScales,      // 1
   kUniformScale,  // Format::scale
   kStaticScales,  // an array that varies with layer and head alone
+  kLiveScales,    // the same in the caller's memory, which each call reads afresh and the host can't look at
   kTokenScales,   // an array with one for each token and head, written with the numbers
 };
 
@@ -25,7 +26,8 @@ struct Format {
   static Format plain(DType dtype, int itemsize) { return {dtype, itemsize}; }
 
   KV_HD bool is_scaled() const { return scale_kind != kNoScales; }
-  KV_HD bool has_head_scales() const { return scale_kind == kStaticScales; }
+  KV_HD bool has_head_scales() const { return scale_kind == kStaticScales || has_live_scales(); }
+  KV_HD bool has_live_scales() const { return scale_kind == kLiveScales; }
   KV_HD bool has_token_scales() const { return scale_kind == kTokenScales; }
   KV_HD bool has_scale_arrays() const { return has_head_scales() || has_token_scales(); }
 

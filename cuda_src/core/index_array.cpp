@@ -43,11 +43,13 @@ void check_indices(const char* op, const char* name, const View& view, IndexRule
   if (span.begin >= span.end) return;
   const IndexArray<1> entries = row_of(view, span.row);
   for (int64_t column = span.begin; column < span.end; ++column) {
-    const int64_t entry = entries.load(column);
+    const int64_t as_signed = entries.load(column);
+    const bool is_huge = view.dtype == kUInt64 && as_signed < 0;
+    const int64_t entry = is_huge ? INT64_MAX : as_signed;
     if (!rule.admits(entry)) {
       fail(ErrorKind::kIndex, op, name, "[", place_text(view, span.row, column), "] must be ",
            rule_text(rule), rule.kind == kBadLength ? ", which block_table has room for" : "", "; got ",
-           entry);
+           is_huge ? concatenate(uint64_t(as_signed)) : concatenate(entry));
     }
     if (rule.kind == kBadOffset) rule.low = entry;
     if (copy) *copy++ = int32_t(entry);

@@ -15,7 +15,8 @@ struct FetchedIndex {
 };
 
 // The address and byte strides of an int32 or int64 array: small enough to be a kernel parameter. On the host
-// its entries may be misaligned.
+// its entries may be misaligned. Unsigned entries read as signed ones, so they first pass check_indices() on
+// the host, or kernel_indices() (indices/api.h) on a GPU.
 template <int kAxes>
 struct IndexArray {
   char* data = nullptr;
@@ -25,7 +26,7 @@ struct IndexArray {
   IndexArray() = default;
 
   // A view with too few axes gains some, of stride 0, from `missing_axis` on.
-  explicit IndexArray(const View& view, int missing_axis = 0) : data(view.data), wide(view.dtype == kInt64) {
+  explicit IndexArray(const View& view, int missing_axis = 0) : data(view.data), wide(is_64bit(view.dtype)) {
     for (int axis = 0, given = 0; axis < kAxes; ++axis) {
       if (axis < missing_axis || axis >= missing_axis + kAxes - view.ndim)
         strides[axis] = view.strides[given++];
@@ -74,17 +75,27 @@ struct IndexArray {
   }
 #endif
 
-  // Results are always int32.
+  // For int32 results.
   template <class... Place>
   KV_HD void store(int32_t value, Place... place) const {
-#ifdef __CUDA_ARCH__
-    *reinterpret_cast<int32_t*>(at(place...)) = value;
-#else
-    memcpy(at(place...), &value, 4);
-#endif
+    write(at(place...), value);
+  }
+
+  template <class... Place>
+  KV_HD void store_in_own_type(int64_t value, Place... place) const {
+    wide ? write(at(place...), value) : write(at(place...), int32_t(value));
   }
 
  private:
+  template <class Integer>
+  static KV_HD void write(char* address, Integer value) {
+#ifdef __CUDA_ARCH__
+    *reinterpret_cast<Integer*>(address) = value;
+#else
+    memcpy(address, &value, sizeof value);
+#endif
+  }
+
   template <class Integer>
   static KV_HD Integer read(const char* address) {
 #ifdef __CUDA_ARCH__

@@ -1,10 +1,10 @@
 #include "moe/api.h"
 
 #include "core/explanation.h"
+#include "indices/api.h"
 #include "moe/cpu.h"
 #include "moe/cuda/launch.h"
 #include "runtime/device.h"
-#include "runtime/memory.h"
 
 namespace kv {
 namespace {
@@ -48,8 +48,8 @@ void moe_prepare(PrepareJob& job, Launch& launch) {
   }
   explain_route(launch, kKernelRoute);
   cuda::DeviceScope scope(launch);
-  job.topk_ids = cuda::on_device(launch, job.topk_ids, "topk_ids");
-  if (job.has_expert_map) job.expert_map = cuda::on_device(launch, job.expert_map, "expert_map");
+  job.topk_ids = kernel_indices(launch, job.topk_ids, "topk_ids");
+  if (job.has_expert_map) job.expert_map = kernel_indices(launch, job.expert_map, "expert_map");
   cuda::moe_prepare(job, launch);
 }
 
@@ -66,9 +66,9 @@ void moe_dispatch(DispatchJob& job, Launch& launch) {
   }
   explain_route(launch, kKernelRoute);
   cuda::DeviceScope scope(launch);
-  job.output_permutation = cuda::on_device(launch, job.output_permutation, "output_permutation");
-  job.input_permutation = cuda::on_device(launch, job.input_permutation, "input_permutation");
-  job.expert_offsets = cuda::on_device(launch, job.expert_offsets, "expert_offsets");
+  job.output_permutation = kernel_indices(launch, job.output_permutation, "output_permutation");
+  job.input_permutation = kernel_indices(launch, job.input_permutation, "input_permutation");
+  job.expert_offsets = kernel_indices(launch, job.expert_offsets, "expert_offsets");
   cuda::moe_dispatch(job, launch);
 }
 
@@ -82,7 +82,7 @@ void moe_combine(CombineJob& job, Launch& launch) {
   }
   explain_route(launch, kKernelRoute);
   cuda::DeviceScope scope(launch);
-  job.output_permutation = cuda::on_device(launch, job.output_permutation, "output_permutation");
+  job.output_permutation = kernel_indices(launch, job.output_permutation, "output_permutation");
   cuda::moe_combine(job, launch);
 }
 

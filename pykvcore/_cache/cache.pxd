@@ -13,6 +13,7 @@ cdef class KVCache:
     cdef tuple memory  # what keeps the arrays and their native tables alive
     cdef tuple movable  # the stores in `memory` whose arrays torch can move
     cdef tuple order  # the names of the layout's axes in memory order, outermost first
+    cdef object live  # live scales as `Array`s of this cache's own layers and heads, or None
     cdef readonly object scales
     cdef readonly object layout
     cdef readonly object arrays

@@ -18,7 +18,14 @@ class _Sizes(TypedDict, total=False):
 @disjoint_base
 class KVCache:
     def __init__(
-        self, arrays: Any, layout: _Layout, *, dtype: Any = None, scales: Any = None, **sizes: Unpack[_Sizes]
+        self,
+        arrays: Any,
+        layout: _Layout,
+        *,
+        dtype: Any = None,
+        scales: Any = None,
+        live_scales: bool = False,
+        **sizes: Unpack[_Sizes],
     ) -> None: ...
     @property
     def num_layers(self) -> int: ...
@@ -33,6 +40,8 @@ class KVCache:
     @property
     def value_dim(self) -> int | None: ...
     @property
+    def block_bytes(self) -> int: ...
+    @property
     def dtype(self) -> str: ...
     @property
     def device(self) -> str: ...
@@ -41,14 +50,23 @@ class KVCache:
     @property
     def arrays(self) -> Any: ...
     @property
-    def scales(self) -> float | NDArray[np.float32] | KVCache | None: ...
+    def scales(self) -> Any: ...
+    @property
+    def live_scales(self) -> bool: ...
+    def _frozen(self, op: str) -> KVCache: ...
     def select(
         self, *, layers: SupportsIndex | slice | None = None, heads: SupportsIndex | slice | None = None
     ) -> KVCache: ...
     def regions(self, block_ids: Any) -> NDArray[np.uint64]: ...
     @staticmethod
     def empty(
-        layout: _Layout, *, dtype: Any, device: Any = "cpu", scales: Any = None, **sizes: Unpack[_Sizes]
+        layout: _Layout,
+        *,
+        dtype: Any,
+        device: Any = "cpu",
+        scales: Any = None,
+        live_scales: bool = False,
+        **sizes: Unpack[_Sizes],
     ) -> KVCache: ...
     def empty_like(
         self,
@@ -57,5 +75,6 @@ class KVCache:
         dtype: Any = None,
         device: Any = None,
         scales: Any = None,
+        live_scales: bool = False,
         **sizes: Unpack[_Sizes],
     ) -> KVCache: ...

@@ -6,21 +6,23 @@ from libc.string cimport memcpy
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
+from pykvcore._cache.scales cimport (
+    live_arrays, read_live, select_live, set_live_scales, set_static_scales, without_repeats,
+)
 from pykvcore._cache.storage cimport (
     Store, check_limits, check_scalable, checked_sizes, describe_array, fill_part, import_arrays,
-    make_resident, read_scales, without_repeats,
+    make_resident,
 )
 from pykvcore._cache.touched cimport Touched, check_anchors, movable_stores
 from pykvcore._core.array_import cimport Origin, import_array
 from pykvcore._core.arrays cimport device_name
-from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, integer, parse_dtype
+from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
-    Storage, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kStaticScales, kToken, kTokenScales,
-    kUniformScale, raise_error,
+    Storage, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kToken, kTokenScales, raise_error,
 )
 
 from pykvcore._cache import layout as _layout
-from pykvcore._core.arrays import empty
+from pykvcore._core.arrays import empty, parse_device
 from pykvcore._core.call import host_indices
 
 
@@ -113,11 +115,16 @@ cdef class KVCache:
         The axes in the order you would index them. An axis left out has size 1, parentheses split one array
         axis, and a name given twice is that axis split into outer and inner.
     dtype : str or any library's dtype, optional
-        Reinterprets elements of the same width, such as fp8 kept as uint8.
+        Reinterprets elements of the same width, such as fp8 kept as uint8. int8 and uint8 may also be read
+        as a wider type, if the last axis is contiguous and divides; it then counts the wider elements.
     scales : float, array or KVCache, optional
         For an 8-bit cache, whose numbers mean ``stored * scale``: a float, an array that broadcasts to
         ``[layer, kv, head]`` and is read once, or a float32 cache without ``dim`` for a scale to each token
         and head.
+    live_scales : bool
+        Whether every call and graph replay reads ``scales`` afresh. They are then a float32 array on the
+        cache's device, or a tuple (keys, values) of two that broadcast to ``[layer, head]``, and their values
+        are not checked.
     **sizes : int
         Those that can't be inferred, of ``num_layers``, ``num_blocks``, ``block_size``, ``num_heads``,
         ``head_dim`` and ``value_dim``.
@@ -129,13 +136,14 @@ cdef class KVCache:
     arrays
         As given or allocated; a view has its parent's.
     scales
-        None, a float, a read-only float32 array ``[layer, kv, head]``, or the cache of token scales.
+        None, a float, a read-only float32 array ``[layer, kv, head]``, or the cache of token scales. Live
+        scales are as given; a view has its own part of them, as `Array`.
     """
 
-    def __init__(self, arrays, layout, *, dtype=None, scales=None, **sizes):
+    def __init__(self, arrays, layout, *, dtype=None, scales=None, live_scales=False, **sizes):
         if self.memory is not None:
             raise TypeError("KVCache: a cache can't be initialised twice")
-        _describe(self, arrays, layout, dtype, scales, sizes, "KVCache")
+        _describe(self, arrays, layout, dtype, scales, live_scales, sizes, "KVCache")
 
     @property
     def num_layers(self):
@@ -168,6 +176,13 @@ cdef class KVCache:
         return self.native.parts[1].axes[<int>kDim].size if self.native.num_parts == 2 else None
 
     @property
+    def block_bytes(self):
+        """The bytes of one block in all layers, token scales included."""
+        head_bytes = (self.head_dim + (self.value_dim or 0)) * self.native.format.itemsize
+        own = self.num_layers * self.block_size * self.num_heads * head_bytes
+        return own + self.scales.block_bytes if isinstance(self.scales, KVCache) else own
+
+    @property
     def dtype(self):
         """The name of the element type."""
         return dtype_name(self.native.format.dtype)
@@ -184,6 +199,21 @@ cdef class KVCache:
                 return "cpu"
         return "pinned"
 
+    @property
+    def live_scales(self):
+        """Whether every call reads the scales afresh."""
+        return self.live is not None
+
+    def _frozen(self, str op):
+        """A view whose live scales, if it has any, have become the static ones that they are now."""
+        if self.live is None:
+            return self
+        cdef KVCache view = self.select()
+        view.live = None
+        view.scales, stores = set_static_scales(&view.native, read_live(self.live), op)
+        view.memory = (stores, self.memory)
+        return view
+
     def _sizes(self):
         names = [*_layout.SIZE_NAMES.values(), *(["value_dim"] if self.native.num_parts == 2 else [])]
         return {name: getattr(self, name) for name in names}
@@ -194,6 +224,8 @@ cdef class KVCache:
         if self.scales is not None:
             kind = "'token'" if isinstance(self.scales, KVCache) else "[layer, kv, head]"
             fields.append(f"scales={self.scales if isinstance(self.scales, float) else kind}")
+        if self.live is not None:
+            fields.append("live_scales=True")
         return f"KVCache({', '.join(fields)})"
 
     def __reduce__(self):
@@ -230,7 +262,9 @@ cdef class KVCache:
         head_range = _selection(slice(None) if heads is None else heads, self.num_heads, "heads")
         view.native.select(kLayer, layer_range.start, layer_range.step, len(layer_range))
         view.native.select(kHead, head_range.start, head_range.step, len(head_range))
-        if isinstance(self.scales, KVCache):
+        if self.live is not None:
+            view.scales = view.live = select_live(self.live, layer_range, head_range)
+        elif isinstance(self.scales, KVCache):
             view.scales = self.scales.select(layers=layers, heads=heads)
         elif isinstance(self.scales, np.ndarray):
             view.scales = self.scales[_as_slice(layer_range), :, _as_slice(head_range)]
@@ -263,7 +297,7 @@ cdef class KVCache:
         return regions
 
     @staticmethod
-    def empty(layout, *, dtype, device="cpu", scales=None, **sizes):
+    def empty(layout, *, dtype, device="cpu", scales=None, live_scales=False, **sizes):
         """Allocate an uninitialised cache as one row-major `Array`, or one each for a pair of layouts.
 
         >>> import pykvcore as kv
@@ -275,9 +309,9 @@ cdef class KVCache:
         The layout names each axis once, and ``sizes`` gives each but ``kv``. ``scales="token"`` allocates a
         scale for each token and head. ``device`` is as for `pykvcore.empty`.
         """
-        return _allocate(layout, dtype, device, scales, sizes, "KVCache.empty")
+        return _allocate(layout, dtype, device, scales, live_scales, sizes, "KVCache.empty")
 
-    def empty_like(self, *, layout=None, dtype=None, device=None, scales=None, **sizes):
+    def empty_like(self, *, layout=None, dtype=None, device=None, scales=None, live_scales=False, **sizes):
         """Allocate an uninitialised cache like this one, but for what is given.
 
         >>> import numpy as np, pykvcore as kv
@@ -286,8 +320,9 @@ cdef class KVCache:
         'block layer kv token head dim'
 
         The memory order is kept, with ``block`` moved outermost so that a block is one run. Split axes are
-        joined, and unequal widths get one array each. Scales are kept unless the dtype changes. Results read
-        from the new cache come in this one's library.
+        joined, and unequal widths get one array each. Scales are kept unless the dtype changes; live ones
+        are shared, so another device needs ``scales``. Results read from the new cache come in this one's
+        library.
         """
         as_cache(self, "empty_like", "self")
         sizes = checked_sizes(sizes, "empty_like")
@@ -298,69 +333,50 @@ cdef class KVCache:
             layout = _layout.block_major(self.order, merged)
         if dtype is None:
             dtype = self.dtype
-        if scales is None and parse_dtype(dtype, "empty_like") == self.native.format.dtype:
+        if device is None:
+            device = self.device
+        keeps_scales = scales is None and parse_dtype(dtype, "empty_like") == self.native.format.dtype
+        if keeps_scales and self.live is not None:
+            if parse_device(device, "empty_like")[0] != self.native.device:
+                raise ValueError(
+                    f"empty_like: live scales stay on {device_name(self.native.device)}, so a cache on "
+                    f"another device needs scales; got device={device!r} and scales=None"
+                )
+            scales, live_scales = self.live, True
+        elif keeps_scales:
             scales = "token" if isinstance(self.scales, KVCache) else self.scales
             if isinstance(scales, np.ndarray):
                 scales = without_repeats(scales)
-        cdef KVCache cache = _allocate(
-            layout, dtype, self.device if device is None else device, scales, merged, "empty_like"
-        )
+        cdef KVCache cache = _allocate(layout, dtype, device, scales, live_scales, merged, "empty_like")
+        if keeps_scales and self.live is not None:
+            cache.scales = self.scales
         cache.library = self.library
         return cache
 
 
-cdef KVCache _allocate(object layout, object dtype, object device, object scales, dict sizes, const char* op):
+cdef KVCache _allocate(
+    object layout, object dtype, object device, object scales, object live_scales, dict sizes, const char* op
+):
     sizes = checked_sizes(sizes, op)
     layouts = _layout.parse_all(layout, op)
     shapes = _layout.shapes_for(layouts, sizes, op)
     check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
     check_scalable(parse_dtype(dtype, op), scales, op)
     arrays = [empty(shape, dtype, device=device) for shape in shapes]
-    if isinstance(scales, str) and scales == "token":
+    if isinstance(scales, str) and scales == "token" and live_scales is not True:
         names = [name for name in _layout.flatten(layouts[0]) if name != "dim"]
         if len(layouts) == 2:
             names.insert(1 if names[:1] == ["block"] else 0, "kv")
         counts = {name: size for name, size in sizes.items() if name not in ("head_dim", "value_dim")}
         scales = _allocate(
-            " ".join(names or ["block"]), "float32", device, None, {"num_blocks": 1} | counts, op
+            " ".join(names or ["block"]), "float32", device, None, False, {"num_blocks": 1} | counts, op
         )
     cdef KVCache cache = KVCache.__new__(KVCache)
     _describe(
-        cache, arrays if len(layouts) == 2 else arrays[0], layout, None, scales, sizes, op, device == "pinned"
+        cache, arrays if len(layouts) == 2 else arrays[0], layout, None, scales, live_scales, sizes, op,
+        device == "pinned",
     )
     return cache
-
-
-cdef object _set_static_scales(KVCache cache, object scales, const char* op):
-    """Returns the store that the scales need, if any."""
-    values = read_scales(scales, op)
-    shape = (cache.num_layers, cache.native.num_parts, cache.num_heads)
-    try:
-        cache.scales = np.broadcast_to(values, shape)
-    except ValueError:
-        raise ValueError(
-            f"{op}: scales must broadcast to [layer, kv, head] = {shape}; got shape {values.shape}"
-        ) from None
-    table = np.ascontiguousarray(without_repeats(values.reshape((1,) * (3 - values.ndim) + values.shape)))
-    if values.ndim == 0:
-        cache.scales = float(values)
-    if table.size == 1:
-        cache.native.format.scale_kind, cache.native.format.scale = kUniformScale, table.item()
-        return None
-
-    cdef Store store = Store.__new__(Store)
-    for value in table.ravel().tolist():
-        store.storage.constants.push_back(value)
-    store.storage.arrays.push_back(<char*>store.storage.constants.data())
-    layer_bytes, part_bytes, head_bytes = np.broadcast_to(table, shape).strides
-    factors = [
-        _layout.Factor("layer", shape[0], layer_bytes, 0), _layout.Factor("head", shape[2], head_bytes, 0),
-        _layout.Factor("block", cache.num_blocks, 0, 0), _layout.Factor("token", cache.block_size, 0, 0),
-    ]
-    for part in range(cache.native.num_parts):
-        fill_part(&cache.native.scales[part], store, _layout.PartLayout(part * part_bytes, 0, factors), op)
-    cache.native.format.scale_kind = kStaticScales
-    return store
 
 
 cdef int _set_token_scales(KVCache cache, KVCache scales, const char* op) except -1:
@@ -390,23 +406,25 @@ cdef int _set_token_scales(KVCache cache, KVCache scales, const char* op) except
 
 
 cdef int _describe(
-    KVCache cache, object arrays, object layout, object dtype, object scales, dict sizes, const char* op,
-    bint always_pinned=False,
+    KVCache cache, object arrays, object layout, object dtype, object scales, object live_scales, dict sizes,
+    const char* op, bint always_pinned=False,
 ) except -1:
     cdef Store store, keys, values
     cdef Cache fresh
-    cache.native = fresh
+    cache.native, cache.scales, cache.live = fresh, None, None
+    if not isinstance(live_scales, (bool, np.bool_)):
+        raise TypeError(f"{op}: live_scales must be True or False; got {live_scales!r}")
     sizes = checked_sizes(sizes, op)
     layouts = _layout.parse_all(layout, op)
     if len(layouts) == 1:
-        keys = values = import_arrays(arrays, op)
+        keys = values = import_arrays(arrays, dtype, op)
         fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op)
     else:
         if not isinstance(arrays, (list, tuple)) or len(arrays) != 2:
             raise ValueError(
                 f"{op}: with a pair of layouts, arrays must be [keys, values]; got {type(arrays).__name__}"
             )
-        keys, values = import_arrays(arrays[0], op), import_arrays(arrays[1], op)
+        keys, values = import_arrays(arrays[0], dtype, op), import_arrays(arrays[1], dtype, op)
         if keys.first.dtype != values.first.dtype or keys.first.device != values.first.device:
             raise ValueError(
                 f"{op}: keys and values must share dtype and device; got {describe_array(&keys.first)} and "
@@ -415,12 +433,7 @@ cdef int _describe(
         fitted = _layout.fit_pair(layouts, [keys.axes, values.axes], sizes, op)
 
     cache.native.num_parts, cache.native.device = len(fitted), keys.first.device
-    cache.native.format.itemsize = keys.first.itemsize
-    cache.native.format.dtype = keys.first.dtype if dtype is None else parse_dtype(dtype, op)
-    if dtype_bytes(cache.native.format.dtype) != cache.native.format.itemsize:
-        raise ValueError(
-            f"{op}: dtype must be as wide as the arrays' {dtype_name(keys.first.dtype)}; got {cache.dtype}"
-        )
+    cache.native.format.dtype, cache.native.format.itemsize = keys.first.dtype, keys.first.itemsize
     for part, each in enumerate(fitted):
         fill_part(&cache.native.parts[part], values if part else keys, each, op)
     check_limits(cache.num_blocks, cache.block_size, op)
@@ -432,11 +445,18 @@ cdef int _describe(
     keys.storage.always_pinned = values.storage.always_pinned = always_pinned
     stores, scale_memory = [keys, values], None
     check_scalable(cache.native.format.dtype, scales, op)
-    if isinstance(scales, KVCache):
+    if live_scales:
+        cache.scales, scale_stores = set_live_scales(&cache.native, scales, op)
+        cache.live = live_arrays(scales)
+        for store in scale_stores:
+            cache.borrowed &= store.borrowed and store.library == cache.library
+        stores += scale_stores
+    elif isinstance(scales, KVCache):
         _set_token_scales(cache, scales, op)
         scale_memory = (<KVCache>scales).memory
-    elif scales is not None and (store := _set_static_scales(cache, scales, op)) is not None:
-        stores.append(store)
+    elif scales is not None:
+        cache.scales, scale_stores = set_static_scales(&cache.native, scales, op)
+        stores += scale_stores
 
     if cache.native.device != kHost:
         make_resident(stores, cache.native.device, op)

@@ -17,6 +17,7 @@ from pykvcore._cache.cache import KVCache
 from pykvcore._core.arrays import empty
 
 PACKED_LAYOUT = "block token layer head dim"
+LIVE = "live"
 
 # Gives a cache's `nest` and `layout`.
 Arrange = Callable[[KVCache], tuple[Any, Any]]
@@ -51,20 +52,26 @@ def _refill(nest: Any, arrays: Iterator[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """The arguments of a `KVCache`. Its arrays are kept apart, as one sequence in the order of `members`."""
+    """The arguments of a `KVCache`. Its arrays are kept apart, as one sequence in the order of `members`.
+
+    Live scales end that sequence: one array, or one for the keys and one for the values.
+    """
 
     nest: Any  # the lists of `arrays`, with a 0 for each array
     layout: Any
     dtype: str
     sizes: dict[str, int]
-    scales: Description | float | list[Any] | None  # the lists are [layer, kv, head]
+    scales: Description | float | list[Any] | str | None  # the lists are [layer, kv, head]; the str is LIVE
+    live_layer: int | None = None  # for one layer of a cache whose live scales come whole
 
     @classmethod
     def of(cls, cache: KVCache, arrange: Arrange) -> Description:
         """`arrange` is called on each of the cache's `members` in turn."""
         nest, layout = arrange(cache)
         scales: Any = cache.scales
-        if isinstance(scales, KVCache):
+        if cache.live_scales:
+            scales = LIVE
+        elif isinstance(scales, KVCache):
             scales = cls.of(scales, arrange)
         elif isinstance(scales, np.ndarray):
             scales = scales.tolist()
@@ -73,9 +80,22 @@ class Description:
     def build(self, arrays: Iterator[Any]) -> KVCache:
         """The cache over the next of `arrays`."""
         own = _refill(self.nest, arrays)
-        scales = self.scales.build(arrays) if isinstance(self.scales, Description) else self.scales
+        scales: Any = self.scales.build(arrays) if isinstance(self.scales, Description) else self.scales
+        if self.scales == LIVE:
+            scales = self._live_scales(list(arrays))
         sizes: Any = self.sizes
-        return KVCache(own, self.layout, dtype=self.dtype, scales=scales, **sizes)
+        return KVCache(
+            own, self.layout, dtype=self.dtype, scales=scales, live_scales=self.scales == LIVE, **sizes
+        )
+
+    def _live_scales(self, arrays: list[Any]) -> Any:
+        if self.live_layer is not None:
+            full_rank = 3 if len(arrays) == 1 else 2
+            arrays = [
+                array[self.live_layer] if array.ndim == full_rank and len(array) > 1 else array
+                for array in arrays
+            ]
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars)

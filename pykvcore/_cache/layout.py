@@ -16,6 +16,18 @@ SIZE_NAMES = {
 }
 MAX_LAYOUT_CHARS = 1000
 
+# What engines call the axes, for the advice in an error.
+OTHER_NAMES = {
+    "layer": ("num_layers", "n_layers"),
+    "block": ("num_blocks", "n_blocks", "page", "pages", "num_pages", "max_num_pages"),
+    "token": ("block_size", "page_size", "tokens_per_block", "num_tokens", "seq", "seq_len"),
+    "head": ("num_heads", "n_heads", "kv_head", "kv_heads", "num_kv_heads"),
+    "dim": ("head_dim", "value_dim", "head_size"),
+    "kv": ("2",),
+}
+LETTERS = {"L": "layer", "B": "block", "N": "token", "H": "head", "D": "dim"}
+WORD = r"[^\s,()]+"
+
 # One tuple of names for each array axis.
 Groups = tuple[tuple[str, ...], ...]
 
@@ -59,7 +71,7 @@ def parse(layout: object, op: str) -> Groups:
         raise ValueError(f"{op}: layout may have at most {MAX_LAYOUT_CHARS} characters; got {len(layout)}")
     groups: list[tuple[str, ...]] = []
     open_group: list[str] | None = None
-    for word in re.findall(r"[()]|[^\s,()]+", layout):
+    for word in re.findall(rf"[()]|{WORD}", layout):
         if word == "(" and open_group is None:
             open_group = []
         elif word == ")" and open_group:
@@ -99,12 +111,26 @@ def parse_all(layout: object, op: str) -> list[Groups]:
     return pair
 
 
+def _in_our_words(word: str, layout: str) -> str:
+    """An engine's name for an axis, or its letters for several, as a layout has them. Other words stay."""
+    if len(word) >= 3 and set(word.upper()) <= set(LETTERS):
+        names = [LETTERS[letter] for letter in word.upper()]
+        # On their own, the letters are the order within a block.
+        lacks_block = word == layout.strip() and "block" not in names
+        return " ".join(["block"] * lacks_block + names)
+    return next((name for name, others in OTHER_NAMES.items() if word.lower() in others), word)
+
+
 def _axis_named(word: str, layout: str, op: str) -> str:
     name = word.lower().removesuffix("s")
     if name in AXES:
         return name
-    close = difflib.get_close_matches(name, AXES, n=1, cutoff=0.5)
-    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    if _in_our_words(word, layout) != word:
+        rewritten = re.sub(WORD, lambda found: _in_our_words(found[0], layout), layout)
+        hint = f" (write {rewritten!r}, and name any other axis that the arrays have)"
+    else:
+        close = difflib.get_close_matches(name, AXES, n=1, cutoff=0.5)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
     raise ValueError(
         f"{op}: layout {layout!r} has the unknown axis {word!r}{hint}; the axes are {' '.join(AXES)}"
     )

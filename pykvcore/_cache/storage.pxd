@@ -24,18 +24,12 @@ cdef dict checked_sizes(dict sizes, const char* op)
 cdef int check_limits(object num_blocks, object block_size, const char* op) except -1
 cdef int check_scalable(DType dtype, object scales, const char* op) except -1
 
-# An array, or nested lists of arrays that are alike.
-cdef Store import_arrays(object arrays, const char* op)
+# An array, or nested lists of arrays that are alike, read as `dtype` unless that is None.
+cdef Store import_arrays(object arrays, object dtype, const char* op)
 cdef str describe_array(View* view)
 
 # Points the keys, values or scales of a cache at a store, as a `layout.PartLayout` says.
 cdef int fill_part(Part* part, Store store, object fitted, const char* op) except -1
-
-# Static scales, from any library and device, as a float32 NumPy array.
-cdef object read_scales(object scales, const char* op)
-
-# An array cut to length 1 along each axis on which it is constant.
-cdef object without_repeats(object array)
 
 # Readies the stores of a cache on a GPU, so that calls can be captured in a graph.
 cdef int make_resident(list stores, int device, const char* op) except -1

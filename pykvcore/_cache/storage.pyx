@@ -1,20 +1,17 @@
-"""The pieces of a KVCache: its sizes, the arrays that store it, and its static scales."""
+"""The pieces of a KVCache: its sizes, and the arrays that store it."""
 
-import numbers
-
-import numpy as np
 cimport cython
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._core.array_import cimport CUPY, OTHER, TORCH, Origin, anchor_of, import_array, why_read_only
+from pykvcore._core.array_import cimport (
+    CUPY, OTHER, TORCH, Origin, anchor_of, import_array, reinterpret, why_read_only,
+)
 from pykvcore._core.arrays cimport Array, device_name, shape_of
-from pykvcore._core.dtypes cimport dtype_name, integer, numpy_dtype
+from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport Step, is_8bit, kMaxIndex, make_axis, raise_error, release_finished
 
 from pykvcore._cache import layout as _layout
-from pykvcore._core.array_import import asarray
-from pykvcore._core.call import host_copy
 
 
 cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
@@ -92,7 +89,7 @@ cdef str describe_array(View* view):
     return f"{dtype_name(view.dtype)} {shape_of(view)}, byte strides {strides}, on {device_name(view.device)}"
 
 
-cdef Store import_arrays(object arrays, const char* op):
+cdef Store import_arrays(object arrays, object dtype, const char* op):
     cdef View view
     cdef Origin origin
     cdef Store store = Store.__new__(Store)
@@ -121,6 +118,8 @@ cdef Store import_arrays(object arrays, const char* op):
         store.sole_anchor = anchor if index == 0 or anchor is store.sole_anchor else None
         store.storage.arrays.push_back(view.data)
         store.storage.address_bits |= <int64_t>view.data
+    if dtype is not None:
+        reinterpret(first, parse_dtype(dtype, op), op, "arrays")
     store.storage.device = first.device
     if first.size():
         store.storage.lowest_offset, store.storage.end_offset = first.lowest_offset(), first.end_offset()
@@ -147,47 +146,6 @@ cdef int fill_part(Part* part, Store store, object fitted, const char* op) excep
             inner.size, Step(inner.step_bytes, inner.step_entries),
         )
     return 0
-
-
-cdef object without_repeats(object array):
-    for axis in range(array.ndim):
-        first = array.take([0], axis)
-        if (array == first).all():
-            array = first
-    return array
-
-
-cdef object read_scales(object scales, const char* op):
-    cdef Array given
-    if isinstance(scales, (str, bytes, bool)):
-        raise ValueError(
-            f"{op}: scales must be a float, an array or a KVCache, or 'token' when allocating; got {scales!r}"
-        )
-    if not isinstance(scales, (numbers.Real, list, tuple, np.ndarray)):
-        try:
-            given = asarray(scales)
-        except TypeError:
-            raise TypeError(
-                f"{op}: scales must be a float, an array or a KVCache; got {type(scales).__name__}"
-            ) from None
-        scales = np.asarray(host_copy(scales))
-        if given.dtype == "bfloat16":
-            scales = (scales.astype(np.uint32) << 16).view(np.float32)
-        elif numpy_dtype(given.view.dtype) is not None:
-            scales = scales.view(numpy_dtype(given.view.dtype))
-        else:
-            raise TypeError(f"{op}: scales must have a 16, 32 or 64-bit float type; got {given.dtype}")
-    try:
-        if np.iscomplexobj(scales):
-            raise TypeError("they are complex")
-        with np.errstate(over="ignore"):
-            values = np.array(scales, dtype=np.float32)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise TypeError(f"{op}: scales must be real numbers: {error}") from None
-    wrong = values[~(np.isfinite(values) & (values > 0))]
-    if wrong.size:
-        raise ValueError(f"{op}: scales must be finite and positive in float32; got {wrong[0]}")
-    return values
 
 
 cdef int make_resident(list stores, int device, const char* op) except -1:

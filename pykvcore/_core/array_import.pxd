@@ -1,5 +1,5 @@
 from pykvcore._core.anchor cimport Anchor
-from pykvcore._core.kvcore cimport View
+from pykvcore._core.kvcore cimport DType, View
 
 
 cdef enum Library:
@@ -29,6 +29,9 @@ cdef Anchor anchor_of(
 
 # What keeps an imported array from being written, such as "a read-only array"; or None.
 cdef str why_read_only(object array, const View* view, Origin origin)
+
+# Reads a view's elements as `dtype`: one of their width, or a wider one along a last axis of bytes.
+cdef int reinterpret(View* view, DType dtype, const char* op, const char* name) except -1
 
 # torch's current stream on a GPU.
 cdef void* torch_stream(int device) except? NULL

@@ -12,7 +12,7 @@ from pykvcore._core cimport dlpack as dl
 from pykvcore._core.anchor cimport anchor_tensor, unpin_stale
 from pykvcore._core.arrays cimport Array, check_axes, check_in_place, max_span_bytes, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_from_dlpack, dtype_from_numpy, dtype_name, parse_dtype
-from pykvcore._core.kvcore cimport DType, kHost, kMaxDims
+from pykvcore._core.kvcore cimport kHost, kMaxDims
 from pykvcore._core.tensors cimport is_neg
 
 
@@ -293,6 +293,28 @@ cdef str why_read_only(object array, const View* view, Origin origin):
     return None
 
 
+cdef int reinterpret(View* view, DType dtype, const char* op, const char* name) except -1:
+    cdef int width = dtype_bytes(dtype), last = view.ndim - 1
+    if width != view.itemsize:
+        if dtype_name(view.dtype) not in ("int8", "uint8"):
+            raise ValueError(
+                f"{op}: dtype must be as wide as the elements of {name}, {dtype_name(view.dtype)}, since "
+                f"only int8 and uint8 can be read as a wider type; got {dtype_name(dtype)}"
+            )
+        if last < 0 or view.shape[last] % width or (view.strides[last] != 1 and view.size()):
+            strides = tuple([view.strides[axis] for axis in range(view.ndim)])
+            raise ValueError(
+                f"{op}: for dtype {dtype_name(dtype)}, the last axis of {name} must be contiguous and a "
+                f"multiple of {width} bytes; got shape {shape_of(view)} with byte strides {strides}"
+            )
+        view.shape[last] //= width
+        view.strides[last] = width if view.shape[last] > 1 else 0
+    view.dtype, view.itemsize = dtype, width
+    if not view.size():
+        view.make_contiguous()
+    return 0
+
+
 def asarray(x, *, dtype=None):
     """View any array as an `Array`, without a copy.
 
@@ -304,7 +326,8 @@ def asarray(x, *, dtype=None):
     ----------
     x : array
     dtype : str or any library's dtype, optional
-        Reinterprets the elements as another type of the same width.
+        Reinterprets the elements as another type of the same width. int8 and uint8 may also be read as a
+        wider type, if the last axis is contiguous and divides; it then counts the wider elements.
     """
     cdef Array array = Array.__new__(Array)
     cdef Origin origin
@@ -312,10 +335,5 @@ def asarray(x, *, dtype=None):
     array.owner = anchor_of(x, &array.view, origin, {}, "asarray", "x") or array.owner
     array.writable = not x.requires_grad if origin.library == TORCH else origin.writable
     if dtype is not None:
-        array.view.dtype = parse_dtype(dtype, "asarray")
-        if dtype_bytes(array.view.dtype) != array.view.itemsize:
-            raise ValueError(
-                f"asarray: dtype must be as wide as the elements of x, {array.view.itemsize} bytes; "
-                f"got {dtype_name(array.view.dtype)}"
-            )
+        reinterpret(&array.view, parse_dtype(dtype, "asarray"), "asarray", "x")
     return array

@@ -38,7 +38,7 @@ cdef class Call:
     cdef int read(self, object array, const char* name, View* view) except -1
     cdef int write(self, object array, const char* name, View* view) except -1
 
-    # A (nested) list, a range or an int32/int64 array. Unlike read(), it does not set the results' library,
+    # A (nested) list, a range or an integer array. Unlike read(), it does not set the results' library,
     # so for an operation whose data are indices, call indices_as_data() for the first.
     cdef int indices(self, object array, const char* name, View* view) except -1
     cdef int indices_as_data(self, object array, const char* name, View* view) except -1

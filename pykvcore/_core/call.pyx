@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 cimport cython
-from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
+from cpython.buffer cimport PyObject_CheckBuffer
 from libcpp cimport bool as cbool
 
 from pykvcore._core.array_import cimport (
@@ -13,7 +13,10 @@ from pykvcore._core.array_import cimport (
 )
 from pykvcore._core.arrays cimport Array, allocate, count_bytes, device_name, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_name, numpy_dtype
-from pykvcore._core.kvcore cimport Recorder, finish_launch, kHost, kInt32, kInt64, raise_error
+from pykvcore._core.index_import cimport import_listed, widen_on_host
+from pykvcore._core.kvcore cimport (
+    Recorder, finish_launch, kHost, kInt32, kInt64, kUInt32, kUInt64, raise_error,
+)
 from pykvcore._core.tensors cimport empty_tensor
 
 from pykvcore._core.ordering import copy_streams
@@ -45,9 +48,6 @@ cdef extern from "runtime/memory.h" namespace "kv::cuda" nogil:
 
 
 cdef dict _modules = sys.modules
-
-# A range costs its caller nothing, so a mistaken one must not fill the memory.
-cdef int64_t MAX_RANGE_ENTRIES = 1 << 26
 
 
 cdef void* stream_handle(object stream, const char* op) except? NULL:
@@ -118,52 +118,6 @@ class _Stream:
 
     def __cuda_stream__(self):
         return 0, self.handle
-
-
-cdef object _listed_indices(object entries, const char* op, const char* name, View* view):
-    """A list, tuple or range as int64 in a new buffer, which is returned."""
-    cdef Origin origin
-    cdef int64_t* values
-    cdef Py_ssize_t index
-    try:
-        if type(entries) is range:
-            if len(entries[:MAX_RANGE_ENTRIES + 1]) > MAX_RANGE_ENTRIES:
-                raise ValueError(
-                    f"{op}: {name} as a range may hold {MAX_RANGE_ENTRIES} entries; got {entries}"
-                )
-            array = np.arange(len(entries), dtype=np.int64) * entries.step + entries.start
-            if entries and array[-1] != <object>entries[-1]:
-                raise OverflowError
-            return import_array(array, op, name, view, &origin, None)
-        entries = tuple(entries)
-        buffer = PyBytes_FromStringAndSize(NULL, 8 * len(entries))
-        values = <int64_t*>PyBytes_AsString(buffer)
-        for index, entry in enumerate(<tuple>entries):
-            if type(entry) is not int:
-                return import_array(_nested_indices(entries, op, name), op, name, view, &origin, None)
-            values[index] = entry
-    except OverflowError:
-        ends = [*entries[:1], *entries[-1:]] if type(entries) is range else entries
-        largest = max(np.array(ends, dtype=object).reshape(-1), key=abs)
-        raise IndexError(f"{op}: {name} must hold indices that fit in 64 bits; got {largest}") from None
-    view.data, view.device, view.dtype, view.itemsize, view.ndim = <char*>values, kHost, kInt64, 8, 1
-    view.shape[0] = len(entries)
-    view.make_contiguous()
-    return buffer
-
-
-cdef object _nested_indices(object entries, const char* op, const char* name):
-    try:
-        array = np.array(entries, dtype=object)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{op}: {name} must be a regular nest of integers: {error}") from None
-    flat = array.reshape(-1)
-    for entry in flat:
-        if isinstance(entry, (list, tuple, range)):
-            raise ValueError(f"{op}: {name} must have rows of one length; got a ragged list")
-        if isinstance(entry, (bool, np.bool_)) or not hasattr(entry, "__index__"):
-            raise TypeError(f"{op}: {name} must hold integers; got {type(entry).__name__} {entry!r}")
-    return np.array([entry.__index__() for entry in flat], dtype=np.int64).reshape(array.shape)
 
 
 cdef Call begin(const char* op, object stream):
@@ -247,13 +201,21 @@ cdef class Call:
 
     cdef int note_indices(self, object array, const char* name, View* view, bint is_data) except -1:
         if isinstance(array, (list, tuple)) or type(array) is range:
-            self.temporaries = [_listed_indices(array, self.launch.op, name, view), self.temporaries]
+            self.temporaries = [import_listed(array, self.launch.op, name, view), self.temporaries]
             if is_data and not self.has_library:
                 self.library, self.has_library = OTHER, True
             return 0
-        self.take(array, name, view, is_data, False)
-        if view.dtype != kInt32 and view.dtype != kInt64:
-            raise TypeError(f"{self.launch.op}: {name} must be int32 or int64; got {dtype_name(view.dtype)}")
+        try:
+            self.take(array, name, view, is_data, False)
+        except TypeError:
+            if hasattr(type(array), "__dlpack__") or PyObject_CheckBuffer(array):
+                raise
+            raise TypeError(
+                f"{self.launch.op}: {name} must be a list, a tuple, a range or an array of integers; "
+                f"got {type(array).__name__}"
+            ) from None
+        if not (view.dtype in (kInt32, kInt64, kUInt64) or (view.dtype == kUInt32 and view.device != kHost)):
+            self.temporaries = [widen_on_host(view, self.launch.op, name), self.temporaries]
         cdef int64_t bits = <int64_t>view.data
         for axis in range(view.ndim):
             bits |= view.strides[axis]
@@ -433,7 +395,10 @@ def host_indices(indices, str op):
     cdef View view
     cdef Call call = begin(op, None)
     call.indices(indices, "block_ids", &view)
-    return np.asarray(_fetch(call, &view)).astype(np.int64, copy=False)
+    ids = np.asarray(_fetch(call, &view))
+    if view.dtype == kUInt64 and (largest := int(ids.max(initial=0))) >= 2**63:
+        raise IndexError(f"{op}: block_ids must be below 2**63; got {largest}")
+    return ids.astype(np.int64, copy=False)
 
 
 cdef object _torch_result(Call call, int ndim, const int64_t* shape, DType dtype):

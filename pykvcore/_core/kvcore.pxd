@@ -14,7 +14,8 @@ cdef int raise_error() except -1
 
 cdef extern from "core/dtype.h" namespace "kv" nogil:
     ctypedef enum DType:
-        kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kInt8, kInt32, kInt64, kFloat64, kFirstOpaque
+        kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kInt8, kInt32, kInt64, kFloat64, kUInt32, kUInt64,
+        kFirstOpaque
 
     const int kHost
     const int64_t kMaxIndex
@@ -62,7 +63,7 @@ cdef extern from "core/launch.h" namespace "kv" nogil:
 
 cdef extern from "core/format.h" namespace "kv" nogil:
     ctypedef enum ScaleKind:
-        kNoScales, kUniformScale, kStaticScales, kTokenScales
+        kNoScales, kUniformScale, kStaticScales, kLiveScales, kTokenScales
 
     cdef cppclass Format:
         DType dtype

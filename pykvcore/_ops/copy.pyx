@@ -24,7 +24,7 @@ def copy_blocks(src, dst, src_ids, dst_ids, *, num_tokens=None, method="auto", m
     ----------
     src, dst : KVCache
         They may differ in layout, place, block count and dtype, or be one cache.
-    src_ids, dst_ids : list, range or int32/int64 array
+    src_ids, dst_ids : list, range or integer array
         On the host or the data's GPU. A pair with -1 on either side is skipped. With host ids, a block that
         is written twice, or written and read, is a ValueError.
     num_tokens : int or one for each pair, optional

@@ -104,7 +104,7 @@ def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
     key, value : array
         ``[n, head, dim]`` for one ``layer``, or ``[layer, n, head, dim]`` for all; a one-layer cache takes
         either. ``value`` is None for a cache without values. In the cache's own dtype, bytes move unchanged.
-    slots : list, range or int32/int64 array
+    slots : list, range or integer array
         ``block * block_size + token`` for each of the ``n`` tokens; -1 skips one.
     layer : int, optional
     stream : object with ``__cuda_stream__`` or int, optional

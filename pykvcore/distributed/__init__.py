@@ -45,7 +45,7 @@ def send_blocks(
     ----------
     cache : KVCache
         This rank's heads.
-    block_ids : list, range or int32/int64 array
+    block_ids : list, range or integer array
         This rank's blocks. All ranks' lists spell the same run of tokens; a token whose block is -1 on either
         side is skipped.
     senders, receivers : list of int
@@ -168,9 +168,12 @@ class _Party:
                 raise TypeError(f"{op}: num_heads must be an integer; got {num_heads!r}") from None
         self._find_stream(on_nccl=not self.transport.carries_host)
         stream = self.transport.stream
-        if stream is not None and not isinstance(block_ids, (list, tuple, range, np.ndarray)):
-            # Ids on the GPU may still be in the making.
+        has_host_ids = isinstance(block_ids, (list, tuple, range, np.ndarray))
+        if stream is not None and (cache.live_scales or not has_host_ids):
+            # Ids and live scales on the GPU may still be in the making.
             Event(*stream).wait()
+        # The peers are told the scales' values, so this rank must keep to those too.
+        self.cache = cache = cache._frozen(op)
         self._ids = host_indices(block_ids, op)
         self._check_ids()
         shard = Shard.of(cache, self._ids)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from pykvcore._ops import attention as _attention
 from pykvcore._ops import sparse as _sparse
+from pykvcore._ops import table_slots as _slots
 from pykvcore._ops import tokens as _tokens
 from pykvcore.torch import moe
-from pykvcore.torch._cache import KVCache, cache_of, operands, result_device, value_dim_of
+from pykvcore.torch._cache import KVCache, cache_of, live_operands, operands, result_device, value_dim_of
 
-__all__ = ["KVCache", "moe", "paged_attention", "sparse_block_table", "write_tokens"]
+__all__ = ["KVCache", "moe", "paged_attention", "sparse_block_table", "table_slots", "write_tokens"]
 
 
 @torch.library.custom_op("pykvcore::write_tokens", mutates_args=["memory"])
@@ -23,8 +24,10 @@ def _write_tokens(
     key: Tensor,
     value: Tensor | None,
     slots: Tensor,
+    scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
 ) -> None:
-    _tokens.write_tokens(cache_of(memory, description), key, value, slots, layer=layer)
+    _tokens.write_tokens(cache_of(memory, description, scales, value_scales), key, value, slots, layer=layer)
 
 
 @_write_tokens.register_fake
@@ -44,7 +47,32 @@ def write_tokens(
     [[0.0, 0.0], [1.0, 0.0]]
     """
     value = None if value is None else value.detach()
-    _write_tokens(*operands(cache, layer, "write_tokens"), key.detach(), value, slots)
+    _write_tokens(*operands(cache, layer, "write_tokens"), key.detach(), value, slots, *live_operands(cache))
+
+
+@torch.library.custom_op("pykvcore::table_slots", mutates_args=[])
+def _table_slots(block_table: Tensor, positions: Tensor, rows: Tensor | None, block_size: int) -> Tensor:
+    return _slots.table_slots(block_table, positions, block_size=block_size, rows=rows)
+
+
+@_table_slots.register_fake
+def _table_slots_shapes(
+    block_table: Tensor, positions: Tensor, rows: Tensor | None, block_size: int
+) -> Tensor:
+    dtype = torch.int32 if positions.dtype == torch.int32 else torch.int64
+    return torch.empty(positions.shape, dtype=dtype, device=result_device(block_table, positions, rows))
+
+
+def table_slots(
+    block_table: Tensor, positions: Tensor, *, block_size: int, rows: Tensor | None = None
+) -> Tensor:
+    """`pykvcore.table_slots`.
+
+    >>> import torch, pykvcore as kv
+    >>> kv.torch.table_slots(torch.tensor([[7, 2]]), torch.tensor([[3, 4]]), block_size=4).tolist()
+    [[31, 8]]
+    """
+    return _table_slots(block_table, positions, rows, block_size)
 
 
 @torch.library.custom_op("pykvcore::paged_attention", mutates_args=[])
@@ -63,10 +91,12 @@ def _paged_attention(
     softcap: float | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
+    scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
 ) -> list[Tensor]:
     results = _attention.paged_attention(
         q,
-        cache_of(memory, description),
+        cache_of(memory, description, scales, value_scales),
         block_table,
         seq_lens,
         layer=layer,
@@ -98,6 +128,8 @@ def _paged_attention_shapes(
     softcap: float | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
+    scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
 ) -> list[Tensor]:
     out = q.new_empty((*q.shape[:-1], value_dim_of(description)))
     return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
@@ -128,7 +160,9 @@ def paged_attention(
     """
     tensors = q.detach(), block_table, seq_lens, query_offsets, None if sinks is None else sinks.detach()
     options = softmax_scale, causal, window, softcap, num_splits, return_lse
-    results = _paged_attention(*operands(cache, layer, "paged_attention"), *tensors, *options)
+    results = _paged_attention(
+        *operands(cache, layer, "paged_attention"), *tensors, *options, *live_operands(cache)
+    )
     return (results[0], results[1]) if return_lse else results[0]
 
 

@@ -1,5 +1,6 @@
 """A cache as torch.compile must see it: a list of tensors, and a string that describes them."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Sequence
@@ -15,9 +16,11 @@ from pykvcore._cache.description import Description, members
 class Operand:
     """What an operator is given for some layers of a cache. `view` saves it describing them again."""
 
-    def __init__(self, tensors: list[torch.Tensor], description: str, view: _cache.KVCache) -> None:
+    def __init__(
+        self, tensors: list[torch.Tensor], live: list[torch.Tensor], description: str, view: _cache.KVCache
+    ) -> None:
         self.tensors, self.description, self.view = tensors, description, view
-        entry = _known.setdefault(_key(tensors, self.description), self)
+        entry = _known.setdefault(_key([*tensors, *live], self.description), self)
         # An equal cache may have made the entry, which must then outlive that one.
         self._entry = None if entry is self else entry
 
@@ -59,7 +62,7 @@ def _layer_depths(cache: _cache.KVCache) -> list[tuple[Any, int]]:
     return found
 
 
-def _operand(cache: _cache.KVCache, layer: int | None) -> Operand:
+def _operand(cache: _cache.KVCache, live: list[torch.Tensor], layer: int | None) -> Operand:
     """One layer of a cache whose layers are listed, or all of any cache."""
     tensors: list[torch.Tensor] = []
 
@@ -73,11 +76,14 @@ def _operand(cache: _cache.KVCache, layer: int | None) -> Operand:
 
     view = cache.select(layers=layer)
     description = Description.of(view, arrange)
-    return Operand(tensors, description.to_json(), view)
+    if live:
+        description = dataclasses.replace(description, live_layer=layer)
+    return Operand(tensors, live, description.to_json(), view)
 
 
-def cache_of(tensors: Sequence[torch.Tensor], description: str) -> _cache.KVCache:
+def cache_of(memory: Sequence[torch.Tensor], description: str, *live: torch.Tensor | None) -> _cache.KVCache:
     """The cache over these very tensors. A compiler may pass copies of those that it traced with."""
+    tensors = [*memory, *(scales for scales in live if scales is not None)]
     operand = _known.get(_key(tensors, description))
     return Description.from_json(description).build(iter(tensors)) if operand is None else operand.view
 
@@ -98,20 +104,36 @@ class KVCache(_cache.KVCache):
     >>> isinstance(kv.torch.KVCache(layers, "layer kv block token head dim"), kv.KVCache)
     True
 
-    The arguments are those of `pykvcore.KVCache`; token scales must be of this class too. Build it outside
-    the compiled function. ``select``, ``empty`` and ``empty_like`` give plain caches.
+    The arguments are those of `pykvcore.KVCache`; token scales must be of this class too, and live ones
+    tensors. Build it outside the compiled function. ``select``, ``empty`` and ``empty_like`` give plain
+    caches.
     """
 
     def __init__(
-        self, arrays: Any, layout: Any, *, dtype: Any = None, scales: Any = None, **sizes: Any
+        self,
+        arrays: Any,
+        layout: Any,
+        *,
+        dtype: Any = None,
+        scales: Any = None,
+        live_scales: bool = False,
+        **sizes: Any,
     ) -> None:
-        super().__init__(arrays, layout, dtype=dtype, scales=scales, **sizes)
+        super().__init__(arrays, layout, dtype=dtype, scales=scales, live_scales=live_scales, **sizes)
+        self._live = [] if not live_scales else list(scales) if isinstance(scales, tuple) else [scales]
+        for each in self._live:
+            if not isinstance(each, torch.Tensor):
+                raise TypeError(
+                    f"torch.KVCache: live scales must be torch tensors; got {type(each).__name__}"
+                )
         if not all(isinstance(member, KVCache) for member in members(self)):
             raise TypeError("torch.KVCache: scales must be a kv.torch.KVCache too; got a plain KVCache")
-        self._whole = _operand(self, None)
+        self._whole = _operand(self, self._live, None)
         # Where each layer has tensors of its own, an operator declares only those as read or written.
         apart = all(depth >= 0 for member in members(self) for _, depth in _layer_depths(member))
-        self._layers = [_operand(self, layer) for layer in range(self.num_layers)] if apart else []
+        self._layers = (
+            [_operand(self, self._live, layer) for layer in range(self.num_layers)] if apart else []
+        )
         self._layer_count = self.num_layers
 
 
@@ -127,6 +149,11 @@ def operands(cache: KVCache, layer: int | None, op: str) -> tuple[list[torch.Ten
     if cache._layers:
         return cache._layers[layer].tensors, cache._layers[layer].description, 0
     return cache._whole.tensors, cache._whole.description, layer
+
+
+def live_operands(cache: KVCache) -> list[torch.Tensor | None]:
+    """An operator's `scales` and `value_scales`, which are apart from `memory` since it never writes them."""
+    return [*[scales.detach() for scales in cache._live], None, None][:2]
 
 
 def result_device(*tensors: torch.Tensor | None) -> torch.device:

@@ -3,8 +3,8 @@
 #include "attention/sparse_table/cpu.h"
 #include "attention/sparse_table/cuda.h"
 #include "core/explanation.h"
+#include "indices/api.h"
 #include "runtime/device.h"
-#include "runtime/memory.h"
 
 namespace kv {
 namespace {
@@ -22,10 +22,10 @@ void sparse_block_table(SparseJob& job, Launch& launch) {
   }
   explain_route(launch, kKernelRoute);
   cuda::DeviceScope scope(launch);
-  job.block_table = cuda::on_device(launch, job.block_table, "block_table");
-  job.seq_lens = cuda::on_device(launch, job.seq_lens, "seq_lens");
-  job.indices = cuda::on_device(launch, job.indices, "indices");
-  if (job.has_offsets) job.offsets = cuda::on_device(launch, job.offsets, "offsets");
+  job.block_table = kernel_indices(launch, job.block_table, "block_table");
+  job.seq_lens = kernel_indices(launch, job.seq_lens, "seq_lens");
+  job.indices = kernel_indices(launch, job.indices, "indices");
+  if (job.has_offsets) job.offsets = kernel_indices(launch, job.offsets, "offsets");
   cuda::sparse_block_table(job, launch);
 }
 

@@ -138,12 +138,15 @@ KV_VECTORISED float largest_finite(const float* values, int64_t count) {
 void quantise_rows(const Plan& plan, const int32_t* host_ids) {
   const Move& move = plan.move;
   int64_t rows = count_items(move, plan.num_row_axes), row_elements = count_items(move, 0) / rows;
-  const MoveAxis segment = plan.num_row_axes ? move.axes[0] : MoveAxis{1};
-  std::vector<std::array<int64_t, 2>> starts(row_elements / segment.size);
+  const bool has_segments = plan.num_row_axes && move.axes[0].is_plain();
+  const MoveAxis segment = has_segments ? move.axes[0] : MoveAxis{1};
+  std::vector<std::array<Step, 2>> starts(row_elements / segment.size);
   for (size_t index = 0; index < starts.size(); ++index) {
-    for (int64_t axis = 1, rest = index; axis < plan.num_row_axes; rest /= move.axes[axis++].size) {
+    for (int64_t axis = has_segments, rest = index; axis < plan.num_row_axes;
+         rest /= move.axes[axis++].size) {
       for (Role role : {kSrc, kDst})
-        starts[index][role] += rest % move.axes[axis].size * move.axes[axis].steps[role].bytes;
+        starts[index][role] =
+            starts[index][role] + move.axes[axis].steps[role] * (rest % move.axes[axis].size);
     }
   }
   parallel_for(rows, kGrainElements / row_elements, [&](int64_t begin, int64_t end) {
@@ -151,8 +154,15 @@ void quantise_rows(const Plan& plan, const int32_t* host_ids) {
     for_each_line(move, host_ids, plan.num_row_axes, begin, end, [&](const Line& line) {
       for (int64_t row = 0; row < line.count; ++row) {
         auto at = [&](int role) { return line.at[role] + row * line.strides[role]; };
+        auto segment_at = [&](Role role, size_t index) {
+          const Step start = starts[index][role];
+          if (!start.entries) return at(role) + start.bytes;
+          // The row goes on in another array of a list.
+          char* const* arrays = &move.operands[role].storage->arrays[line.entries[role]];
+          return arrays[start.entries] + (at(role) - arrays[0]) + start.bytes;
+        };
         for (size_t index = 0; index < starts.size(); ++index) {
-          decode_row(at(kSrc) + starts[index][kSrc], segment.steps[kSrc].bytes, move.formats[kSrc].dtype,
+          decode_row(segment_at(kSrc, index), segment.steps[kSrc].bytes, move.formats[kSrc].dtype,
                      scale_at(move, line, kSrc, row), &values[index * segment.size], segment.size);
         }
         float scale =
@@ -160,8 +170,8 @@ void quantise_rows(const Plan& plan, const int32_t* host_ids) {
                      kSmallestScale);
         store_number(at(kDstScale), kFloat32, scale);
         for (size_t index = 0; move.work == Work::kQuantise && index < starts.size(); ++index) {
-          encode_row(&values[index * segment.size], scale, at(kDst) + starts[index][kDst],
-                     segment.steps[kDst].bytes, move.formats[kDst].dtype, segment.size);
+          encode_row(&values[index * segment.size], scale, segment_at(kDst, index), segment.steps[kDst].bytes,
+                     move.formats[kDst].dtype, segment.size);
         }
       }
     });

@@ -243,7 +243,19 @@ bool append_cells(const CacheCopy& copy, std::vector<Move>& moves) {
   return true;
 }
 
+// The host can't compare live scales, so they are equal only where they are the same memory.
+bool share_live_scales(const Cache& src, const Cache& dst) {
+  if (!src.format.has_live_scales() || !dst.format.has_live_scales() || src.device != dst.device)
+    return false;
+  for (int part = 0; part < src.num_parts; ++part) {
+    const Part &ours = src.scales[part], &theirs = dst.scales[part];
+    if (ours.address({0, 0}) != theirs.address({0, 0}) || !ours.same_axes(theirs)) return false;
+  }
+  return true;
+}
+
 bool equal_static_scales(const Cache& src, const Cache& dst) {
+  if (src.format.has_live_scales() || dst.format.has_live_scales()) return share_live_scales(src, dst);
   if (!src.format.has_head_scales() && !dst.format.has_head_scales())
     return src.format.scale == dst.format.scale;
   for (int part = 0; part < src.num_parts; ++part) {

@@ -24,6 +24,7 @@ struct Ids {
   IndexArray<1> on_gpu;
   int64_t first_host_id = 0;  // where it starts among the call's checked int32 ids
   IndexRule rule = {kBadBlockId, -1, -1};
+  bool is_unsigned = false;  // on a GPU; it is widened before it is read
 };
 
 // An id is a number whose digits each count a step: a slot, say, is a token and a block.

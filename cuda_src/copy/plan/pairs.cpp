@@ -34,7 +34,7 @@ Ids PairLists::add(const View& list, IndexRule rule, const char* op, const char*
   int64_t count = list.shape[0];
   if (count > kMaxIndex)
     fail(ErrorKind::kValue, op, name, " may hold at most ", kMaxIndex, " entries; got ", count);
-  if (list.device != kHost) return {Ids::kOnGpu, IndexArray<1>(list), 0, rule};
+  if (list.device != kHost) return {Ids::kOnGpu, IndexArray<1>(list), 0, rule, is_unsigned(list.dtype)};
 
   int64_t first = host_ids_.size();
   host_ids_.resize(first + count);

@@ -1,0 +1,1 @@
+"""Index types, and the operations on indices alone."""
