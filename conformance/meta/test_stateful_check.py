@@ -17,7 +17,8 @@ def ids_read_late(monkeypatch):
 
     def submit(self, operation, *args, layerwise, **options):
         run = functools.cache(lambda: operation(*args, **options) or True)
-        return types.SimpleNamespace(wait=run, done=run, wait_on=lambda *where: run(), error=None)
+        reports = {"error": None, "seconds": 0, "nbytes": args[3].shape[0] * args[1].block_bytes}
+        return types.SimpleNamespace(wait=run, done=run, wait_on=lambda *where: run(), **reports)
 
     monkeypatch.setattr(kv.CopyStream, "submit", submit)
 
@@ -44,14 +45,30 @@ def a_graph_keeps_its_lengths(monkeypatch):
     monkeypatch.setattr(kv, "paged_attention", paged_attention)
 
 
+def live_scales_are_read_once(monkeypatch):
+    real = kv.KVCache
+
+    def build(*args, scales=None, live_scales=False, **options):
+        if live_scales:
+            scales = np.stack([*map(read, scales)], 1) if isinstance(scales, tuple) else read(scales)
+        return real(*args, scales=scales, **options)
+
+    monkeypatch.setattr(kv, "KVCache", build)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
-    [(ids_read_late, "pool"), (a_token_is_lost, "pool"), (a_graph_keeps_its_lengths, "attention of step")],
+    [
+        (ids_read_late, "pool"),
+        (a_token_is_lost, "pool"),
+        (a_graph_keeps_its_lengths, "attention of step"),
+        (live_scales_are_read_once, "pool|attention of step"),
+    ],
 )
 def test_a_planted_fault_is_found(plant, symptom, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom) as found:
-        for seed in range(8):
+        for seed in range(20):
             run_episode("cpu", seed)
     story = found.value.__notes__[-1]
     assert story.startswith(f"To run it again: python -m conformance.stateful cpu --seed {seed}\nSetup(")

@@ -1,4 +1,4 @@
-"""A decode step of fixed batch size as a graph: for each layer, write the new tokens and attend."""
+"""A decode step of fixed batch size as a graph: find the slots, then write and attend in each layer."""
 
 import numpy as np
 
@@ -20,13 +20,14 @@ class DecodeGraph:
 
         key, value = tokens(setup.num_heads), tokens(setup.num_heads)
         q, out = tokens(setup.num_heads * setup.group), tokens(setup.num_heads * setup.group)
-        slots = runtime.put(np.full(batch, -1, np.int64))
+        positions, slots = (runtime.put(np.full(batch, -1, np.int64)) for _ in range(2))
         table = runtime.put(np.full((batch, self.width), -1, np.int32))
         lens = runtime.put(np.zeros(batch, np.int32))
-        self._inputs = {"key": key, "value": value, "q": q, "slots": slots, "table": table, "lens": lens}
-        self._out = out
+        self._inputs = dict(key=key, value=value, q=q, positions=positions, table=table, lens=lens)
+        self._slots, self._out = slots, out
 
         def calls(stream):
+            kv.table_slots(table, positions, block_size=setup.block_size, out=slots, stream=stream)
             for layer in range(setup.num_layers):
                 kv.write_tokens(cache, key[layer], value[layer], slots, layer=layer, stream=stream)
                 kv.paged_attention(q[layer], cache, table, lens, layer=layer, out=out[layer], stream=stream)

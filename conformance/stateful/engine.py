@@ -11,9 +11,9 @@ from conformance.harness import caches, gpu
 
 MAX_TOKENS = 96  # in a sequence
 FP8 = "float8_e4m3fn"
-# A dtype and its scales. None stands for the model's dtype, or in the cold pool for the cache's format.
-FORMATS = [None, None, (FP8, "static"), ("int8", "static"), (FP8, "token"), ("int8", "token")]
-COLD_FORMATS = [None, None, ("int8", "token"), (FP8, "token"), ("float32", None)]
+# A dtype and its scales. None stands for the model's dtype.
+FORMATS = [None] * 3 + [(dtype, kind) for dtype in (FP8, "int8") for kind in ("static", "live", "token")]
+COLD_FORMATS = [("int8", "token"), (FP8, "token"), ("float32", None)]
 
 
 def pick(rng, choices):
@@ -43,6 +43,8 @@ class Setup:
         dtype, layouts = pick(rng, ["bfloat16", "bfloat16", "float16", "float32"]), list(caches.WITH_VALUES)
         layout, block_size = pick(rng, layouts), pick(rng, [4, 16, 16, 32])
         format = pick(rng, FORMATS) or (dtype, None)
+        # A pool on the host can't share live scales.
+        cold_formats = COLD_FORMATS + [format] * (0 if format[1] == "live" else 2)
         return cls(
             num_threads=pick(rng, [1, 2, 3]),
             dtype=dtype,
@@ -55,7 +57,7 @@ class Setup:
             block_size=block_size,
             cold_place=pick(rng, cold_places),
             cold_layout=pick(rng, [layout, pick(rng, layouts)]),
-            cold_format=pick(rng, COLD_FORMATS) or format,
+            cold_format=pick(rng, cold_formats),
             cold_block_size=pick(rng, [block_size] * 3 + [24]),
         )
 
@@ -117,7 +119,7 @@ class Engine:
         model = caches.random_model(
             rng,
             dtype,
-            scales=self.static_scales if scales == "static" else scales,
+            scales=self.static_scales if scales in ("static", "live") else scales,
             finite=True,
             num_layers=setup.num_layers,
             num_blocks=setup.num_threads * 4 * MAX_TOKENS // block_size,

@@ -29,6 +29,7 @@ WEIGHTS = {
     "drop": 2,
     "drop_graph": 0.5,
     "rebuild": 1,
+    "rescale": 2,
     "switch": 2,
     "check": 0.5,
 }
@@ -52,9 +53,14 @@ class Worker:
     def __init__(self, engine, thread, rng, runtime, log):
         self.engine, self.setup, self.thread = engine, engine.setup, thread
         self.rng, self.runtime, self.log = rng, runtime, log
-        self.cache, self.model = engine.hot.build(), engine.hot.model
+        # The model's numbers are shared. Live scales are the thread's own, so that it may change them alone.
+        self.model, self.live_scales = dataclasses.replace(engine.hot.model), None
+        if self.setup.format[1] == "live":
+            self.live_scales = runtime.put(self.model.scales)
+        self.cache = self._build()
         self.hot, self.cold = engine.share_of(engine.hot, thread), engine.share_of(engine.cold, thread)
-        self.sequences, self.graphs, self.results = [], [], []
+        self.sequences, self.graphs = [], []
+        self.results, self.transfers = [], []  # for the next `check`
         self.names = (f"s{number}" for number in itertools.count())
 
     def step(self):
@@ -76,6 +82,13 @@ class Worker:
     def _some(self, most, keep=lambda sequence: not sequence.cold):
         found = [sequence for sequence in self.sequences if keep(sequence)]
         return [found[at] for at in self.rng.permutation(len(found))[: self.rng.integers(1, most + 1)]]
+
+    def _build(self):
+        scales = self.live_scales
+        if scales is None:
+            return self.engine.hot.build()
+        scales = (scales[:, 0], scales[:, 1]) if self._chance() else scales
+        return self.engine.hot.build(scales=scales, live_scales=True)
 
     def _lag(self, stream=None):
         if self._chance():
@@ -134,6 +147,7 @@ class Worker:
             else:
                 for layer in [None] if how == "wait_on" else range(self.setup.num_layers):
                     transfer.wait_on(self.runtime.stream, layer)
+            self.transfers.append(transfer)
         (self.hot if sequence.cold else self.cold).release(sequence.left)
         sequence.left = []
 
@@ -165,6 +179,7 @@ class Worker:
                 copier = engine.offloads if offload else engine.restores
                 self._lag(copier)
                 sequence.transfer = copier.submit(operation, src, dst, *arrays, **options)
+                assert name == "copy_tokens" or sequence.transfer.nbytes == len(ids[1]) * dst.block_bytes
             else:
                 operation(src, dst, *arrays, **options)
         if not background or self._chance(0.3):
@@ -265,7 +280,7 @@ class Worker:
         key, value = self._new_tokens(slots)
         q = self._numbers(setup.num_layers, graph.batch, setup.num_heads * setup.group)
         self._lag()
-        result = graph.replay(key=key, value=value, q=q, slots=slots, table=table, lens=lens)
+        result = graph.replay(key=key, value=value, q=q, positions=np.int64(lens) - 1, table=table, lens=lens)
         for layer in range(setup.num_layers):
             self._expect(result, q[layer], table, lens, index=layer, layer=layer)
 
@@ -284,7 +299,16 @@ class Worker:
     def rebuild(self):
         """Drops the thread's `KVCache`, with work on it still queued, for another over the same arrays."""
         self.log("rebuild the cache")
-        self.cache = self.engine.hot.build()
+        self.cache = self._build()
+
+    def rescale(self):
+        """Changes live scales in stream order, under the cache and the graphs that read them."""
+        if self.live_scales is not None:
+            self.log("rescale")
+            for sequence in self.sequences:
+                self._settle(sequence)
+            self.model.scales = self.engine.draw_scales(self.rng)
+            self.runtime.overwrite(self.live_scales, self.model.scales)
 
     def switch(self):
         self.log("switch streams")
@@ -297,6 +321,10 @@ class Worker:
             self._settle(sequence)
         self.runtime.synchronize()
         kv.check_indices()
+        while self.transfers:
+            transfer = self.transfers.pop()
+            transfer.wait()
+            assert transfer.error is None and transfer.seconds >= 0
         for name, pair, blocks in (("hot", self.engine.hot, self.hot), ("cold", self.engine.cold, self.cold)):
             _compare(pair, blocks.ids, f"{name} pool")
         results, self.results = self.results, []
