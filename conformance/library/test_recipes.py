@@ -57,9 +57,9 @@ def test_generate(model):
         need_the_real_model()
     output = run_apart(RECIPES / "generate.py", "--model", model, "--tokens", 8)
     assert "the tokens equal transformers' own" in output
-    assert re.search(r"[1-9]\d* whole blocks and [1-9]\d* tokens", output), "the fork must be in mid-block"
+    assert int(re.search(r"a prefix of (\d+) tokens", output)[1]) % 16, "the fork must be in mid-block"
     shifts = [float(shift) for shift in re.findall(r"logits move by (\S+) on average", output)]
-    assert len(shifts) == 4
+    assert len(shifts) == 3
     assert all(0 < shift < 1 for shift in shifts)
     assert shifts[0] == min(shifts), "bfloat16 is finer than any 8-bit type"
 

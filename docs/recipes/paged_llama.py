@@ -1,4 +1,4 @@
-"""A transformers Llama whose attention runs on a paged cache. Shared by `generate` and `prefill_decode`."""
+"""A Llama and prompts for the recipes, and its forward pass written out over a `KVCache`."""
 
 import itertools
 
@@ -48,12 +48,11 @@ def own_tokens(model, prompt, count):
     return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
 
-def new_cache(model, layout, *, block_size, num_heads=None, num_blocks=64, dtype="float32", scales=None):
+def new_cache(model, layout, *, block_size, num_heads=None, num_blocks=64):
     config = model.config
     return kv.KVCache.empty(
         layout,
-        dtype=dtype,
-        scales=scales,
+        dtype="float32",
         device=model.device,
         num_layers=config.num_hidden_layers,
         num_blocks=num_blocks,
@@ -68,7 +67,7 @@ def new_tables(lengths, block_size, free):
     return [list(itertools.islice(free, -(-length // block_size))) for length in lengths]
 
 
-def forward(model, cache, tokens, tables, starts, *, first_head=0, reduce=None, before_layer=None):
+def forward(model, cache, tokens, tables, starts, *, first_head=0, reduce=None):
     """Appends `tokens[b]` at position `starts[b]` of each sequence. Returns each one's last logits.
 
     The same code prefills and decodes. A tensor-parallel rank's cache holds the KV heads from `first_head`
@@ -106,8 +105,6 @@ def forward(model, cache, tokens, tables, starts, *, first_head=0, reduce=None, 
             attention.v_proj.weight[kv_rows],
         )
         q, key, value = (linear(normed, weight).unflatten(1, (-1, dim)) for weight in weights)
-        if before_layer:
-            before_layer(index)
         kv.write_tokens(cache, rotate(key), value, slots, layer=index)
         heads = kv.paged_attention(rotate(q), cache, table, lens, layer=index, query_offsets=offsets)
         update = linear(heads.flatten(1), attention.o_proj.weight[:, q_rows])
