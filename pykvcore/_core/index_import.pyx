@@ -2,9 +2,10 @@
 
 import numpy as np
 from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
+from cpython.list cimport PyList_GetItem
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GetItem
 from libc.stdint cimport int64_t
 
 from pykvcore._core.array_import cimport Origin, import_array
@@ -28,14 +29,15 @@ cdef int64_t* _fill(object nest, const int64_t* shape, int ndim, int64_t* values
     """
     cdef int overflow = 0
     cdef Py_ssize_t index
-    if not _is_list(nest) or PySequence_Fast_GET_SIZE(nest) != shape[0]:
+    cdef PyObject* item
+    if not _is_list(nest) or len(nest) != shape[0]:
         return NULL
-    cdef PyObject** items = PySequence_Fast_ITEMS(nest)
     for index in range(shape[0]):
+        item = PyList_GetItem(nest, index) if type(nest) is list else PyTuple_GetItem(nest, index)
         if ndim > 1:
-            values = _fill(<object>items[index], shape + 1, ndim - 1, values)
-        elif items[index].ob_type == <void*>int:
-            values[0] = PyLong_AsLongLongAndOverflow(<object>items[index], &overflow)
+            values = _fill(<object>item, shape + 1, ndim - 1, values)
+        elif item.ob_type == <void*>int:
+            values[0] = PyLong_AsLongLongAndOverflow(<object>item, &overflow)
             values += 1
         else:
             return NULL
