@@ -22,7 +22,6 @@ KV_HD float float_of(uint32_t bits) {
 
 constexpr uint32_t kInfinityBits = 0x7f800000;
 constexpr uint32_t kMagnitudeBits = 0x7fffffff;
-constexpr float kSmallestScale = 0x1p-126f;
 
 // The largest finite value of an 8-bit type.
 KV_HD constexpr float largest_of(DType type) {

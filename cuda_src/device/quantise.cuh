@@ -1,9 +1,10 @@
 // The arithmetic of quantising, for any kernel that writes scaled 8-bit numbers.
 //
 // Threads keep their vectors in registers, and measure each as a Largest. Those that share a scale are
-// joined, scale_for() gives the scale, and a Divider then readies each vector for Vector::encode.
+// joined, a ScaleRule gives the scale, and a Divider then readies each vector for Vector::encode.
 #pragma once
 
+#include "core/scale_rule.h"
 #include "device/packed_vector.cuh"
 
 namespace kv::cuda {
@@ -116,10 +117,5 @@ class Largest {
 
   uint32_t bits_;
 };
-
-// The scale at which that magnitude becomes an 8-bit type's largest number.
-__device__ __forceinline__ float scale_for(float largest, DType type) {
-  return fmaxf(__fdiv_rn(largest, largest_of(type)), kSmallestScale);
-}
 
 }  // namespace kv::cuda

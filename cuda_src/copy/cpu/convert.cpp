@@ -5,6 +5,7 @@
 #include "copy/plan/lines.h"
 #include "core/number.h"
 #include "core/row_convert.h"
+#include "core/scale_rule.h"
 #include "runtime/threads.h"
 
 namespace kv::cpu {
@@ -166,8 +167,7 @@ void quantise_rows(const Plan& plan, const int32_t* host_ids) {
                      scale_at(move, line, kSrc, row), &values[index * segment.size], segment.size);
         }
         float scale =
-            std::max(largest_finite(values.data(), row_elements) / largest_of(move.formats[kDst].dtype),
-                     kSmallestScale);
+            ScaleRule().scale_for(largest_finite(values.data(), row_elements), move.formats[kDst].dtype);
         store_number(at(kDstScale), kFloat32, scale);
         for (size_t index = 0; move.work == Work::kQuantise && index < starts.size(); ++index) {
           encode_row(&values[index * segment.size], scale, segment_at(kDst, index), segment.steps[kDst].bytes,

@@ -85,7 +85,7 @@ __device__ __forceinline__ Divider compute_scale(const Batch& batch, const Batch
 #pragma unroll 4
   for (uint32_t place = 0; place < batch.row_places.value; ++place) of_row.join(of_vectors[place]);
   const float largest = of_row.value(conversion.formats[kSrc].dtype);
-  const float scale = scale_for(largest, conversion.formats[kDst].dtype);
+  const float scale = ScaleRule().scale_for(largest, conversion.formats[kDst].dtype);
   *global<float>(at) = scale;
   Divider divider;
   divider.set_own_scale(scale, largest);

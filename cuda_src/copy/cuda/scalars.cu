@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     if (!for_each_in_row(params, row, row_units, group, cursor, measure)) return;
     for (uint32_t distance = lanes / 2; distance; distance /= 2)
       largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
-    const float scale = scale_for(largest, type);
+    const float scale = ScaleRule().scale_for(largest, type);
     if ((threadIdx.x & (lanes - 1)) == 0) store_number(cursor.at[kDstScale], kFloat32, scale);
     if (conversion.work == Work::kScalesOnly) return;
 
