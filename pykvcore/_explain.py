@@ -26,6 +26,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "sparse_block_table": sparse.sparse_block_table,
     "moe.prepare": moe.prepare,
     "moe.dispatch": moe.dispatch,
+    "moe.dispatch_scaled": moe.dispatch_scaled,
     "moe.combine": moe.combine,
     "moe.shuffle_rows": moe.shuffle_rows,
 }
@@ -54,6 +55,8 @@ def _twin_arguments(name: str, operator: Callable[..., Any], args: Any, kwargs: 
     if name == "moe.combine" and (dtype := given.pop("dtype", None)) is not None:
         rows, routes = given["rows"], getattr(given["routing"], "output_permutation", given["routing"])
         given["out"] = rows.new_empty((*routes.shape[:1], *rows.shape[1:]), dtype=dtype)
+    if name == "moe.dispatch_scaled":
+        given.pop("column_major_scales", None)
     return given
 
 

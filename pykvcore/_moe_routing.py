@@ -38,6 +38,9 @@ class Routing:
     problem_sizes1, problem_sizes2 : array, ``[experts, 3]``, or None
         ``(count, 2 * n if gated else n, k)`` and ``(count, k, n)``, for intermediate size ``n`` and hidden
         size ``k``.
+    row_routes : array, ``[rows]``, or None
+        Each row's route, ``token * topk + j``, or ``tokens * topk`` for padding and unused rows. It is None
+        in a routing that was built or pickled without it, and ``prepare`` then leaves it out.
     """
 
     expert_counts: Any
@@ -48,3 +51,4 @@ class Routing:
     row_experts: Any
     problem_sizes1: Any = None
     problem_sizes2: Any = None
+    row_routes: Any = None

@@ -2,7 +2,7 @@ from typing import Any
 
 from pykvcore._moe_routing import Routing as Routing
 
-__all__ = ["Routing", "combine", "dispatch", "prepare", "shuffle_rows"]
+__all__ = ["Routing", "combine", "dispatch", "dispatch_scaled", "prepare", "shuffle_rows"]
 
 def prepare(
     topk_ids: Any,
@@ -17,5 +17,16 @@ def prepare(
     stream: Any = None,
 ) -> Routing: ...
 def dispatch(x: Any, routing: Routing, *, out: Any = None, stream: Any = None) -> Any: ...
+def dispatch_scaled(
+    x: Any,
+    routing: Routing,
+    *,
+    dtype: Any = "float8_e4m3fn",
+    scale_group: int = 128,
+    min_scale: float = ...,
+    power_of_two: bool = False,
+    out: tuple[Any, Any] | None = None,
+    stream: Any = None,
+) -> tuple[Any, Any]: ...
 def combine(rows: Any, routing: Any, weights: Any = None, *, out: Any = None, stream: Any = None) -> Any: ...
 def shuffle_rows(x: Any, row_map: Any, *, out: Any = None, stream: Any = None) -> Any: ...

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
 from pykvcore._core.call cimport Call, begin
-from pykvcore._core.dtypes cimport dtype_name, integer
+from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype, real
 from pykvcore._core.kvcore cimport (
     DType, Launch, View, is_8bit, is_convertible, is_float, kFloat32, kHost, kInt32, kMaxIndex,
     raise_error,
@@ -12,17 +12,25 @@ from pykvcore._core.kvcore cimport (
 
 from pykvcore._moe_routing import Routing
 
-__all__ = ["Routing", "combine", "dispatch", "prepare", "shuffle_rows"]
+__all__ = ["Routing", "combine", "dispatch", "dispatch_scaled", "prepare", "shuffle_rows"]
+
+
+cdef extern from "core/scale_rule.h" namespace "kv" nogil:
+    const float kSmallestScale, kLargestMinScale
+
+    cdef cppclass ScaleRule:
+        float min_scale
+        cbool power_of_two
 
 
 cdef extern from "moe/api.h" namespace "kv" nogil:
     const int64_t kMaxExperts
     enum:
-        kProblemSizes1, kNumRoutingFields
+        kProblemSizes1, kRowRoutes, kNumRoutingFields
 
     cdef cppclass PrepareJob:
         View topk_ids, expert_map
-        cbool has_expert_map, gated
+        cbool has_expert_map, gated, has_row_routes
         int64_t num_experts, align, hidden_size, intermediate_size
         View fields[kNumRoutingFields]
         void* scratch
@@ -30,18 +38,25 @@ cdef extern from "moe/api.h" namespace "kv" nogil:
     cdef cppclass DispatchJob:
         View x, output_permutation, input_permutation, expert_offsets, rows
 
+    cdef cppclass ScaledDispatchJob(DispatchJob):
+        View scales
+        int64_t scale_group
+        ScaleRule rule
+
     cdef cppclass CombineJob:
         View rows, output_permutation, weights, y
         cbool has_weights
 
     int64_t plan_prepare(const PrepareJob& job, const char* op) except +raise_error
     void plan_dispatch(const DispatchJob& job, const char* op) except +raise_error
+    void plan_scaled_dispatch(const ScaledDispatchJob& job, DType dtype, const char* op) except +raise_error
     void plan_combine(const CombineJob& job, const char* op) except +raise_error
     void plan_shuffle(const View& x, const View& row_map, const char* op) except +raise_error
     int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t* shape)
     size_t moe_prepare_scratch_bytes(const PrepareJob& job, const Launch& launch)
     void moe_prepare(PrepareJob& job, Launch& launch) except +raise_error
     void moe_dispatch(DispatchJob& job, Launch& launch) except +raise_error
+    void moe_dispatch_scaled(ScaledDispatchJob& job, Launch& launch) except +raise_error
     void moe_combine(CombineJob& job, Launch& launch) except +raise_error
 
 
@@ -52,7 +67,7 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
 # In the order of RoutingField.
 cdef tuple FIELDS = (
     "expert_counts", "expert_offsets", "blockscale_offsets", "input_permutation", "output_permutation",
-    "row_experts", "problem_sizes1", "problem_sizes2",
+    "row_experts", "problem_sizes1", "problem_sizes2", "row_routes",
 )
 cdef tuple OUT_NAMES = tuple([f"out.{field}".encode() for field in FIELDS])
 
@@ -115,10 +130,11 @@ def prepare(
     if has_sizes:
         job.hidden_size = integer(hidden_size, op, "hidden_size", 1, kMaxIndex)
         job.intermediate_size = integer(intermediate_size, op, "intermediate_size", 1, kMaxIndex)
-    job.gated = bool(gated)
+    job.gated, job.has_row_routes = bool(gated), True
     if out is not None:
         require_routing(out, "moe.prepare", "out")
-        for name in FIELDS[kProblemSizes1:]:
+        job.has_row_routes = out.row_routes is not None
+        for name in FIELDS[kProblemSizes1:kRowRoutes]:
             if has_sizes and getattr(out, name) is None:
                 raise ValueError(f"moe.prepare: with hidden_size, out.{name} must be an array; got None")
             if not has_sizes and getattr(out, name) is not None:
@@ -141,7 +157,10 @@ def prepare(
     try:
         if job.has_expert_map:
             call.reachable(&job.expert_map, "expert_map")
-        for field in range(<int>kNumRoutingFields if has_sizes else <int>kProblemSizes1):
+        for field in range(<int>kNumRoutingFields):
+            if field >= kProblemSizes1 and not (job.has_row_routes if field == kRowRoutes else has_sizes):
+                results.append(None)
+                continue
             ndim = routing_field_shape(job, field, rows, shape)
             given = None if out is None else getattr(out, FIELDS[field])
             if out is not None and given is None:
@@ -160,8 +179,21 @@ def prepare(
     routing = object.__new__(Routing)
     cdef dict fields = routing.__dict__
     for field in range(len(FIELDS)):
-        fields[FIELDS[field]] = call.publish(results[field]) if field < len(results) else None
+        fields[FIELDS[field]] = call.publish(results[field])
     return routing
+
+
+cdef int read_dispatch(Call call, object x, object routing, DispatchJob* job) except -1:
+    call.read(x, "x", &job.x)
+    call.indices(routing.output_permutation, "routing.output_permutation", &job.output_permutation)
+    call.indices(routing.input_permutation, "routing.input_permutation", &job.input_permutation)
+    return call.indices(routing.expert_offsets, "routing.expert_offsets", &job.expert_offsets)
+
+
+cdef int require_reachable(Call call, const DispatchJob* job) except -1:
+    call.reachable(&job.output_permutation, "routing.output_permutation")
+    call.reachable(&job.input_permutation, "routing.input_permutation")
+    return call.reachable(&job.expert_offsets, "routing.expert_offsets")
 
 
 def dispatch(x, routing, *, out=None, stream=None):
@@ -190,23 +222,86 @@ def dispatch(x, routing, *, out=None, stream=None):
     cdef Call call = begin("moe.dispatch", stream)
     cdef DispatchJob job
     require_routing(routing, "moe.dispatch", "routing")
-    call.read(x, "x", &job.x)
-    call.indices(routing.output_permutation, "routing.output_permutation", &job.output_permutation)
-    call.indices(routing.input_permutation, "routing.input_permutation", &job.input_permutation)
-    call.indices(routing.expert_offsets, "routing.expert_offsets", &job.expert_offsets)
+    read_dispatch(call, x, routing, &job)
     plan_dispatch(job, call.launch.op)
     cdef int64_t[2] shape = [job.input_permutation.shape[0], job.x.shape[1]]
     call.start(job.x.device)
     try:
-        call.reachable(&job.output_permutation, "routing.output_permutation")
-        call.reachable(&job.input_permutation, "routing.input_permutation")
-        call.reachable(&job.expert_offsets, "routing.expert_offsets")
+        require_reachable(call, &job)
         rows = call.result(out, "out", 2, shape, job.x.dtype, &job.rows)
         with nogil:
             moe_dispatch(job, call.launch)
     finally:
         call.finish()
     return call.publish(rows)
+
+
+def dispatch_scaled(
+    x, routing, *, dtype="float8_e4m3fn", scale_group=128, min_scale=2**-126, power_of_two=False, out=None,
+    stream=None,
+):
+    """`dispatch` that quantises each token on the way, with a scale for each group of its numbers.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> routing = kv.moe.prepare(np.array([[1], [0]]), 2)
+    >>> x = np.float32([[254, 100, 1, -127], [127, 3, 508, 8]])
+    >>> rows, scales = kv.moe.dispatch_scaled(x, routing, dtype="int8", scale_group=2)
+    >>> rows.tolist(), scales.tolist()
+    ([[127, 3, 127, 2], [127, 50, 1, -127]], [[1.0, 4.0], [2.0, 1.0]])
+
+    A group's scale is ``max(largest finite magnitude / dtype's largest number, min_scale)`` in float32, and
+    its numbers are divided by that. Padding rows and their scales become zeros. Rows from
+    ``routing.expert_offsets[-1]`` on are not written.
+
+    Parameters
+    ----------
+    x : array, ``[tokens, width]``
+        float32, float16 or bfloat16.
+    routing : Routing
+    dtype : str or any library's dtype
+        float8_e4m3fn, float8_e5m2 or int8.
+    scale_group : int
+        The neighbouring numbers that share a scale. It divides ``width``.
+    min_scale : float
+        From ``2**-126`` to ``2**127``.
+    power_of_two : bool
+        Whether each scale is rounded up to a power of two.
+    out : (rows, scales), optional
+        With any strides, so ``scales`` may be column-major.
+    stream : stream, optional
+
+    Returns
+    -------
+    rows : array, ``[rows, width]``
+    scales : float32 array, ``[rows, width / scale_group]``
+    """
+    cdef Call call = begin("moe.dispatch_scaled", stream)
+    cdef const char* op = call.launch.op
+    cdef ScaledDispatchJob job
+    require_routing(routing, "moe.dispatch_scaled", "routing")
+    cdef DType row_dtype = parse_dtype(dtype, op)
+    job.scale_group = integer(scale_group, op, "scale_group", 1, kMaxIndex)
+    job.rule.min_scale = real(min_scale, op, "min_scale", kSmallestScale, kLargestMinScale)
+    job.rule.power_of_two = bool(power_of_two)
+    rows = scales = None
+    if out is not None:
+        if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
+            raise TypeError(f"{op}: out must be a pair of arrays (rows, scales); got {type(out).__name__}")
+        rows, scales = out
+    read_dispatch(call, x, routing, &job)
+    plan_scaled_dispatch(job, row_dtype, op)
+    cdef int64_t[2] shape = [job.input_permutation.shape[0], job.x.shape[1]]
+    call.start(job.x.device)
+    try:
+        require_reachable(call, &job)
+        rows = call.result(rows, "out's rows", 2, shape, row_dtype, &job.rows)
+        shape[1] //= job.scale_group
+        scales = call.result(scales, "out's scales", 2, shape, kFloat32, &job.scales)
+        with nogil:
+            moe_dispatch_scaled(job, call.launch)
+    finally:
+        call.finish()
+    return out if out is not None else (call.publish(rows), call.publish(scales))
 
 
 cdef int require_convertible(const View* view, str name) except -1:

@@ -40,11 +40,31 @@ def cases():
         if dtype == "bfloat16":
             yield Case("combine-unweighted", "moe.combine", {}, inputs, dtypes)
 
+    yield Case("row-routes", "moe.prepare.row_routes", dict(num_experts=7, align=4), dict(topk_ids=ids))
+    for x_dtype, width, options in (
+        ("bfloat16", 256, dict(dtype="float8_e4m3fn", scale_group=128)),
+        ("float16", 64, dict(dtype="float8_e5m2", scale_group=32, min_scale=1e-4, power_of_two=True)),
+        ("float32", 15, dict(dtype="int8", scale_group=5, min_scale=0.02)),
+    ):
+        dtype = options["dtype"]
+        inputs = {name: routing[name] for name in DISPATCH_FIELDS} | dict(
+            x=numbers.encode(rng.standard_normal((11, width)) * np.logspace(-3, 3, 11)[:, None], x_dtype),
+            rows=np.ones((num_rows, width), numbers.storage(dtype)),
+            scales=np.ones((num_rows, width // options["scale_group"]), np.float32),
+        )
+        yield Case(f"scaled-{dtype}", "moe.dispatch_scaled", options, inputs, dict(x=x_dtype, rows=dtype))
+
 
 def expected(case):
     inputs = case.inputs
     if case.operation == "moe.prepare":
         return moe.prepare(**inputs, **case.arguments)
+    if case.operation == "moe.prepare.row_routes":
+        return dict(row_routes=moe.row_routes(moe.prepare(**inputs, **case.arguments)))
+    if case.operation == "moe.dispatch_scaled":
+        before = inputs["rows"], inputs["scales"]
+        rows, scales = moe.dispatch_scaled(inputs["x"], case.dtypes["x"], inputs, before, **case.arguments)
+        return dict(rows=rows, scales=scales)
     if case.operation == "moe.dispatch":
         return dict(out=moe.dispatch(inputs["x"], inputs, inputs["out"]))
     if case.operation == "moe.shuffle_rows":
@@ -61,7 +81,12 @@ def run(case, backend):
     if case.operation == "moe.prepare":
         routing = kv.moe.prepare(**placed, **case.arguments)
         return {name: read(field) for name in moe.FIELDS if (field := getattr(routing, name)) is not None}
+    if case.operation == "moe.prepare.row_routes":
+        return dict(row_routes=read(kv.moe.prepare(**placed, **case.arguments).row_routes))
+    routing = kv.moe.Routing(**{name: placed.get(name) for name in moe.FIELDS})
+    if case.operation == "moe.dispatch_scaled":
+        kv.moe.dispatch_scaled(placed["x"], routing, out=(placed["rows"], placed["scales"]), **case.arguments)
+        return {name: read(placed[name]) for name in ("rows", "scales")}
     if case.operation == "moe.dispatch":
-        routing = kv.moe.Routing(**{name: placed.get(name) for name in moe.FIELDS})
         return dict(out=read(kv.moe.dispatch(placed["x"], routing, out=placed["out"])))
     return dict(out=read(getattr(kv.moe, case.operation.removeprefix("moe."))(**placed)))

@@ -16,7 +16,7 @@ OPERATIONS = {
         *("pack_gqa", "unpack_gqa", "paged_attention", "merge_attention", "sparse_block_table"),
         "table_slots",
     ),
-    kv.moe: ("prepare", "dispatch", "combine", "shuffle_rows"),
+    kv.moe: ("prepare", "dispatch", "dispatch_scaled", "combine", "shuffle_rows"),
 }
 ALL_NAMES = (*route_names(), *kernel_names())
 

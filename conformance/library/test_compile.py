@@ -186,13 +186,15 @@ def test_opcheck(torch, backend):
     )
 
     x, weights, topk_ids, _ = moe_inputs(torch, device, 5)
-    torch.library.opcheck(
-        ops.moe_prepare.default, (topk_ids, torch.tensor([1, -1, 0, 2]), 3, DIM, 8, True, 4)
-    )
+    for prepare in (ops.moe_prepare, ops.moe_prepare_routes):
+        torch.library.opcheck(prepare.default, (topk_ids, torch.tensor([1, -1, 0, 2]), 3, DIM, 8, True, 4))
     # With no route dropped and no padding, dispatch writes every row, so that two runs can be compared.
     routing = kv.moe.prepare(topk_ids.abs(), 4)
     maps = routing.input_permutation, routing.output_permutation, routing.expert_offsets
     torch.library.opcheck(ops.moe_dispatch.default, (x, *maps))
+    for column_major in (False, True):
+        options = torch.int8, DIM // 2, 1e-4, True, column_major
+        torch.library.opcheck(ops.moe_dispatch_scaled.default, (x, *maps, *options))
     rows = kv.moe.dispatch(x, routing)
     torch.library.opcheck(ops.moe_combine.default, (rows, maps[1], weights, torch.bfloat16))
     torch.library.opcheck(ops.moe_combine.default, (rows.to(torch.int8), maps[1], None, None))

@@ -92,6 +92,11 @@ CALLS = {
     ),
     "moe.prepare": ("cpu moe prepare", "sort_short_strips", lambda a: (a.of([[0], [1]]), 2)),
     "moe.dispatch": ("cpu moe dispatch", "scatter_tokens", lambda a: (a.data(2, 64), a.routing())),
+    "moe.dispatch_scaled": (
+        "cpu moe scaled dispatch",
+        "quantise_usual_tokens",
+        lambda a: (a.data(2, 128), a.routing()),
+    ),
     "moe.combine": ("cpu moe combine", "sum_rows", lambda a: (a.data(2, 64), a.routing())),
     "moe.shuffle_rows": ("cpu runs", "copy_runs", lambda a: (a.data(2, 64), a.of([1, -1, 0]))),
 }
@@ -105,10 +110,15 @@ OUTS = {
     "sparse_block_table": lambda a: (a.table(1, 1, 3), a.table(1, 1)),
     "moe.prepare": Arrays.routing,
     "moe.dispatch": lambda a: a.data(2, 64),
+    "moe.dispatch_scaled": lambda a: (a.data(2, 128, dtype="int8"), a.data(2, 1, dtype="float32")),
     "moe.combine": lambda a: a.data(2, 64),
     "moe.shuffle_rows": lambda a: a.data(3, 64),
 }
-OPTIONS = {"sparse_block_table": {"block_size": 4}, "table_slots": {"block_size": 4}}
+OPTIONS = {
+    "sparse_block_table": {"block_size": 4},
+    "table_slots": {"block_size": 4},
+    "moe.dispatch_scaled": {"dtype": "int8"},
+}
 
 
 def call_of(name, arrays, with_out=True):
@@ -180,6 +190,7 @@ def test_the_plan_names_its_route_and_kernels(backend, name, with_out):
         ("sparse_block_table", 1, lambda a: [13], IndexError),
         ("moe.prepare", 0, lambda a: [[0], [2]], IndexError),
         ("moe.dispatch", 0, lambda a: a.data(3, 64), ValueError),
+        ("moe.dispatch_scaled", 0, lambda a: a.data(2, 64), ValueError),
         ("moe.combine", 1, lambda a: [[1], [2]], IndexError),
         ("moe.shuffle_rows", 1, lambda a: [1, 2, 0], IndexError),
     ],
@@ -304,6 +315,7 @@ def test_a_torch_operator_is_explained_as_its_twin():
         "table_slots": (ids, ids),
         "moe.prepare": (ids, 2),
         "moe.dispatch": (rows, routing),
+        "moe.dispatch_scaled": (rows.repeat(1, 2), routing),
         "moe.combine": (rows, routing),
         "moe.shuffle_rows": (rows, ids[0]),
     }

@@ -107,3 +107,16 @@ def test_a_routing_pickled_by_the_release_opens_whole():
     rows = kv.moe.dispatch(np.float32([[1], [2], [4]]), routing)
     assert rows.ravel().tolist() == [1, 0, 1, 2, 4, 0, 4, 0]
     assert kv.moe.combine(rows, routing).ravel().tolist() == [2, 2, 8]
+
+    kv.moe.prepare([[0, 0], [0, 0], [0, 2]], 3, hidden_size=8, intermediate_size=4, align=2, out=routing)
+    assert routing.expert_counts.tolist() == [5, 0, 1] and routing.row_routes is None
+
+
+@pytest.mark.parametrize(("sizes", "count"), [((None, None), 6), ((8, 4), 8)])
+def test_the_operator_moe_prepare_keeps_its_results(sizes, count):
+    torch = pytest.importorskip("torch")
+    ids = torch.tensor([[1, 0], [1, -1], [2, 1]])
+    routing = kv.torch.moe.prepare(ids, 3, hidden_size=sizes[0], intermediate_size=sizes[1])
+    results = torch.ops.pykvcore.moe_prepare(ids, None, 3, *sizes, True, align=1)
+    assert [one.tolist() for one in results] == [one.tolist() for one in list(vars(routing).values())[:count]]
+    assert routing.row_routes.tolist() == [1, 0, 2, 5, 4, 6]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from conformance.moe import test_moe_prepare, test_moe_rows
+from conformance.moe import test_moe_prepare, test_moe_rows, test_moe_scaled
 
 TYPES = {
     "kFloat32": "float32",
@@ -23,6 +23,10 @@ def dispatch(backend, rng, row_bytes=48, topk=2):
     test_moe_rows.check_moves(backend, rng, 9, topk, row_bytes, "int8")
 
 
+def dispatch_scaled(backend, rng, width=1536, scale_group=128):
+    test_moe_scaled.check(backend, rng, 9, 3, width, scale_group=scale_group)
+
+
 def combine(backend, rng, width=48, dtype="bfloat16", topk=5):
     test_moe_rows.check_combine(backend, rng, 9, topk, width, dtype)
 
@@ -30,6 +34,11 @@ def combine(backend, rng, width=48, dtype="bfloat16", topk=5):
 CASES = {
     "cpu moe prepare": prepare,
     "cpu moe dispatch": dispatch,
+    "cpu moe scaled dispatch": dispatch_scaled,
+    "quantise_usual_tokens<1, false>": dispatch_scaled,
+    "quantise_usual_tokens<2, false>": partial(dispatch_scaled, scale_group=512),
+    "quantise_usual_tokens<2, true>": partial(dispatch_scaled, scale_group=768),
+    "quantise_any_tokens": partial(dispatch_scaled, width=120, scale_group=40),
     "cpu moe combine": combine,
     "sort_short_strips<8>": prepare,
     "sort_short_strips<16>": partial(prepare, routes=8400),

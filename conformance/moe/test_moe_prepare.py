@@ -18,12 +18,16 @@ def draw_ids(rng, tokens, topk, num_experts, spread="uniform"):
     return np.where(rng.random(ids.shape) < 0.3, -1, ids) if spread == "dropped" else ids
 
 
+def with_row_routes(fields):
+    return fields | dict(row_routes=moe.row_routes(fields))
+
+
 def poisoned_routing(backend, like):
     return kv.moe.Routing(**{name: backend.poisoned(field.shape, "int32") for name, field in like.items()})
 
 
 def assert_routing(routing, want):
-    for name in moe.FIELDS:
+    for name in (*moe.FIELDS, "row_routes"):
         if name in want:
             assert_same_bits(read(getattr(routing, name)), want[name], what=name)
         else:
@@ -31,7 +35,7 @@ def assert_routing(routing, want):
 
 
 def check(backend, ids, num_experts, expert_map=None, **options):
-    want = moe.prepare(ids, num_experts, expert_map=expert_map, **options)
+    want = with_row_routes(moe.prepare(ids, num_experts, expert_map=expert_map, **options))
     out = poisoned_routing(backend, want)
     placed_map = None if expert_map is None else backend.place(expert_map)
     assert kv.moe.prepare(backend.place(ids), num_experts, expert_map=placed_map, out=out, **options) is out
@@ -102,7 +106,22 @@ def test_dropped_routes_leave_no_map_unwritten(backend):
     assert read(routing.expert_offsets).tolist() == [0, 2, 3]
     assert read(routing.input_permutation).tolist() == [0, 1, 1, -1]
     assert read(routing.output_permutation).tolist() == [[0, -1], [2, 1]]
+    assert read(routing.row_routes).tolist() == [0, 3, 2, 4]
     assert routing.problem_sizes1 is routing.problem_sizes2 is None
+
+
+@pytest.mark.parametrize(("tokens", "num_experts"), [(9, 5), (3000, 5), (9, 1100)])
+def test_a_routing_without_row_routes_is_filled_without_them(backend, rng, tokens, num_experts):
+    ids = draw_ids(rng, tokens, 3, num_experts, "dropped")
+    want = moe.prepare(ids, num_experts, align=4, **SIZES)
+    out = poisoned_routing(backend, want)
+    assert_routing(kv.moe.prepare(backend.place(ids), num_experts, align=4, out=out, **SIZES), want)
+
+
+def test_row_routes_of_another_shape_are_refused(backend):
+    out = poisoned_routing(backend, moe.prepare([[0, 1]], 2) | dict(row_routes=np.zeros(3)))
+    with pytest.raises(ValueError, match=r"moe\.prepare: out\.row_routes must have shape \(2,\); got \(3,\)"):
+        kv.moe.prepare([[0, 1]], 2, out=out)
 
 
 def test_one_expert_gives_the_identity(backend):
@@ -121,7 +140,7 @@ def test_a_hundred_runs_give_the_same_bits(backend, rng, tokens):
 @pytest.mark.parametrize("tokens", [40, 5000])
 def test_strided_ids_and_results(backend, rng, tokens):
     wide = draw_ids(rng, tokens, 5, 9)
-    want = moe.prepare(wide[::-1, :2], 9, align=2, **SIZES)
+    want = with_row_routes(moe.prepare(wide[::-1, :2], 9, align=2, **SIZES))
     doubled = {name: backend.poisoned((*field.shape[::-1], 2), "int32") for name, field in want.items()}
     out = kv.moe.Routing(**{name: array.view(lambda x: x[..., 0].T) for name, array in doubled.items()})
     kv.moe.prepare(backend.place(wide)[::-1, :2], 9, align=2, out=out, **SIZES)
@@ -153,7 +172,7 @@ def test_a_bad_gpu_id_is_dropped_and_reported(cuda, rng, tokens, wild):
     routing = kv.moe.prepare(cuda.place(np.where(bad, wild, ids)), 12, align=4)
     with pytest.raises(IndexError, match=rf"moe\.prepare.*{wild}"):
         kv.synchronize()
-    assert_routing(routing, moe.prepare(np.where(bad, -1, ids), 12, align=4))
+    assert_routing(routing, with_row_routes(moe.prepare(np.where(bad, -1, ids), 12, align=4)))
 
 
 def test_a_bad_gpu_map_entry_is_dropped_and_reported(cuda):

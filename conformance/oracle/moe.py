@@ -23,7 +23,8 @@ def _offsets(counts, multiple):
 def prepare(
     topk_ids, num_experts, *, hidden_size=None, intermediate_size=None, gated=True, expert_map=None, align=1
 ):
-    """The fields of a `Routing` by name; the problem sizes only if `hidden_size` is given."""
+    """The fields of a `Routing` by name, but for `row_routes`. The problem sizes are there only
+    if `hidden_size` is given."""
     tokens, topk = np.shape(topk_ids)
     experts = np.asarray(topk_ids, np.int64).reshape(-1)
     if expert_map is not None:
@@ -57,6 +58,14 @@ def prepare(
     return {name: field.astype(np.int32) for name, field in zip(FIELDS, fields, strict=False)}
 
 
+def row_routes(routing):
+    """The field of that name, from the others."""
+    route_rows = routing["output_permutation"].reshape(-1)
+    routes = np.full(len(routing["input_permutation"]), route_rows.size, np.int32)
+    routes[route_rows[route_rows >= 0]] = np.flatnonzero(route_rows >= 0)
+    return routes
+
+
 def shuffle_rows(x, row_map):
     return np.concatenate([x, np.zeros((1, x.shape[1]), x.dtype)])[np.asarray(row_map, np.int64)]
 
@@ -65,6 +74,14 @@ def dispatch(x, routing, before):
     """What `before` becomes."""
     used = routing["expert_offsets"][-1]
     return np.concatenate([shuffle_rows(x, routing["input_permutation"][:used]), before[used:]])
+
+
+def dispatch_scaled(x, x_dtype, routing, before, *, dtype="float8_e4m3fn", scale_group=128, **rule):
+    """What the pair `before` becomes. `x` is stored as `x_dtype`."""
+    groups = numbers.decode(x, x_dtype).reshape(len(x), x.shape[1] // scale_group, scale_group)
+    scales = numbers.token_scale(groups, dtype, **rule)
+    rows = numbers.quantize(groups, dtype, scales).reshape(x.shape)
+    return dispatch(rows, routing, before[0]), dispatch(scales[..., 0], routing, before[1])
 
 
 def combine(rows, dtype, output_permutation, weights=None, out_dtype=None):

@@ -86,12 +86,15 @@ def dequantize(stored, dtype, scale):
         return decode(stored, dtype) * np.asarray(scale, np.float32)
 
 
-def token_scale(values, dtype):
+def token_scale(values, dtype, min_scale=SMALLEST_SCALE, power_of_two=False):
     """The scale computed on write for each row of `values`; the last axis is kept with size 1."""
     with np.errstate(all="ignore"):
         size = np.where(np.isfinite(values), np.abs(values), 0).astype(np.float32)
         largest = size.max(axis=-1, keepdims=True, initial=0)
-        return np.maximum(largest / np.float32(LARGEST[dtype]), SMALLEST_SCALE)
+        scale = np.maximum(largest / np.float32(LARGEST[dtype]), np.float32(min_scale))
+        return (
+            np.exp2(np.ceil(np.log2(scale, dtype=np.float64))).astype(np.float32) if power_of_two else scale
+        )
 
 
 def is_nan(stored, dtype):

@@ -1,5 +1,7 @@
 #include "core/row_convert.h"
 
+#include <algorithm>
+
 #include "core/number.h"
 
 namespace kv::cpu {
@@ -55,6 +57,15 @@ void decode_row(const char* in, int64_t stride_bytes, DType type, float scale, f
 
 void encode_row(const float* in, float scale, char* out, int64_t stride_bytes, DType type, int64_t count) {
   with_number(type, [&](auto number) { encode_as<decltype(number)>(in, scale, out, stride_bytes, count); });
+}
+
+KV_VECTORISED float largest_finite(const float* values, int64_t count) {
+  int32_t largest = 0;
+  for (int64_t index = 0; index < count; ++index) {
+    int32_t magnitude = bits_of(values[index]) & kMagnitudeBits;
+    largest = std::max<int32_t>(largest, choose(magnitude < int32_t(kInfinityBits), magnitude, 0));
+  }
+  return float_of(largest);
 }
 
 }  // namespace kv::cpu

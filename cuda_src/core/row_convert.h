@@ -11,4 +11,7 @@ void decode_row(const char* in, int64_t stride_bytes, DType type, float scale, f
 // out[i] = in[i] / scale, rounded as core/number.h does.
 void encode_row(const float* in, float scale, char* out, int64_t stride_bytes, DType type, int64_t count);
 
+// The largest finite magnitude, or 0.
+float largest_finite(const float* values, int64_t count);
+
 }  // namespace kv::cpu

@@ -40,6 +40,14 @@ __device__ __forceinline__ float quad_sum(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
+// Over each run of `lanes` neighbouring lanes, a power of two that is the same across the warp.
+__device__ __forceinline__ float max_over_lanes(float x, uint32_t lanes) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32 && distance < lanes; distance *= 2)
+    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
+}
+
 // Tells the compiler that a value, and so all that follows from it, is the same across the warp.
 __device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

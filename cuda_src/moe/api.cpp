@@ -9,7 +9,8 @@
 namespace kv {
 namespace {
 
-const Route kCpuPrepare("cpu moe prepare"), kCpuDispatch("cpu moe dispatch"), kCpuCombine("cpu moe combine");
+const Route kCpuPrepare("cpu moe prepare"), kCpuDispatch("cpu moe dispatch"), kCpuCombine("cpu moe combine"),
+    kCpuScaledDispatch("cpu moe scaled dispatch");
 
 // The checked entries of a host array; nothing for a GPU array, which its kernel checks.
 std::vector<int32_t> host_entries(const Launch& launch, const char* name, const View& view, FaultKind kind,
@@ -26,6 +27,26 @@ int32_t checked_rows_in_use(const DispatchJob& job, const char* op) {
   check_indices(op, "expert_offsets", job.expert_offsets, IndexRule::offsets(job.rows.shape[0]),
                 {0, last, last + 1}, &used);
   return used;
+}
+
+template <class Job, class OnCpu, class OnGpu>
+void run_dispatch(Job& job, Launch& launch, const Route& cpu_route, OnCpu on_cpu, OnGpu on_gpu) {
+  auto route_rows =
+      host_entries(launch, "output_permutation", job.output_permutation, kBadRow, job.rows.shape[0]);
+  auto row_tokens =
+      host_entries(launch, "input_permutation", job.input_permutation, kBadToken, job.x.shape[0]);
+  if (job.expert_offsets.device == kHost) row_tokens.resize(checked_rows_in_use(job, launch.op));
+  if (job.rows.size() == 0) return;
+  if (launch.device == kHost) {
+    if (!explain_route(launch, cpu_route)) on_cpu(job, route_rows, row_tokens);
+    return;
+  }
+  explain_route(launch, kKernelRoute);
+  cuda::DeviceScope scope(launch);
+  job.output_permutation = kernel_indices(launch, job.output_permutation, "output_permutation");
+  job.input_permutation = kernel_indices(launch, job.input_permutation, "input_permutation");
+  job.expert_offsets = kernel_indices(launch, job.expert_offsets, "expert_offsets");
+  on_gpu(job, launch);
 }
 
 }  // namespace
@@ -54,22 +75,11 @@ void moe_prepare(PrepareJob& job, Launch& launch) {
 }
 
 void moe_dispatch(DispatchJob& job, Launch& launch) {
-  auto route_rows =
-      host_entries(launch, "output_permutation", job.output_permutation, kBadRow, job.rows.shape[0]);
-  auto row_tokens =
-      host_entries(launch, "input_permutation", job.input_permutation, kBadToken, job.x.shape[0]);
-  if (job.expert_offsets.device == kHost) row_tokens.resize(checked_rows_in_use(job, launch.op));
-  if (job.rows.size() == 0) return;
-  if (launch.device == kHost) {
-    if (!explain_route(launch, kCpuDispatch)) cpu::moe_dispatch(job, route_rows, row_tokens);
-    return;
-  }
-  explain_route(launch, kKernelRoute);
-  cuda::DeviceScope scope(launch);
-  job.output_permutation = kernel_indices(launch, job.output_permutation, "output_permutation");
-  job.input_permutation = kernel_indices(launch, job.input_permutation, "input_permutation");
-  job.expert_offsets = kernel_indices(launch, job.expert_offsets, "expert_offsets");
-  cuda::moe_dispatch(job, launch);
+  run_dispatch(job, launch, kCpuDispatch, cpu::moe_dispatch, cuda::moe_dispatch);
+}
+
+void moe_dispatch_scaled(ScaledDispatchJob& job, Launch& launch) {
+  run_dispatch(job, launch, kCpuScaledDispatch, cpu::moe_dispatch_scaled, cuda::moe_dispatch_scaled);
 }
 
 void moe_combine(CombineJob& job, Launch& launch) {

@@ -10,6 +10,7 @@ namespace kv {
 size_t moe_prepare_scratch_bytes(const PrepareJob& job, const Launch& launch);
 void moe_prepare(PrepareJob& job, Launch& launch);
 void moe_dispatch(DispatchJob& job, Launch& launch);
+void moe_dispatch_scaled(ScaledDispatchJob& job, Launch& launch);
 void moe_combine(CombineJob& job, Launch& launch);
 
 }  // namespace kv

@@ -34,6 +34,28 @@ void copy_row(char* dst, const char* src, const RowRuns& runs) {
   }
 }
 
+// Calls visit(row) for each row of padding.
+template <class Visit>
+void for_each_padding_row(const std::vector<int32_t>& row_tokens, int64_t grain, Visit visit) {
+  if (std::find(row_tokens.begin(), row_tokens.end(), -1) == row_tokens.end()) return;
+  parallel_for(row_tokens.size(), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      if (row_tokens[row] < 0) visit(row);
+    }
+  });
+}
+
+void zero_row(char* dst, const RowRuns& runs) {
+  for (int64_t i = 0; i < runs.count; ++i) memset(dst + i * runs.dst_stride, 0, runs.bytes);
+}
+
+// From a contiguous buffer into a row of an array.
+RowRuns runs_into(const View& dst) {
+  View buffer = dst;
+  buffer.make_contiguous();
+  return row_runs(buffer, dst);
+}
+
 KV_VECTORISED void add_weighted(float* sums, const float* values, float weight, int64_t count) {
   for (int64_t i = 0; i < count; ++i) sums[i] += weight * values[i];
 }
@@ -71,17 +93,17 @@ void moe_prepare(const PrepareJob& job, const std::vector<int32_t>& experts) {
     const uint32_t count = row - first_row;
     writer.write_count(expert, count);
     scale_row += writer.blockscaled(count);
-    for (uint32_t end = first_row + writer.aligned(count); row < end; ++row) writer.write_row(row, -1, -1);
+    for (uint32_t end = first_row + writer.aligned(count); row < end; ++row) writer.write_empty_row(row);
   }
   writer.write_offsets(int(num_experts), row, scale_row);
-  for (; row < job.num_rows(); ++row) writer.write_row(row, -1, -1);
+  for (; row < job.num_rows(); ++row) writer.write_empty_row(row);
 
   const FastDivmod by_topk = FastDivmod::of(uint32_t(std::max<int64_t>(topk, 1)));
   for_each_route([&](int64_t route, int32_t expert, uint32_t* next_rows) {
     uint32_t token = uint32_t(route), choice = by_topk.take_digit(token);
     int32_t place = expert < 0 ? -1 : int32_t(next_rows[expert]++);
     writer.output_permutation.store(place, token, choice);
-    if (place >= 0) writer.write_row(place, token, expert);
+    if (place >= 0) writer.write_row(place, int32_t(route), token, expert);
   });
 }
 
@@ -96,13 +118,38 @@ void moe_dispatch(const DispatchJob& job, const std::vector<int32_t>& route_rows
       copy_row(rows.data + route_rows[route] * rows.strides[0], x.data + route / topk * x.strides[0], runs);
     }
   });
-  if (std::find(row_tokens.begin(), row_tokens.end(), -1) == row_tokens.end()) return;
-  parallel_for(row_tokens.size(), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      if (row_tokens[row] >= 0) continue;
-      char* padding = rows.data + row * rows.strides[0];
-      for (int64_t i = 0; i < runs.count; ++i) memset(padding + i * runs.dst_stride, 0, runs.bytes);
+  for_each_padding_row(row_tokens, grain,
+                       [&](int64_t row) { zero_row(rows.data + row * rows.strides[0], runs); });
+}
+
+void moe_dispatch_scaled(const ScaledDispatchJob& job, const std::vector<int32_t>& route_rows,
+                         const std::vector<int32_t>& row_tokens) {
+  const View &x = job.x, &rows = job.rows, &scales = job.scales;
+  const RowRuns number_runs = runs_into(rows), scale_runs = runs_into(scales);
+  const int64_t topk = job.output_permutation.shape[1], width = x.shape[1], size = job.scale_group;
+  parallel_for(x.shape[0], grain_for(width * (x.itemsize + topk)), [&](int64_t begin, int64_t end) {
+    std::vector<float> values(size), token_scales(width / size);
+    std::vector<char> numbers(width);
+    for (int64_t token = begin; token < end; ++token) {
+      for (int64_t first = 0; first < width; first += size) {
+        const char* source = x.data + token * x.strides[0] + first * x.strides[1];
+        decode_row(source, x.strides[1], x.dtype, 1, values.data(), size);
+        const float scale = job.rule.scale_for(largest_finite(values.data(), size), rows.dtype);
+        encode_row(values.data(), scale, &numbers[first], 1, rows.dtype, size);
+        token_scales[first / size] = scale;
+      }
+      for (int64_t choice = 0; choice < topk; ++choice) {
+        const int64_t row = route_rows[token * topk + choice];
+        if (row < 0) continue;
+        copy_row(rows.data + row * rows.strides[0], numbers.data(), number_runs);
+        copy_row(scales.data + row * scales.strides[0], reinterpret_cast<char*>(token_scales.data()),
+                 scale_runs);
+      }
     }
+  });
+  for_each_padding_row(row_tokens, grain_for(width), [&](int64_t row) {
+    zero_row(rows.data + row * rows.strides[0], number_runs);
+    zero_row(scales.data + row * scales.strides[0], scale_runs);
   });
 }
 

@@ -11,6 +11,8 @@ void moe_prepare(const PrepareJob& job, const std::vector<int32_t>& experts);
 // `row_tokens` is the input permutation of the rows in use.
 void moe_dispatch(const DispatchJob& job, const std::vector<int32_t>& route_rows,
                   const std::vector<int32_t>& row_tokens);
+void moe_dispatch_scaled(const ScaledDispatchJob& job, const std::vector<int32_t>& route_rows,
+                         const std::vector<int32_t>& row_tokens);
 
 void moe_combine(const CombineJob& job, const std::vector<int32_t>& route_rows);
 

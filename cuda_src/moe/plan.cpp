@@ -31,7 +31,8 @@ int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t*
     case kExpertOffsets:
     case kBlockscaleOffsets: return set({job.num_experts + 1});
     case kInputPermutation:
-    case kRowExperts: return set({rows});
+    case kRowExperts:
+    case kRowRoutes: return set({rows});
     case kOutputPermutation: return set({job.topk_ids.shape[0], job.topk_ids.shape[1]});
     default: return set({job.num_experts, 3});
   }
@@ -45,10 +46,12 @@ RoutingWriter::RoutingWriter(const PrepareJob& job)
       row_experts(job.fields[kRowExperts]),
       output_permutation(job.fields[kOutputPermutation]),
       num_experts(int32_t(job.num_experts)),
+      num_routes(int32_t(job.num_routes())),
       hidden_size(int32_t(job.hidden_size)),
       intermediate_size(int32_t(job.intermediate_size)),
       first_product_width(int32_t(job.intermediate_size * (job.gated ? 2 : 1))),
       align(FastDivmod::of(uint32_t(job.align))) {
+  if (job.has_row_routes) row_routes = IndexArray<1>(job.fields[kRowRoutes]);
   if (!hidden_size) return;
   problem_sizes1 = IndexArray<2>(job.fields[kProblemSizes1]);
   problem_sizes2 = IndexArray<2>(job.fields[kProblemSizes2]);
@@ -75,6 +78,18 @@ void plan_dispatch(const DispatchJob& job, const char* op) {
   require_countable(op, "the row count", job.input_permutation.shape[0]);
   require_countable(op, "the width of x", job.x.shape[1]);
   require_countable(op, "the bytes in a row of x", job.x.shape[1] * job.x.itemsize);
+}
+
+void plan_scaled_dispatch(const ScaledDispatchJob& job, DType dtype, const char* op) {
+  if (!is_compute_type(job.x.dtype))
+    fail(ErrorKind::kType, op, "x must be float32, float16 or bfloat16; got ", name_of(job.x.dtype));
+  if (!is_8bit(dtype))
+    fail(ErrorKind::kType, op, "dtype must be float8_e4m3fn, float8_e5m2 or int8; got ", name_of(dtype));
+  plan_dispatch(job, op);
+  if (job.x.shape[1] % job.scale_group) {
+    fail(ErrorKind::kValue, op, "scale_group must divide the width of x, ", job.x.shape[1], "; got ",
+         job.scale_group);
+  }
 }
 
 RowRuns row_runs(const View& src, const View& dst) {

@@ -7,7 +7,7 @@
 
 #include "core/fast_divmod.h"
 #include "core/index_array.h"
-#include "core/number.h"
+#include "core/scale_rule.h"
 
 namespace kv {
 
@@ -25,6 +25,7 @@ enum RoutingField : int {
   kRowExperts,
   kProblemSizes1,
   kProblemSizes2,
+  kRowRoutes,
   kNumRoutingFields,
 };
 
@@ -37,6 +38,7 @@ struct PrepareJob {
   int64_t hidden_size;  // 0 without problem sizes
   int64_t intermediate_size;
   bool gated;
+  bool has_row_routes;
   View fields[kNumRoutingFields];
   void* scratch;  // moe_prepare_scratch_bytes() of GPU memory
 
@@ -54,8 +56,9 @@ int routing_field_shape(const PrepareJob& job, int field, int64_t rows, int64_t*
 // Fills a Routing, on the host or in a kernel.
 struct RoutingWriter {
   IndexArray<1> counts, offsets, blockscale_offsets, input_permutation, row_experts;
+  IndexArray<1> row_routes;  // its data is null without that field
   IndexArray<2> output_permutation, problem_sizes1, problem_sizes2;
-  int32_t num_experts, hidden_size, intermediate_size, first_product_width;
+  int32_t num_experts, num_routes, hidden_size, intermediate_size, first_product_width;
   FastDivmod align;
 
   explicit RoutingWriter(const PrepareJob& job);
@@ -85,10 +88,13 @@ struct RoutingWriter {
     problem_sizes2.store(intermediate_size, expert, 2);
   }
 
-  KV_HD void write_row(uint32_t row, int32_t token, int32_t expert) const {
+  KV_HD void write_row(uint32_t row, int32_t route, int32_t token, int32_t expert) const {
     input_permutation.store(token, row);
     row_experts.store(expert, row);
+    if (row_routes.data) row_routes.store(route, row);
   }
+
+  KV_HD void write_empty_row(uint32_t row) const { write_row(row, num_routes, -1, -1); }
 };
 
 struct DispatchJob {
@@ -99,6 +105,16 @@ struct DispatchJob {
 
 // Checks the inputs.
 void plan_dispatch(const DispatchJob& job, const char* op);
+
+// `rows` has an 8-bit type, and `scales` is float32, [rows, width / scale_group].
+struct ScaledDispatchJob : DispatchJob {
+  View scales;
+  int64_t scale_group;
+  ScaleRule rule;
+};
+
+// Checks the inputs, and the type that the rows are to have.
+void plan_scaled_dispatch(const ScaledDispatchJob& job, DType dtype, const char* op);
 
 // A row that is copied between two [any, width] arrays, as `count` runs that are contiguous in both.
 struct RowRuns {

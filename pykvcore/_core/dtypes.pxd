@@ -17,3 +17,6 @@ cdef DType parse_dtype(object dtype, const char* op) except *
 
 # An integer argument in [low, high]; else a TypeError or ValueError that names it.
 cdef int64_t integer(object value, const char* op, const char* name, int64_t low, int64_t high) except? -1
+
+# The same for a real number.
+cdef double real(object value, const char* op, const char* name, double low, double high) except? -1

@@ -121,3 +121,16 @@ cdef int64_t integer(object value, const char* op, const char* name, int64_t low
     if not low <= value <= high:
         raise ValueError(f"{op}: {name} must be from {low} to {high}; got {value}")
     return value
+
+
+cdef double real(object value, const char* op, const char* name, double low, double high) except? -1:
+    cdef double number
+    try:
+        number = value
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a number; got {value!r}") from None
+    except OverflowError:
+        number = float("inf")
+    if not low <= number <= high:
+        raise ValueError(f"{op}: {name} must be from {low:.9g} to {high:.9g}; got {number}")
+    return number

@@ -80,6 +80,7 @@ cdef class _Allocator:
 
     cdef object torch, on_host, on_current_gpu, current_gpu
     cdef bint has_cuda
+    cdef int num_gpus  # 0 until it is known
     cdef dict kinds
 
     def __init__(self, bint shortcuts):
@@ -89,6 +90,15 @@ cdef class _Allocator:
         self.on_host = getattr(guards, "_empty_strided_cpu", None)
         self.on_current_gpu = getattr(guards, "_empty_strided_cuda", None)
         self.current_gpu = getattr(torch._C, "_cuda_getDevice", None)
+
+    cdef bint is_current(self, int gpu) except -1:
+        if self.num_gpus == 1:
+            return True
+        if self.current_gpu is None or <int>self.current_gpu() != gpu:
+            return False
+        # torch has now started CUDA, so the count is final.
+        self.num_gpus = self.num_gpus or self.torch.cuda.device_count()
+        return True
 
 
 cdef _Allocator _allocator = None
@@ -121,7 +131,7 @@ cdef object empty_tensor(int ndim, const int64_t* shape, DType dtype, int device
     if kind is None or (device != kHost and not allocator.has_cuda):
         return None
     empty_strided = allocator.on_host if device == kHost else allocator.on_current_gpu
-    if device != kHost and (allocator.current_gpu is None or <int>allocator.current_gpu() != device):
+    if device != kHost and not allocator.is_current(device):
         empty_strided = None
     sizes = _as_tuple(ndim, shape)
     try:

@@ -7,11 +7,10 @@ from pykvcore import moe as _moe
 from pykvcore._moe_routing import Routing
 from pykvcore.torch._cache import result_device
 
-__all__ = ["Routing", "combine", "dispatch", "prepare", "shuffle_rows"]
+__all__ = ["Routing", "combine", "dispatch", "dispatch_scaled", "prepare", "shuffle_rows"]
 
 
-@torch.library.custom_op("pykvcore::moe_prepare", mutates_args=[])
-def _prepare(
+def _sort(
     topk_ids: Tensor,
     expert_map: Tensor | None,
     num_experts: int,
@@ -32,8 +31,7 @@ def _prepare(
     return [field for field in vars(routing).values() if field is not None]
 
 
-@_prepare.register_fake
-def _prepare_shapes(
+def _sort_shapes(
     topk_ids: Tensor,
     expert_map: Tensor | None,
     num_experts: int,
@@ -48,7 +46,19 @@ def _prepare_shapes(
     if hidden_size is not None:
         shapes += [(num_experts, 3)] * 2
     device = result_device(topk_ids, expert_map)
-    return [torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes]
+    return [torch.empty(shape, dtype=torch.int32, device=device) for shape in [*shapes, (rows,)]]
+
+
+_prepare = torch.library.custom_op("pykvcore::moe_prepare_routes", _sort, mutates_args=[])
+_prepare.register_fake(_sort_shapes)
+
+# The same without the last result, `row_routes`.
+torch.library.custom_op(
+    "pykvcore::moe_prepare",
+    lambda *arguments: _sort(*arguments)[:-1],
+    mutates_args=[],
+    schema=torch.library.infer_schema(_sort, mutates_args=[]),
+).register_fake(lambda *arguments: _sort_shapes(*arguments)[:-1])
 
 
 def prepare(
@@ -77,14 +87,12 @@ def prepare(
         row_experts=fields[5],
         problem_sizes1=None if hidden_size is None else fields[6],
         problem_sizes2=None if hidden_size is None else fields[7],
+        row_routes=fields[-1],
     )
 
 
-@torch.library.custom_op("pykvcore::moe_dispatch", mutates_args=[])
-def _dispatch(
-    x: Tensor, input_permutation: Tensor, output_permutation: Tensor, expert_offsets: Tensor
-) -> Tensor:
-    routing = Routing(
+def _routing_of(input_permutation: Tensor, output_permutation: Tensor, expert_offsets: Tensor) -> Routing:
+    return Routing(
         expert_counts=None,
         expert_offsets=expert_offsets,
         blockscale_offsets=None,
@@ -92,7 +100,19 @@ def _dispatch(
         output_permutation=output_permutation,
         row_experts=None,
     )
-    return _moe.dispatch(x, routing)
+
+
+def _maps_of(routing: Routing, op: str) -> tuple[Tensor, Tensor, Tensor]:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"{op}: routing must be a kv.moe.Routing; got {type(routing)}")
+    return routing.input_permutation, routing.output_permutation, routing.expert_offsets
+
+
+@torch.library.custom_op("pykvcore::moe_dispatch", mutates_args=[])
+def _dispatch(
+    x: Tensor, input_permutation: Tensor, output_permutation: Tensor, expert_offsets: Tensor
+) -> Tensor:
+    return _moe.dispatch(x, _routing_of(input_permutation, output_permutation, expert_offsets))
 
 
 @_dispatch.register_fake
@@ -110,11 +130,82 @@ def dispatch(x: Tensor, routing: Routing) -> Tensor:
     >>> kv.torch.moe.dispatch(torch.tensor([[10], [20]]), routing).tolist()
     [[20], [10]]
     """
-    if not isinstance(routing, Routing):
-        raise TypeError(f"moe.dispatch: routing must be a kv.moe.Routing; got {type(routing)}")
-    return _dispatch(
-        x.detach(), routing.input_permutation, routing.output_permutation, routing.expert_offsets
+    return _dispatch(x.detach(), *_maps_of(routing, "moe.dispatch"))
+
+
+def _scaled_rows(
+    x: Tensor, rows: int, dtype: torch.dtype, scale_group: int, column_major: bool
+) -> tuple[Tensor, Tensor]:
+    # Arguments that make no sense are for the call itself to refuse.
+    width = x.shape[-1] if x.ndim else 0
+    groups = width // max(scale_group, 1)
+    strides = (1, (rows + 3) // 4 * 4) if column_major else (groups, 1)  # TMA needs columns at 16 bytes
+    scales = x.new_empty_strided((rows, groups), strides, dtype=torch.float32)
+    return x.new_empty((rows, width), dtype=dtype), scales
+
+
+@torch.library.custom_op("pykvcore::moe_dispatch_scaled", mutates_args=[])
+def _dispatch_scaled(
+    x: Tensor,
+    input_permutation: Tensor,
+    output_permutation: Tensor,
+    expert_offsets: Tensor,
+    dtype: torch.dtype,
+    scale_group: int,
+    min_scale: float,
+    power_of_two: bool,
+    column_major_scales: bool,
+) -> tuple[Tensor, Tensor]:
+    return _moe.dispatch_scaled(
+        x,
+        _routing_of(input_permutation, output_permutation, expert_offsets),
+        dtype=dtype,
+        scale_group=scale_group,
+        min_scale=min_scale,
+        power_of_two=power_of_two,
+        out=_scaled_rows(x, input_permutation.numel(), dtype, scale_group, column_major_scales),
     )
+
+
+@_dispatch_scaled.register_fake
+def _dispatch_scaled_shapes(
+    x: Tensor,
+    input_permutation: Tensor,
+    output_permutation: Tensor,
+    expert_offsets: Tensor,
+    dtype: torch.dtype,
+    scale_group: int,
+    min_scale: float,
+    power_of_two: bool,
+    column_major_scales: bool,
+) -> tuple[Tensor, Tensor]:
+    return _scaled_rows(x, input_permutation.numel(), dtype, scale_group, column_major_scales)
+
+
+def dispatch_scaled(
+    x: Tensor,
+    routing: Routing,
+    *,
+    dtype: torch.dtype | str = "float8_e4m3fn",
+    scale_group: int = 128,
+    min_scale: float = 2**-126,
+    power_of_two: bool = False,
+    column_major_scales: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`pykvcore.moe.dispatch_scaled`. Rows past those in use hold anything.
+
+    >>> import torch, pykvcore as kv
+    >>> routing = kv.torch.moe.prepare(torch.tensor([[1], [0]]), 2)
+    >>> kv.torch.moe.dispatch_scaled(torch.tensor([[448.0], [896.0]]), routing, scale_group=1)[1].tolist()
+    [[2.0], [1.0]]
+
+    With ``column_major_scales``, each column of scales is contiguous, and aligned to 16 bytes.
+    """
+    kind = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(kind, torch.dtype):
+        raise TypeError(f"moe.dispatch_scaled: dtype must be one of torch's, or its name; got {dtype!r}")
+    options = kind, scale_group, min_scale, power_of_two, column_major_scales
+    return _dispatch_scaled(x.detach(), *_maps_of(routing, "moe.dispatch_scaled"), *options)
 
 
 def _combine_shapes(

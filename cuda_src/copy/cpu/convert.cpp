@@ -126,15 +126,6 @@ void convert_patches(const Move& move, int num_axes, const int32_t* host_ids) {
   });
 }
 
-KV_VECTORISED float largest_finite(const float* values, int64_t count) {
-  int32_t largest = 0;
-  for (int64_t index = 0; index < count; ++index) {
-    int32_t magnitude = bits_of(values[index]) & kMagnitudeBits;
-    largest = std::max<int32_t>(largest, choose(magnitude < int32_t(kInfinityBits), magnitude, 0));
-  }
-  return float_of(largest);
-}
-
 // A row is gathered into `values` a segment at a time, measured, and scattered the same way.
 void quantise_rows(const Plan& plan, const int32_t* host_ids) {
   const Move& move = plan.move;

@@ -1,5 +1,6 @@
 #include "device/warp.cuh"
 #include "moe/cuda/launch.h"
+#include "moe/cuda/padding.cuh"
 #include "moe/cuda/tiling.cuh"
 #include "moe/cuda/usual.cuh"
 
@@ -8,10 +9,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Rows that a CTA scans for padding: few where there is room for much of it, a warp's worth otherwise.
-constexpr int kPaddedScanRows = 4;
-constexpr int kDenseScanRows = 32;
-
 struct Scatter {
   const char* x;
   char* rows;
@@ -19,8 +16,8 @@ struct Scatter {
   FastDivmod run_units;
   TokenTiling tiling;
   IndexArray<2> output_permutation;
-  IndexArray<1> input_permutation, rows_in_use;
-  uint32_t topk, num_rows, token_ctas, scan_rows;
+  PaddingScan padding;
+  uint32_t topk, num_rows, token_ctas;
   FaultSink faults;
 
   template <class Unit>
@@ -30,24 +27,16 @@ struct Scatter {
   }
 };
 
-// Each warp finds the padding among the CTA's rows, and all the threads stride over each such row.
+// All the CTA's threads stride over each row.
 template <class Unit>
 __device__ __forceinline__ void zero_padding(const Scatter& job, uint32_t padding_cta) {
-  const uint32_t thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread % 32;
-  const uint32_t first_row = padding_cta * job.scan_rows;
-  const bool scans = lane < job.scan_rows && first_row + lane < job.num_rows;
-  FetchedIndex fetched;
-  if (scans) job.input_permutation.fetch(fetched, first_row + lane);
-  const int64_t used = job.faults.clamped(kBadOffset, job.rows_in_use.load(0), 0, job.num_rows);
-  const int64_t token = job.input_permutation.value_of(fetched);
-  const bool is_padding =
-      scans && first_row + lane < used && job.faults.checked(kBadToken, token, job.tiling.tokens) < 0;
-  for (unsigned left = __ballot_sync(kAllLanes, is_padding); left; left &= left - 1) {
-    char* row = job.rows + (first_row + __ffs(left) - 1) * job.row_stride;
+  const uint32_t thread = threadIdx.y * blockDim.x + threadIdx.x;
+  job.padding.for_each_row(padding_cta, thread % 32, job.faults, [&](uint32_t index) {
+    char* row = job.rows + index * job.row_stride;
     for (uint32_t unit = thread; unit < job.tiling.units; unit += blockDim.x * blockDim.y) {
       *reinterpret_cast<Unit*>(row + job.offset_of<Unit>(unit, job.row_run_stride)) = Unit{};
     }
-  }
+  });
 }
 
 // A thread reads one unit of one token, and stores it to each of the token's rows. The data and the rows are
@@ -175,14 +164,11 @@ void moe_dispatch(const DispatchJob& job, Launch& launch) {
                   runs.dst_stride,
                   FastDivmod::of(uint32_t(run_units))};
   scatter.output_permutation = IndexArray<2>(job.output_permutation);
-  scatter.input_permutation = IndexArray<1>(job.input_permutation);
-  scatter.rows_in_use = IndexArray<1>(job.expert_offsets);
-  scatter.rows_in_use.data = scatter.rows_in_use.at(job.expert_offsets.shape[0] - 1);
+  scatter.padding = PaddingScan::of(job);
   scatter.topk = uint32_t(job.output_permutation.shape[1]);
   scatter.num_rows = uint32_t(num_rows);
-  scatter.scan_rows = num_rows > job.output_permutation.size() ? kPaddedScanRows : kDenseScanRows;
   scatter.faults = fault_sink(launch);
-  const int64_t padding_ctas = ceil_div<int64_t>(num_rows, scatter.scan_rows);
+  const int64_t padding_ctas = scatter.padding.num_ctas();
   const Grid grid =
       tile_tokens(launch, scatter.tiling, x.shape[0], runs.count * run_units, kThreads, padding_ctas);
   scatter.token_ctas = uint32_t(grid.ctas.x - padding_ctas);

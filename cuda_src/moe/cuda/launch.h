@@ -9,8 +9,9 @@ namespace kv::cuda {
 size_t moe_prepare_scratch_bytes(const PrepareJob& job);
 void moe_prepare(const PrepareJob& job, Launch& launch);
 
-// The results of these two are not empty.
+// The results of these three are not empty.
 void moe_dispatch(const DispatchJob& job, Launch& launch);
+void moe_dispatch_scaled(const ScaledDispatchJob& job, Launch& launch);
 void moe_combine(const CombineJob& job, Launch& launch);
 
 }  // namespace kv::cuda

@@ -123,7 +123,7 @@ __device__ __forceinline__ void write_route(const Routes& routes, const RoutingW
                                             int32_t expert, uint32_t row, uint32_t num_rows) {
   uint32_t token = route, choice = routes.topk.take_digit(token);
   writer.output_permutation.store(row < num_rows ? int32_t(row) : -1, token, choice);
-  if (row < num_rows) writer.write_row(row, token, expert);
+  if (row < num_rows) writer.write_row(row, route, token, expert);
 }
 
 // The grid's warps stride over the experts' padding, and its threads over the rows not in use.
@@ -136,11 +136,11 @@ __device__ __forceinline__ void mark_empty_rows(const RoutingWriter& writer, uin
     for (uint32_t expert = thread / 32; expert < writer.num_experts; expert += threads / 32) {
       const uint32_t begin = end_of(expert), end = min(writer.aligned(begin), num_rows);
 #pragma unroll 1
-      for (uint32_t row = begin + thread % 32; row < end; row += 32) writer.write_row(row, -1, -1);
+      for (uint32_t row = begin + thread % 32; row < end; row += 32) writer.write_empty_row(row);
     }
   }
 #pragma unroll 1
-  for (uint32_t row = used_rows + thread; row < num_rows; row += threads) writer.write_row(row, -1, -1);
+  for (uint32_t row = used_rows + thread; row < num_rows; row += threads) writer.write_empty_row(row);
 }
 
 }  // namespace kv::cuda

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,24 @@ class Peers:
         if self._libraries[file_name]:
             raise Unavailable(self._libraries[file_name])
         return torch.ops
+
+    def triton_kernel(self, file_name: str, name: str) -> Any:
+        """One function of a peer's Triton file, whose own imports would need the whole engine."""
+        if self.folder is None:
+            raise Unavailable("needs --peers")
+        try:
+            scope = {
+                "triton": importlib.import_module("triton"),
+                "tl": importlib.import_module("triton.language"),
+            }
+        except ImportError:
+            raise Unavailable("needs Triton") from None
+        path = self.folder / file_name
+        tree = ast.parse(path.read_text())
+        tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == name]
+        names = {"__name__": path.stem, **scope}
+        exec(compile(tree, path, "exec"), names)
+        return names[name]
 
     def compile(self, function: Any) -> Any:
         """``function`` through torch.compile, specialised on its shapes."""

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench._hardware.data import download, download_rows, from_float32, to_float32
+from pykvcore.bench._hardware.data import LARGEST, download, download_rows, from_float32, to_float32
 from pykvcore.bench._harness.family import Family, Row, Survey, Timing
 from pykvcore.bench._harness.survey import log_uniform
 from pykvcore.bench._harness.targets import at_most_us, speedup
 from pykvcore.bench._harness.trial import Trial
 from pykvcore.bench.moe import _peers as peers
-from pykvcore.bench.moe._peers import INTERMEDIATE, Batch, Shape
+from pykvcore.bench.moe._peers import INTERMEDIATE, SCALE_GROUP, Batch, Shape
 
 CHECKED_TOKENS = 24  # whose rows are compared; a large batch is too big to download
 MAX_CHAIN_TOKENS = 256
+FP8 = "float8_e4m3fn"
 SURVEY_EXPERTS = 8, 16, 32, 60, 64, 128, 160, 256, 384, 512
 PEER_MAX_ELEMENTS = 2**31 - 1  # a peer may index the rows with 32 bits
 
@@ -43,10 +44,12 @@ def checked_tokens(batch: Batch) -> np.ndarray:
     return np.unique(np.linspace(0, len(batch.ids) - 1, CHECKED_TOKENS).astype(int))
 
 
-def time_move(trial: Trial, batch: Batch, call: Any) -> None:
+def time_move(trial: Trial, batch: Batch, call: Any, row_bytes: int | None = None) -> None:
     """Warm chains run from L2, so memory bandwidth is no limit for them."""
     limit = None if trial.result.timing == "chain" else "copy" if trial.on_gpu else "memcpy"
-    trial.time(call, nbytes=(batch.ids.size + len(batch.ids)) * batch.shape.width * 2, limit=limit)
+    token_bytes = 2 * batch.shape.width
+    nbytes = len(batch.ids) * token_bytes + batch.ids.size * (row_bytes or token_bytes)
+    trial.time(call, nbytes=nbytes, limit=limit)
 
 
 def check_routing(trial: Trial, batch: Batch, routing: Any) -> None:
@@ -56,14 +59,19 @@ def check_routing(trial: Trial, batch: Batch, routing: Any) -> None:
     row_tokens = on_host(routing.input_permutation)
     trial.check("stable order", np.array_equal(on_host(routing.output_permutation), batch.route_rows))
     trial.check("inverse", (np.arange(len(batch.ids)) == row_tokens[batch.route_rows].T).all())
+    trial.check(
+        "routes", np.array_equal(on_host(routing.row_routes), np.argsort(batch.route_rows, axis=None))
+    )
     trial.check("offsets", np.array_equal(np.diff(on_host(routing.expert_offsets)), batch.counts))
 
 
 def run_prepare(shape: Shape, trial: Trial) -> None:
     batch = make_batch(trial, shape)
     options = {**gemm_sizes(shape), "out": batch.routing, "stream": trial.stream}
-    trial.time(partial(kv.moe.prepare, batch.placed_ids, shape.experts, **options))
+    call = partial(kv.moe.prepare, batch.placed_ids, shape.experts, **options)
+    trial.time(call)
     check_routing(trial, batch, batch.routing)
+    trial.variant("without row_routes", partial(call, out=replace(batch.routing, row_routes=None)))
     if trial.on_gpu:
         peers.add_sorts(trial, batch)
 
@@ -91,6 +99,27 @@ def run_dispatch(shape: Shape, trial: Trial) -> None:
     trial.check("rows", is_right())
     if trial.on_gpu:
         peers.add_dispatches(trial, batch, x, rows, is_right)
+
+
+def run_scaled_dispatch(shape: Shape, trial: Trial) -> None:
+    batch, groups = make_batch(trial, shape), shape.width // SCALE_GROUP
+    x = trial.random((len(batch.ids), shape.width), "bfloat16")
+    out = trial.empty((batch.ids.size, shape.width), FP8), trial.empty((batch.ids.size, groups), "float32")
+    call = partial(kv.moe.dispatch_scaled, x, batch.routing, out=out, stream=trial.stream)
+    time_move(trial, batch, call, shape.width + 4 * groups)
+
+    tokens = checked_tokens(batch)
+    values = to_float32(download_rows(x, tokens), "bfloat16").reshape(len(tokens), 1, groups, SCALE_GROUP)
+    scales = np.abs(values).max(-1) / np.float32(LARGEST[FP8])
+    codes = from_float32(values / scales[..., None], FP8).reshape(len(tokens), 1, -1).astype(np.int16)
+
+    def is_within(steps: int) -> bool:
+        got_codes, got_scales = (download_rows(array, batch.route_rows[tokens]) for array in out)
+        return np.abs(got_codes - codes).max() <= steps and np.allclose(got_scales, scales, 1e-6 * steps, 0)
+
+    trial.check("rows and scales", is_within(0))
+    # A peer may multiply by reciprocals, and so round the other way.
+    peers.add_scaled_dispatches(trial, batch, x, out, partial(is_within, 1))
 
 
 def run_combine(shape: Shape, trial: Trial) -> None:
@@ -132,6 +161,11 @@ def row(step: str, suffix: object, shape: Shape, factor: float, *, in_turn: bool
     return replace(anywhere(step, shape), name=name, targets=targets, device="cuda", in_turn=in_turn)
 
 
+def scaled_row(tokens: int, factor: float) -> Row:
+    plain = row("dispatch", f"fp8-{tokens}", Shape(tokens), factor)
+    return replace(plain, work=f"{plain.work}, to e4m3", run=partial(run_scaled_dispatch, Shape(tokens)))
+
+
 def draw(rng: np.random.Generator, index: int, on_gpu: bool) -> Row:
     """The three steps in equal parts."""
     experts, width = int(rng.choice(SURVEY_EXPERTS)), 64 * int(rng.integers(2048 // 64, 7168 // 64 + 1))
@@ -150,6 +184,7 @@ FAMILY = Family(
             for step in STEPS
             for tokens, factor in zip((16, 256, 8192), SPEEDUPS[step], strict=True)
         ),
+        *(scaled_row(tokens, factor) for tokens, factor in ((16, 2.5), (256, 1.6), (8192, 1.35))),
         row("combine", "narrow", Shape(4096, topk=2, experts=8, width=4096), 1, in_turn=True),
         row("combine", "narrow-512", Shape(512, topk=4, experts=32, width=2880), 1, in_turn=True),
         Row("prepare-call", "16 tokens, a torch tensor, no out=", "host", run_prepare_call, [at_most_us(15)]),

@@ -12,6 +12,7 @@ import numpy as np
 from pykvcore.bench._harness.trial import Trial
 
 INTERMEDIATE = 2048
+SCALE_GROUP = 128
 
 # The aligning sorts pad each expert to a GEMM tile. Ours is timed unpadded, so they may be too.
 ALIGN_BLOCK_SIZES = (1, 16, 64, 128)
@@ -125,6 +126,53 @@ def add_dispatches(trial: Trial, batch: Batch, x: Any, rows: Any, check: Callabl
         ("vLLM shuffle_rows", partial(shuffle, "vllm_moe.so", "_moe_C")),
     ):
         trial.peer(name, setup, check=check, reset=lambda: tensor(rows).zero_())
+
+
+def add_scaled_dispatches(
+    trial: Trial, batch: Batch, x: Any, out: tuple[Any, Any], check: Callable[[], bool]
+) -> None:
+    """Each peer quantises the tokens in one kernel, and moves them in others."""
+    tensor, shape = trial.peers.tensor, batch.shape
+    groups = shape.width // SCALE_GROUP
+    between = trial.empty(x.shape, out[0].dtype), trial.empty((shape.tokens, groups), "float32")
+
+    def quantiser(peer: str) -> Callable[[], Any]:
+        if peer == "SGLang":
+            op = trial.peers.ops("sglang.so").sgl_kernel.sgl_per_token_group_quant_8bit_v2.default
+        else:
+            op = trial.peers.ops("vllm_cache.so")._C.per_token_group_fp8_quant.default
+        last = None if peer == "SGLang" else False
+        return partial(
+            op, tensor(x), *map(tensor, between), SCALE_GROUP, 1e-10, -448.0, 448.0, False, False, last
+        )
+
+    def shuffled(peer: str, file_name: str, namespace: str) -> Any:
+        op = getattr(trial.peers.ops(file_name), namespace).shuffle_rows.default
+        row_tokens = tensor(batch.routing.input_permutation)
+        moves = [
+            partial(op, tensor(src), row_tokens, tensor(dst)) for src, dst in zip(between, out, strict=True)
+        ]
+        steps: list[Callable[[], Any]] = [quantiser(peer), *moves]
+        return lambda: [step() for step in steps]
+
+    def filled() -> Any:
+        quantise = quantiser("SGLang")
+        kernel = trial.peers.triton_kernel("sglang_scatter.py", "fill_gateup_input_triton_kernel")
+        arrays = [
+            tensor(array) for array in (*between, *out, batch.routing.output_permutation, batch.placed_ids)
+        ]
+        sizes = shape.topk, shape.width, groups, batch.ids.size, groups, 1
+        fill = partial(
+            kernel[(shape.tokens,)], *arrays, *sizes, BLOCK_SIZE=1024, IS_FP8=True, SCALE_MN_MAJOR=False
+        )
+        return lambda: (quantise(), fill())
+
+    for name, setup in (
+        ("SGLang quantise + fill", filled),
+        ("SGLang quantise + shuffle_rows", partial(shuffled, "SGLang", "sglang.so", "sgl_kernel")),
+        ("vLLM quantise + shuffle_rows", partial(shuffled, "vLLM", "vllm_moe.so", "_moe_C")),
+    ):
+        trial.peer(name, setup, check=check, reset=lambda: [tensor(array).zero_() for array in out])
 
 
 def add_combines(
