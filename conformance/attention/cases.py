@@ -12,7 +12,7 @@ from conformance.oracle import copies, numbers, tolerances
 
 WILD_ENTRY = 2**31 - 7  # fills a table past each sequence's end
 WIDE_TABLE_NUMBERS = 2**23
-MEANING = ("query_offsets", "softmax_scale", "causal", "window", "softcap", "sinks")
+MEANING = (*oracle.MASKS, "softmax_scale", "softcap", "alibi_slopes", "sinks")
 
 
 def many_rows_kernel(suits_tma=True):
@@ -22,7 +22,7 @@ def many_rows_kernel(suits_tma=True):
 
 @dataclasses.dataclass
 class Problem:
-    """`q` is held as `dtype`. Attention reads the model's last layer."""
+    """The result is `dtype`, and so is `q` unless it has an `fp8_dtype`. The model's last layer is read."""
 
     q: np.ndarray
     dtype: str
@@ -30,10 +30,15 @@ class Problem:
     table: np.ndarray
     lens: np.ndarray
     options: dict
+    fp8_dtype: str | None = None
 
     @property
     def layer(self):
         return len(self.model.parts[0]) - 1
+
+    @property
+    def q_dtype(self):
+        return self.fp8_dtype or self.dtype
 
     def _meaning(self):
         return {name: value for name, value in self.options.items() if name in MEANING} | {
@@ -41,12 +46,32 @@ class Problem:
         }
 
     def expected(self):
-        q = numbers.decode(self.q, self.dtype)
+        q = numbers.decode(self.q, self.q_dtype)
         return oracle.paged_attention(q, self.model, self.table, self.lens, **self._meaning())
 
     def tolerances(self):
-        q = numbers.decode(self.q, self.dtype)
-        return tolerances.paged_attention(q, self.dtype, self.model, self.table, self.lens, **self._meaning())
+        q = numbers.decode(self.q, self.q_dtype)
+        options = self._meaning() | {"is_fp8": bool(self.fp8_dtype)}
+        return tolerances.paged_attention(q, self.dtype, self.model, self.table, self.lens, **options)
+
+    def each_sequence(self):
+        """See the oracle's."""
+        masks = {name: value for name, value in self.options.items() if name in oracle.MASKS}
+        return oracle.each_sequence(self.q.shape[:-2], self.lens, **masks)
+
+    def with_options(self, **options):
+        """Adds options, and puts NaN in the slots that no query sees any more."""
+        self.options |= options
+        for row, (_, _, visible) in zip(self.table, self.each_sequence(), strict=True):
+            columns, tokens = np.divmod(np.flatnonzero(~visible.any(axis=0)), self.model.block_size)
+            unseen = np.zeros(self.model.parts[0].shape[1:3], bool)
+            unseen[row[columns], tokens] = True
+            self.poison(unseen)
+        return self
+
+    def with_fp8_queries(self, fp8_dtype):
+        self.q, self.fp8_dtype = numbers.encode(numbers.decode(self.q, self.dtype), fp8_dtype), fp8_dtype
+        return self
 
     def poison(self, unused):
         """Puts NaN in the slots where `unused`, which is `[block, token]`, holds."""
@@ -58,7 +83,7 @@ class Problem:
     def arguments(self, backend, layout="flashinfer", index_dtype="int32", **pair_options):
         """Those of `kv.paged_attention`, by name, with poisoned results."""
         arguments = self.options | {
-            "q": backend.place(self.q, self.dtype, readonly=True),
+            "q": backend.place(self.q, self.q_dtype, readonly=True),
             "cache": CachePair(self.model, layout, backend.device, **pair_options).cache,
             "block_table": backend.indices(self.table, index_dtype),
             "seq_lens": backend.indices(self.lens, index_dtype),
@@ -69,10 +94,10 @@ class Problem:
                 backend.poisoned(self.q.shape[:-1], "float32"),
             ),
         }
-        if "query_offsets" in arguments:
-            arguments["query_offsets"] = backend.indices(arguments["query_offsets"], index_dtype)
-        if "sinks" in arguments:
-            arguments["sinks"] = backend.place(arguments["sinks"])
+        for name in {"query_offsets", "key_ranges"} & set(arguments):
+            arguments[name] = backend.indices(arguments[name], index_dtype)
+        for name in {"sinks", "alibi_slopes", "tree_mask"} & set(arguments):
+            arguments[name] = backend.place(arguments[name])
         return arguments
 
     def check(self, out, lse=None):

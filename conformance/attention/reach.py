@@ -15,6 +15,10 @@ def attend(backend, rng, rows=4, **options):
     problem(rng, [300, 41], rows // 4, rows > 32, heads=(4, 1), **options).run(backend, layout="vllm-unequal")
 
 
+def attend_with_fp8_queries(backend, rng):
+    problem(rng, [300, 41], heads=(4, 1)).with_fp8_queries("float8_e4m3fn").run(backend)
+
+
 def shorten(backend, rng, width=100):
     test_sparse.check(backend, rng, 1, 2, width, 90, 4, 6, planes=(2,), ragged=True, dtype="int64")
 
@@ -45,6 +49,7 @@ CASES = {
         for shape, (dim, value_dim) in enumerate(PERSISTENT_DIMS)
     },
     "attention_general": partial(attend, dtype="float32"),
+    "attention_widen_queries": attend_with_fp8_queries,
     "attention_merge_splits": partial(attend, rows=160, num_splits=2),
     **{
         f"merge_vectors<{name}, {one_batch}>": partial(merge, shape=(count, 5, 64), dtype=dtype)

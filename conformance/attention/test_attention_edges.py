@@ -38,6 +38,27 @@ LITERALS = {
     "softcap": (literal([1000], [0, 2], 2, softcap=LN2), [18], [3]),
     "sink": (literal([1], [0, 1], 2, sinks=np.array([LN3], np.float32)), [5], [6]),
     "sink alone": (literal([1], [0], 0, sinks=np.array([LN3], np.float32)), [0], [3]),
+    "range": (literal([1], [0, 1, 2], 3, key_ranges=[1, 2]), [12], [2]),
+    "range and causal": (literal([1, 1], [0, 1, 2], 3, key_ranges=[1, 9]), [12, 19.2], [2, 5]),
+    "ranges ahead": (
+        literal([1, 1], [0, 1, 2], 3, causal=False, key_ranges=[[2, 3], [-5, 1]]),
+        [24, 6],
+        [3, 1],
+    ),
+    "backward range": (literal([1], [0, 1, 2], 3, key_ranges=[2, 1]), [0], [0]),
+    "siblings": (literal([1, 1], [0, 1, 2], 3, tree_mask=np.eye(2, dtype=bool)), [10, 19.5], [3, 4]),
+    "short tree": (literal([1, 1], [0, 1, 2], 3, tree_mask=np.array([False])), [6, 19.5], [1, 4]),
+    "alibi": (literal([1], [0, 1, 2], 3, alibi_slopes=np.float32([LN2])), [85.5 / 4.25], [4.25]),
+    "alibi ahead": (
+        literal([0, 0], [0, 1], 2, causal=False, alibi_slopes=np.float32([LN2])),
+        [8, 10],
+        [1.5, 1.5],
+    ),
+    "alibi after the cap": (
+        literal([1000], [2, 1], 2, softcap=LN2, alibi_slopes=np.float32([LN2])),
+        [16],
+        [3],
+    ),
     "more queries than keys": (literal([1, 1], [1], 1), [0, 12], [0, 2]),
 }
 
@@ -140,6 +161,7 @@ def zeros(*shape, dtype="float16"):
     return np.zeros(shape, dtype)
 
 
+HEAD_TABLES = {"seq_lens": [[1, 1]] * 2, "block_table": [[[0], [0]]] * 2}
 BAD_ARGUMENTS = [
     ({"q": zeros(2, 8, 64, dtype="float64")}, TypeError, "q must be float32.*float64"),
     ({"q": zeros(2, 64)}, ValueError, r"q must be \[batch.*\(2, 64\)"),
@@ -161,17 +183,31 @@ BAD_ARGUMENTS = [
     ({"query_offsets": [0, 1, 3]}, IndexError, r"query_offsets\[2\].*got 3"),
     ({"window": 0}, ValueError, "window"),
     ({"window": 4, "causal": False}, ValueError, "window needs causal"),
-    (
-        {"window": 4, "seq_lens": [[1, 1]] * 2, "block_table": [[[0], [0]]] * 2},
-        ValueError,
-        "window needs one",
-    ),
+    ({"window": 4, **HEAD_TABLES}, ValueError, "window needs one"),
     ({"softcap": 0}, ValueError, "softcap must be positive"),
     ({"softmax_scale": math.nan}, ValueError, "softmax_scale must be finite"),
     ({"softmax_scale": "1"}, TypeError, "softmax_scale must be a number, got str"),
     ({"num_splits": 0}, ValueError, "num_splits"),
     ({"sinks": zeros(2)}, ValueError, r"sinks must have shape \(8,\), got \(2,\)"),
     ({"sinks": zeros(8, dtype="int32")}, TypeError, "sinks must be float32.*int32"),
+    ({"q": zeros(2, 8, 64, dtype="int8")}, TypeError, "q must be .* or fp8, got int8"),
+    ({"key_ranges": [0, 1, 2]}, ValueError, r"key_ranges must broadcast to \(2, 2\), got \(3,\)"),
+    ({"key_ranges": [[0, 1]] * 3}, ValueError, r"key_ranges must broadcast.*got \(3, 2\)"),
+    ({"key_ranges": [[[0, 1]]] * 2}, ValueError, r"key_ranges must broadcast.*got \(2, 1, 2\)"),
+    ({"key_ranges": zeros(2, 2)}, TypeError, "key_ranges .*must .*float16"),
+    ({"key_ranges": [0, 1], **HEAD_TABLES}, ValueError, "key_ranges needs one table"),
+    ({"tree_mask": zeros(2, 4, dtype="uint8")}, TypeError, "tree_mask must be bool, got uint8"),
+    ({"tree_mask": [1, 0]}, TypeError, "tree_mask must be bool, got int64"),
+    ({"tree_mask": [[True], [True, False]]}, ValueError, "tree_mask must be a regular nest"),
+    (
+        {"tree_mask": zeros(3, 4, dtype=bool)},
+        ValueError,
+        r"tree_mask must broadcast to \(2, 4\), got \(3, 4\)",
+    ),
+    ({"tree_mask": zeros(2, 257, dtype=bool)}, ValueError, r"at most 256 nodes, got \(2, 257\)"),
+    ({"alibi_slopes": zeros(2)}, ValueError, r"alibi_slopes must have shape \(8,\), got \(2,\)"),
+    ({"alibi_slopes": zeros(8, dtype="int32")}, TypeError, "alibi_slopes must be float32.*int32"),
+    ({"alibi_slopes": zeros(8), **HEAD_TABLES}, ValueError, "alibi_slopes needs one table"),
     ({"out": zeros(2, 8, 64)}, TypeError, "out must be two arrays"),
     ({"out": zeros(2, 8, 63), "return_lse": False}, ValueError, "out"),
     ({"out": (zeros(2, 8, 64), zeros(2, 8))}, TypeError, r"out\[1\]"),

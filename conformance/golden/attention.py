@@ -38,7 +38,38 @@ def _attention(name, leading, dtype, cache_dtype=None, *, scales=None, inputs=No
     return Case(name, "paged_attention", arguments, made | (inputs or {}), {"q": dtype, "cache": cache_dtype})
 
 
+def _hiding(case):
+    """Puts NaN in the slots that the case's masks hide from all queries."""
+    masks = {name: value for name, value in (case.inputs | case.arguments).items() if name in oracle.MASKS}
+    sequences = oracle.each_sequence(case.inputs["q"].shape[:-2], LENS, **masks)
+    for row, (_, _, visible) in zip(case.inputs["block_table"], sequences, strict=True):
+        columns, tokens = np.divmod(np.flatnonzero(~visible.any(axis=0)), BLOCK_SIZE)
+        case.inputs["cache"][:, row[columns], tokens] = numbers.encode(np.nan, case.dtypes["cache"])
+    return case
+
+
+def _ragged_cases_with_options():
+    offsets = {"query_offsets": np.array([0, 5, 6, 9], np.int32)}
+    ranges = [[3, 9], [-2, 2], [20, 36], [30, 99], [9, 4], [0, 5], [1, 2], [4, 6], [0, 0], [0, 9]]
+    ranges = {"key_ranges": np.array(ranges, np.int32)}
+    rows = ["1000", "1100", "1000", "1001", "1100", "1111", "0100", "0110", "0011", "1111"]
+    tree = {"tree_mask": np.array([[digit == "1" for digit in row] for row in rows])}
+    slopes = {"alibi_slopes": np.float32(2.0 ** -np.arange(HEADS))}
+
+    def ragged(name, dtype, cache_dtype=None, *, inputs, **arguments):
+        return _hiding(_attention(name, (10,), dtype, cache_dtype, inputs=offsets | inputs, **arguments))
+
+    yield ragged("key-ranges", "bfloat16", inputs=ranges, causal=False)
+    yield ragged("key-ranges-causal", "float16", inputs=ranges)
+    yield ragged("tree-mask", "bfloat16", inputs=tree)
+    yield ragged("alibi", "float16", inputs=slopes, causal=False, softcap=2.0)
+    yield ragged("all-masks", "float32", inputs=ranges | tree | slopes, window=30)
+    yield ragged("e4m3-queries", "float8_e4m3fn", inputs={}, scales="static", softmax_scale=0.375)
+    yield ragged("e5m2-queries", "float8_e5m2", "bfloat16", inputs=tree)
+
+
 def cases():
+    yield from _ragged_cases_with_options()
     for dtype in ("float32", "float16", "bfloat16"):
         yield _attention(f"decode-{dtype}", (3,), dtype)
     yield _attention("speculative", (3, 3), "bfloat16")
@@ -78,7 +109,13 @@ def _for_the_oracle(case):
     return inputs | case.arguments | {"q": q, "cache": cache}
 
 
+def _has_fp8_queries(case):
+    return case.dtypes.get("q") in numbers.EIGHT_BIT
+
+
 def _out_dtype(case):
+    if _has_fp8_queries(case):
+        return "bfloat16"
     return case.dtypes["q" if case.operation == "paged_attention" else "outs"]
 
 
@@ -93,7 +130,9 @@ def expected(case):
 
 def tolerances(case):
     if case.operation == "paged_attention":
-        both = allowed.paged_attention(dtype=_out_dtype(case), **_for_the_oracle(case))
+        both = allowed.paged_attention(
+            dtype=_out_dtype(case), is_fp8=_has_fp8_queries(case), **_for_the_oracle(case)
+        )
     else:
         both = allowed.merge_attention(**expected(case), dtype=_out_dtype(case))
     return {name: tolerance.astype(np.float32) for name, tolerance in zip(RESULTS, both, strict=True)}

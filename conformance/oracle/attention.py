@@ -6,6 +6,8 @@ import numpy as np
 
 from . import numbers
 
+MASKS = ("query_offsets", "causal", "window", "key_ranges", "tree_mask")  # the options of `each_sequence`
+
 
 def _gather(cache, kv, layer, head, blocks, tokens):
     """One part's rows as float64, with their scales applied."""
@@ -23,23 +25,55 @@ class Softmax:
     keys: np.ndarray  # [key, dim]
     values: np.ndarray  # [key, value_dim]
     scores: np.ndarray  # [query, head, key], capped but not masked
+    bias: np.ndarray  # [query, head, key], ALiBi's
     weights: np.ndarray  # [query, head, key]; with the sink's, they add up to 1
     out: np.ndarray
     lse: np.ndarray
 
 
-def _softmax(q, keys, values, visible, sinks, softcap):
+def _softmax(q, keys, values, visible, bias, sinks, softcap):
     """`visible` is `[query, key]` and `sinks` is `[head]`."""
     scores = q @ keys.T
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
     sinks = np.broadcast_to(sinks[:, None], (*q.shape[:2], 1))
-    logits = np.concatenate([np.where(visible[:, None], scores, -np.inf), sinks], axis=-1)
+    logits = np.concatenate([np.where(visible[:, None], scores + bias, -np.inf), sinks], axis=-1)
     row_max = logits.max(axis=-1, keepdims=True)
     powers = np.exp(logits - np.where(row_max == -np.inf, 0, row_max))
     row_sum = powers.sum(axis=-1, keepdims=True)
     weights = powers[..., :-1] / np.where(row_sum == 0, 1, row_sum)
-    return Softmax(q, keys, values, scores, weights, weights @ values, (row_max + np.log(row_sum))[..., 0])
+    lse = (row_max + np.log(row_sum))[..., 0]
+    return Softmax(q, keys, values, scores, bias, weights, weights @ values, lse)
+
+
+def _by_query(array, query_axes, columns):
+    """`[every query, columns]`, from an array that broadcasts to `[*query_axes, columns]`."""
+    return np.broadcast_to(array, (*query_axes, columns)).reshape(int(np.prod(query_axes)), columns)
+
+
+def each_sequence(
+    query_axes, lens, *, query_offsets=None, causal=True, window=None, key_ranges=None, tree_mask=None
+):
+    """Yields `queries, behind, visible` for each sequence.
+
+    `queries` is its slice of every query. The others are `[query, key]`: by how many positions the key is
+    behind the query, and whether the masks let the query see it.
+    """
+    if query_offsets is None:
+        query_offsets = np.arange(query_axes[0] + 1) * int(np.prod(query_axes[1:]))
+    for length, begin, end in zip(lens, query_offsets[:-1], query_offsets[1:], strict=True):
+        keys, first_new = np.arange(length), length - (end - begin)
+        behind = np.arange(first_new, length)[:, None] - keys
+        visible = ((behind >= 0) | (not causal)) & (behind < (window or np.inf))
+        if key_ranges is not None:
+            ranges = _by_query(key_ranges, query_axes, 2)[begin:end].astype(np.float64)
+            visible &= (ranges[:, :1] <= keys) & (keys < ranges[:, 1:])
+        if tree_mask is not None:
+            tree = _by_query(tree_mask, query_axes, np.shape(tree_mask)[-1])[begin:end]
+            nodes = keys - first_new
+            in_tree = (nodes >= 0) & (nodes < tree.shape[1])
+            visible[:, in_tree] &= tree[:, nodes[in_tree]]
+        yield slice(begin, end), behind, visible
 
 
 def each_softmax(
@@ -49,36 +83,38 @@ def each_softmax(
     seq_lens,
     *,
     layer=0,
-    query_offsets=None,
     softmax_scale=None,
-    causal=True,
-    window=None,
     softcap=None,
+    alibi_slopes=None,
     sinks=None,
+    **masks,
 ):
-    """Yields `rows, softmax` for each KV head and sequence. `rows` indexes `[every query, head]`."""
+    """Yields `rows, softmax` for each KV head and sequence. `rows` indexes `[every query, head]`.
+
+    `masks` are the options of `each_sequence`.
+    """
     heads, dim = q.shape[-2:]
     scale = dim**-0.5 if softmax_scale is None else softmax_scale
     flat, group = np.asarray(q, np.float64).reshape(-1, heads, dim) * scale, heads // cache.num_heads
-    if query_offsets is None:
-        query_offsets = np.arange(len(q) + 1) * (q.shape[1] if q.ndim == 4 else 1)
     seq_lens, block_table = np.asarray(seq_lens), np.asarray(block_table, np.int64)
-    seq_lens = np.broadcast_to(seq_lens, (cache.num_heads, len(query_offsets) - 1))
+    seq_lens = np.broadcast_to(seq_lens, (cache.num_heads, seq_lens.shape[-1]))
     block_table = np.broadcast_to(block_table, (*seq_lens.shape, block_table.shape[-1]))
     sinks = np.full(heads, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
+    slopes = np.zeros(heads) if alibi_slopes is None else np.asarray(alibi_slopes, np.float64)
 
-    for (kv_head, sequence), length in np.ndenumerate(seq_lens):
-        begin, end = query_offsets[sequence : sequence + 2]
+    for kv_head, lens in enumerate(seq_lens):
         members = slice(kv_head * group, (kv_head + 1) * group)
-        columns, tokens = np.divmod(np.arange(length), cache.block_size)
-        blocks = block_table[kv_head, sequence, columns]
-        behind = np.arange(length - (end - begin), length)[:, None] - np.arange(length)
-        visible = (blocks != -1) & ((behind >= 0) | (not causal)) & (behind < (window or np.inf))
-        used, rows = visible.any(axis=0), (slice(begin, end), members)
-        with np.errstate(all="ignore"):
-            keys, values = (_gather(cache, kv, layer, kv_head, blocks[used], tokens[used]) for kv in (0, 1))
-            softmax = _softmax(flat[rows], keys, values, visible[:, used], sinks[members], softcap)
-        yield rows, softmax
+        for sequence, (queries, behind, visible) in enumerate(each_sequence(q.shape[:-2], lens, **masks)):
+            columns, tokens = np.divmod(np.arange(lens[sequence]), cache.block_size)
+            blocks = block_table[kv_head, sequence, columns]
+            used, rows = visible.any(axis=0) & (blocks != -1), (queries, members)
+            bias = -slopes[members, None] * np.abs(behind[:, None, used])
+            with np.errstate(all="ignore"):
+                keys, values = (
+                    _gather(cache, kv, layer, kv_head, blocks[used], tokens[used]) for kv in (0, 1)
+                )
+                softmax = _softmax(flat[rows], keys, values, visible[:, used], bias, sinks[members], softcap)
+            yield rows, softmax
 
 
 def paged_attention(q, cache, block_table, seq_lens, *, sinks=None, **options):

@@ -11,7 +11,7 @@ LSE = 1e-4
 # Independent roundings add up as the root of their squares. This many times that is over 6 deviations.
 SPREAD = 4
 # Relative errors.
-FLOAT32_SCORE = 2.0**-22  # of the sum of the products' magnitudes
+FLOAT32_SCORE = 2.0**-22  # of the sum of the products' magnitudes, and ALiBi's
 FLOAT32_SUM = 2.0**-20  # of the weighted sum of the values' magnitudes
 APPROXIMATE_TANH = 2.0**-11  # PTX's bound for tanh.approx
 FLOAT16_UNDERFLOW = 2.0**-25  # of the largest weight
@@ -26,14 +26,14 @@ def rounding_error(values, dtype):
     return 2.0 ** -(fraction_bits + 1) * np.maximum(magnitudes, 2.0**least)
 
 
-def _of_softmax(softmax, dtype, has_token_scales, has_cap):
+def _of_softmax(softmax, dtype, product_dtype, has_token_scales, has_cap):
     """The tolerances of `softmax.out` and `softmax.lse`."""
     q, keys, values, weights, out = softmax.q, softmax.keys, softmax.values, softmax.weights, softmax.out
-    unit, on_tensor_cores = rounding_error(1.0, dtype), dtype != "float32"
+    unit, on_tensor_cores = rounding_error(1.0, product_dtype), dtype != "float32"
     widens = on_tensor_cores and has_token_scales  # a kernel may round number times scale to `dtype`
 
     # The squared error of each score.
-    score_errors = (FLOAT32_SCORE * (np.abs(q) @ np.abs(keys).T)) ** 2
+    score_errors = (FLOAT32_SCORE * (np.abs(q) @ np.abs(keys).T + np.abs(softmax.bias))) ** 2
     if widens:
         # A key's equal numbers round alike, so part of the error grows with the score itself.
         score_errors += unit**2 * (q**2 @ (keys**2).T + (softmax.scores / 2) ** 2)
@@ -54,13 +54,17 @@ def _of_softmax(softmax, dtype, has_token_scales, has_cap):
     return of_out, LSE + of_lse + 4 * rounding_error(softmax.lse, "float32")
 
 
-def paged_attention(q, dtype, cache, *arguments, **options):
-    """The tolerances of `out` and `lse`, where `q` and `out` are `dtype`. The rest is as for the oracle."""
+def paged_attention(q, dtype, cache, *arguments, is_fp8=False, **options):
+    """The tolerances of `out` and `lse`, where `out` is `dtype`, and so is `q` unless it `is_fp8`.
+
+    The rest is as for the oracle.
+    """
+    product_dtype = "bfloat16" if is_fp8 and cache.dtype == "bfloat16" else dtype
+    has_token_scales, has_cap = bool(cache.token_scales), options.get("softcap") is not None
     of_out = np.zeros((np.prod(q.shape[:-2]), q.shape[-2], cache.parts[1].shape[-1]))
     of_lse = np.full(of_out.shape[:-1], LSE)
     for rows, softmax in attention.each_softmax(q, cache, *arguments, **options):
-        both = _of_softmax(softmax, dtype, bool(cache.token_scales), options.get("softcap") is not None)
-        of_out[rows], of_lse[rows] = both
+        of_out[rows], of_lse[rows] = _of_softmax(softmax, dtype, product_dtype, has_token_scales, has_cap)
     return of_out.reshape(*q.shape[:-1], of_out.shape[-1]), of_lse.reshape(q.shape[:-1])
 
 

@@ -105,8 +105,9 @@ class Worker {
   PartialRows attend(const RowTile& tile, KeyRange keys) {
     PartialRows state(ceil_div(tile.num_rows, kRowGroup) * kRowGroup, problem_.value_dim);
     for (int row = 0; row < tile.num_rows; ++row) {
-      decode_row(problem_.q.at(problem_.index_of(tile, row)), problem_.q.dim_bytes, problem_.dtype, 1,
+      decode_row(problem_.q.at(problem_.index_of(tile, row)), problem_.q.dim_bytes, problem_.q_dtype, 1,
                  queries_[row], problem_.head_dim);
+      if (problem_.has_slopes) slopes_[row] = problem_.slope_of(tile, row);
     }
     for (int first = keys.begin; first < keys.end; first += kTileKeys) {
       int count = gather(tile, {first, std::min(first + kTileKeys, keys.end)});
@@ -116,11 +117,23 @@ class Worker {
   }
 
  private:
-  // Widens the keys and values that are present, one after another, and returns how many there are.
+  // Notes which of the keys from `first_key` on each row sees, and returns those that any row does.
+  uint32_t find_seen(const RowTile& tile, int first_key) {
+    static_assert(kTileKeys == 32);
+    uint32_t by_any = 0;
+    for (int row = 0; row < tile.num_rows; ++row)
+      by_any |= seen_[row] = problem_.seen_by(tile, problem_.query_of(tile, row), first_key);
+    first_key_ = first_key;
+    return by_any;
+  }
+
+  // Widens the keys and values that are present and seen, one after another, and returns how many there are.
   int gather(const RowTile& tile, KeyRange keys) {
     int count = 0, blocks[kTileKeys], tokens[kTileKeys];
     const char* rows[2][kTileKeys];
+    const uint32_t seen = find_seen(tile, keys.begin);
     for (int key = keys.begin; key < keys.end; ++key) {
+      if (!(seen >> (key - keys.begin) & 1)) continue;
       uint32_t column = key, token = problem_.block_size.take_digit(column);
       int64_t block = problem_.table.load(tile.kv_head, tile.sequence, column);
       if (block < 0 || block >= problem_.num_blocks) continue;
@@ -162,12 +175,13 @@ class Worker {
         std::fill_n(weights[i], count, 0.f);
         continue;
       }
-      KeyRange seen = problem_.keys_of(tile, row);
+      const int position = problem_.position_of(tile, problem_.query_of(tile, row));
       double new_max = state.states[row].row_max;
       for (int key = 0; key < count; ++key) {
         double score = scores[i][key] * problem_.score_factor;
         if (problem_.cap_factor != 0) score = problem_.cap_factor * std::tanh(float(score));
-        scores[i][key] = positions_[key] >= seen.begin && positions_[key] < seen.end ? score : -INFINITY;
+        if (problem_.has_slopes) score -= double(slopes_[row]) * std::abs(position - positions_[key]);
+        scores[i][key] = seen_[row] >> (positions_[key] - first_key_) & 1 ? score : -INFINITY;
         new_max = std::max(new_max, scores[i][key]);
       }
       rescale[i] = state.states[row].raise_max(new_max);
@@ -179,7 +193,9 @@ class Worker {
   const AttentionProblem& problem_;
   const CacheLayer& layer_;
   Matrix queries_, parts_[2];
-  int positions_[kTileKeys];
+  int first_key_, positions_[kTileKeys];
+  uint32_t seen_[kTileRows];
+  float slopes_[kTileRows];
 };
 
 void store_rows(const AttentionProblem& problem, const RowTile& tile, PartialRows& state) {
@@ -218,8 +234,8 @@ void paged_attention(const AttentionCall& call) {
       Worker worker(problem, layer);
       for (int64_t task = begin; task < end; ++task) {
         RowTile tile = splits == 1 ? tile_of(task) : tiles[task / splits];
-        PartialRows state =
-            worker.attend(tile, problem.keys_of(tile).split(int(task % splits), splits, kTileKeys));
+        KeyRange keys = problem.has_ranges && tile.num_rows ? problem.hull_of(tile) : problem.keys_of(tile);
+        PartialRows state = worker.attend(tile, keys.split(int(task % splits), splits, kTileKeys));
         if (splits == 1)
           store_rows(problem, tile, state);
         else

@@ -40,8 +40,8 @@ void check_cache(const Cache& cache, const char* op) {
 
 void check_queries(const AttentionCall& call, const char* op) {
   const View& q = call.q;
-  if (!is_compute_type(q.dtype)) {
-    fail(ErrorKind::kType, op, "q must be float32, float16 or bfloat16, got ", name_of(q.dtype));
+  if (!is_compute_type(q.dtype) && !is_fp8(q.dtype)) {
+    fail(ErrorKind::kType, op, "q must be float32, float16, bfloat16 or fp8, got ", name_of(q.dtype));
   }
   if (call.has_offsets) {
     if (q.ndim != 3) {
@@ -68,13 +68,41 @@ void check_queries(const AttentionCall& call, const char* op) {
     fail(ErrorKind::kValue, op, "q must have at most 2**30 rows, and 2**29 sequences times KV heads, got ",
          shape_text(q), " in ", batch_of(call), " sequences");
   }
-  if (!call.has_sinks) return;
-  if (!is_compute_type(call.sinks.dtype)) {
-    fail(ErrorKind::kType, op, "sinks must be float32, float16 or bfloat16, got ", name_of(call.sinks.dtype));
+}
+
+void check_head_array(const AttentionCall& call, const char* op, const char* name, const View& view) {
+  const int64_t heads = call.q.shape[call.q.ndim - 2];
+  if (!is_compute_type(view.dtype))
+    fail(ErrorKind::kType, op, name, " must be float32, float16 or bfloat16, got ", name_of(view.dtype));
+  if (view.ndim != 1 || view.shape[0] != heads)
+    fail(ErrorKind::kValue, op, name, " must have shape (", heads, ",), got ", shape_text(view));
+}
+
+// Throws unless the view broadcasts to [*query axes, columns].
+void check_query_array(const AttentionCall& call, const char* op, const char* name, const View& view,
+                       int64_t columns) {
+  View full = call.q;
+  full.ndim -= 1;
+  full.shape[full.ndim - 1] = columns;
+  bool fits = view.ndim <= full.ndim;
+  for (int axis = 0; fits && axis < view.ndim; ++axis)
+    fits = view.shape[axis] == 1 || view.shape[axis] == full.shape[full.ndim - view.ndim + axis];
+  // An empty list has one axis, whatever it stands for.
+  if (!fits && (view.size() || call.q.size()))
+    fail(ErrorKind::kValue, op, name, " must broadcast to ", shape_text(full), ", got ", shape_text(view));
+}
+
+void check_modifiers(const AttentionCall& call, const char* op) {
+  if (call.has_sinks) check_head_array(call, op, "sinks", call.sinks);
+  if (call.has_slopes) check_head_array(call, op, "alibi_slopes", call.alibi_slopes);
+  if (call.has_ranges) check_query_array(call, op, "key_ranges", call.key_ranges, 2);
+  if (!call.has_tree) return;
+  const View& tree = call.tree_mask;
+  if (tree.ndim == 0 || tree.shape[tree.ndim - 1] > kMaxTreeNodes) {
+    fail(ErrorKind::kValue, op, "tree_mask must end in an axis of at most ", kMaxTreeNodes, " nodes, got ",
+         shape_text(tree));
   }
-  if (call.sinks.ndim != 1 || call.sinks.shape[0] != heads) {
-    fail(ErrorKind::kValue, op, "sinks must have shape (", heads, ",), got ", shape_text(call.sinks));
-  }
+  check_query_array(call, op, "tree_mask", tree, tree.shape[tree.ndim - 1]);
 }
 
 void check_tables(const AttentionCall& call, const char* op) {
@@ -95,8 +123,10 @@ void check_tables(const AttentionCall& call, const char* op) {
          shape_text(lens), ", got ", shape_text(table));
   }
   if (call.window && !call.causal) fail(ErrorKind::kValue, op, "window needs causal=True, got causal=False");
-  if (call.window && per_head) {
-    fail(ErrorKind::kValue, op, "window needs one table for all heads, got seq_lens of shape ",
+  // A head's own table leaves blocks out, and so changes the positions.
+  if (per_head && (call.window || call.has_ranges || call.has_slopes)) {
+    const char* option = call.window ? "window" : call.has_ranges ? "key_ranges" : "alibi_slopes";
+    fail(ErrorKind::kValue, op, option, " needs one table for all heads, got seq_lens of shape ",
          shape_text(lens));
   }
 }
@@ -119,11 +149,40 @@ RowArray row_array(const AttentionCall& call, const View& view) {
           view.strides[head_axis], view.ndim == call.q.ndim ? view.strides[head_axis + 1] : 0};
 }
 
+// For a view that broadcasts to [*query axes, columns].
+RowArray query_array(const AttentionCall& call, const View& view) {
+  auto stride = [&](int axis_from_end) {
+    const int axis = view.ndim - axis_from_end;
+    return axis >= 0 && view.shape[axis] > 1 ? view.strides[axis] : 0;
+  };
+  return {view.data, call.has_offsets ? 0 : stride(call.q.ndim - 1), stride(2), 0, stride(1)};
+}
+
+HeadArray head_array(const View& view) { return {view.data, view.strides[0], view.dtype}; }
+
+void describe_masks(const AttentionCall& call, AttentionProblem& problem) {
+  if (call.has_ranges) {
+    const RowArray rows = query_array(call, call.key_ranges);
+    problem.ranges = IndexArray<3>(call.key_ranges);
+    problem.ranges.strides[0] = rows.sequence_bytes;
+    problem.ranges.strides[1] = rows.query_bytes;
+    problem.ranges.strides[2] = rows.dim_bytes;
+    problem.ranges_are_unsigned = is_unsigned(call.key_ranges.dtype);
+  }
+  if (call.has_tree) {
+    problem.tree = query_array(call, call.tree_mask);
+    problem.tree_nodes = int(call.tree_mask.shape[call.tree_mask.ndim - 1]);
+  }
+  problem.has_ranges = call.has_ranges;
+  problem.has_masks = call.has_ranges || problem.tree_nodes > 0;
+}
+
 }  // namespace
 
 void check_attention(const AttentionCall& call, const char* op) {
   check_cache(*call.cache, op);
   check_queries(call, op);
+  check_modifiers(call, op);
   check_tables(call, op);
   if (call.has_offsets && call.query_offsets.device == kHost)
     check_indices(op, "query_offsets", call.query_offsets, IndexRule::offsets(call.q.shape[0]));
@@ -139,12 +198,12 @@ AttentionProblem describe_attention(const AttentionCall& call) {
   problem.table = IndexArray<3>(call.block_table);
   problem.lens = IndexArray<2>(call.seq_lens);
   if (call.has_offsets) problem.offsets = IndexArray<1>(call.query_offsets);
-  if (call.has_sinks) {
-    problem.sinks = call.sinks.data;
-    problem.sink_bytes = call.sinks.strides[0];
-    problem.sink_dtype = call.sinks.dtype;
-  }
-  problem.dtype = call.q.dtype;
+  if (call.has_sinks) problem.sinks = head_array(call.sinks);
+  if (call.has_slopes) problem.slopes = head_array(call.alibi_slopes);
+  problem.has_slopes = call.has_slopes;
+  describe_masks(call, problem);
+  problem.dtype = call.out.dtype;
+  problem.q_dtype = call.q.dtype;
   problem.ragged = call.has_offsets;
   problem.causal = call.causal;
   problem.batch = int(batch_of(call));

@@ -16,15 +16,17 @@ namespace kv {
 constexpr int kMaxAttentionCount = 1 << 30;
 constexpr int kMaxHeadSize = 1024;
 constexpr int kMaxSplits = 256;  // a larger num_splits counts as this
+constexpr int kMaxTreeNodes = 256;
 
 constexpr float kLog2E = 1.44269504088896341f;
 constexpr float kLn2 = 0.693147180559945309f;
 
 struct AttentionCall {
-  View q, block_table, seq_lens, query_offsets, sinks, out, lse;
+  View q, block_table, seq_lens, query_offsets, sinks, key_ranges, tree_mask, alibi_slopes, out, lse;
   const Cache* cache = nullptr;
   int64_t layer = 0;
   bool has_offsets = false, has_sinks = false, has_lse = false, causal = true;
+  bool has_ranges = false, has_tree = false, has_slopes = false;
   double softmax_scale = 1;
   double softcap = 0;  // 0 for none, like the next two
   int64_t window = 0, num_splits = 0;
@@ -46,6 +48,20 @@ struct KeyRange {
 
   KV_HD int size() const { return end - begin; }
 
+  KV_HD bool covers(int first, int count) const { return first >= begin && first + count <= end; }
+
+  // The least range that holds both. An empty `other` adds nothing.
+  KV_HD KeyRange joined(KeyRange other) const {
+    if (other.size() <= 0) return *this;
+    return {size() > 0 && begin < other.begin ? begin : other.begin, end > other.end ? end : other.end};
+  }
+
+  // A bit for each of the 32 keys from `first` on, set if it lies in the range.
+  KV_HD uint32_t bits_from(int first) const {
+    auto below = [](int count) { return count <= 0 ? 0 : count >= 32 ? ~0u : (1u << count) - 1; };
+    return below(end - first) & ~below(begin - first);
+  }
+
   // The part from `skip` to `skip + take` keys in, as far as it exists.
   KV_HD KeyRange slice(int64_t skip, int64_t take) const {
     return {skip < size() ? begin + int(skip) : end, skip + take < size() ? begin + int(skip + take) : end};
@@ -62,13 +78,27 @@ struct RowIndex {
   int sequence, query, head;
 };
 
-// q, out or lse.
+// q, out, lse, or a tree mask, which is the same for all heads.
 struct RowArray {
   char* data;
   int64_t sequence_bytes, query_bytes, head_bytes, dim_bytes;
 
   KV_HD char* at(RowIndex row) const {
     return data + row.sequence * sequence_bytes + row.query * query_bytes + row.head * head_bytes;
+  }
+};
+
+// Sinks or slopes.
+struct HeadArray {
+  const char* data;  // or null
+  int64_t head_bytes;
+  DType dtype;
+
+  KV_HD float in_base_2(int head) const {
+    const char* at = data + head * head_bytes;
+    return kLog2E * (dtype == kFloat32   ? load_number(at, kFloat32)
+                     : dtype == kFloat16 ? load_number(at, kFloat16)
+                                         : load_number(at, kBFloat16));
   }
 };
 
@@ -84,10 +114,11 @@ struct AttentionProblem {
   IndexArray<3> table;   // [kv_head, sequence, column]; with one table for all heads, the first stride is 0
   IndexArray<2> lens;
   IndexArray<1> offsets;
-  const char* sinks;  // or null
-  int64_t sink_bytes;
-  DType dtype, sink_dtype;
+  HeadArray sinks;
+  DType dtype, q_dtype;  // the first is the result's
   bool ragged, causal;
+  bool has_ranges, has_slopes;
+  bool has_masks;  // key_ranges or a tree mask
   int batch;
   int num_queries;  // of each sequence; if ragged, of all together
   int num_kv_heads, num_blocks, head_dim, value_dim;
@@ -96,6 +127,11 @@ struct AttentionProblem {
   FastDivmod group, block_size;
   // A score is product * score_factor; or, unless cap_factor is 0, cap_factor * tanh of that.
   float score_factor, cap_factor;
+  int tree_nodes;  // 0 without a tree mask
+  RowArray tree;
+  IndexArray<3> ranges;  // [sequence, query, 2]
+  bool ranges_are_unsigned;
+  HeadArray slopes;
 
   // Ragged queries before the first offset and past the last form two more sequences, without keys. Their
   // results then need no code of their own.
@@ -184,24 +220,85 @@ struct AttentionProblem {
     return {tile.sequence, tile.first_query + int(query), int(tile.kv_head * group.value + member)};
   }
 
-  KV_HD KeyRange keys_of(const RowTile& tile, int row) const {
+  // Queries count from their sequence's first, whose position is that of a tree's first node.
+  KV_HD int query_of(const RowTile& tile, int row) const { return int(group.quotient(tile.first_row + row)); }
+  KV_HD int last_query_of(const RowTile& tile) const { return query_of(tile, tile.num_rows - 1); }
+  static KV_HD int position_of(const RowTile& tile, int query) {
+    return tile.length - tile.num_queries + query;
+  }
+
+  // The keys that `causal` and `window` leave a query.
+  KV_HD KeyRange window_of(const RowTile& tile, int query) const {
     if (!causal) return {0, tile.length};
-    int end = tile.length - tile.num_queries + int(group.quotient(tile.first_row + row)) + 1;
+    int end = position_of(tile, query) + 1;
     return {end > window ? end - window : 0, end > 0 ? end : 0};
   }
 
-  // The keys that any of a tile's rows sees.
+  KV_HD KeyRange keys_of(const RowTile& tile, int row) const { return window_of(tile, query_of(tile, row)); }
+
+  // Those that they leave any of a tile's rows.
   KV_HD KeyRange keys_of(const RowTile& tile) const {
     if (tile.num_rows == 0) return {0, 0};
     return {keys_of(tile, 0).begin, keys_of(tile, tile.num_rows - 1).end};
+  }
+
+  // A query's window, cut by its entry of key_ranges. An empty range may end before it begins. This and what
+  // follows read memory, so the query must exist.
+  KV_HD KeyRange range_of(const RowTile& tile, int query) const {
+    const KeyRange keys = window_of(tile, query);
+    if (!has_ranges) return keys;
+    auto bound = [&](int side) {
+      int64_t given = ranges.load(tile.sequence, tile.first_query + query, side);
+#ifndef __CUDA_ARCH__
+      if (ranges_are_unsigned && given < 0) return keys.end;
+#endif
+      return int(SilentFaults{}.clamped(kBadPosition, given, keys.begin, keys.end));
+    };
+    return {bound(0), bound(1)};
+  }
+
+  // The least range that holds those of every `step`-th query of a tile with rows, from the `skip`-th on.
+  KV_HD KeyRange hull_of(const RowTile& tile, int skip = 0, int step = 1) const {
+    KeyRange hull = {0, 0};
+    KV_UNROLL(1)
+    for (int query = query_of(tile, 0) + skip, last = last_query_of(tile); query <= last; query += step)
+      hull = hull.joined(range_of(tile, query));
+    return hull;
+  }
+
+  KV_HD const char* tree_row(const RowTile& tile, int query) const {
+    return tree.at({tile.sequence, tile.first_query + query, 0});
+  }
+
+  // The part of a range that a tree mask can't touch.
+  KV_HD KeyRange before_tree(const RowTile& tile, KeyRange keys) const {
+    const int root = position_of(tile, 0);
+    return {keys.begin, tree_nodes && root < keys.end ? root : keys.end};
+  }
+
+  // A bit for each of the 32 keys from `first_key` on, set if all masks let the query see it.
+  KV_HD uint32_t seen_by(const RowTile& tile, int query, int first_key) const {
+    uint32_t seen = range_of(tile, query).bits_from(first_key);
+    const int first_node = first_key - position_of(tile, 0), skip = first_node < 0 ? -first_node : 0;
+    const int end = tree_nodes - first_node < 32 ? tree_nodes - first_node : 32;
+    if (skip >= end) return seen;
+    const char* entry = tree_row(tile, query) + (first_node + skip) * tree.dim_bytes;
+    KV_UNROLL(1)
+    for (int bit = skip; bit < end; ++bit, entry += tree.dim_bytes) seen &= ~(uint32_t(*entry == 0) << bit);
+    return seen;
+  }
+
+  // A score falls by this for each position between its query and its key.
+  KV_HD float slope_of(const RowTile& tile, int row) const {
+    return slopes.in_base_2(index_of(tile, row).head);
   }
 
   // Ends a row: adds its sink, stores its lse if asked to, and returns the factor that turns `acc` into the
   // result.
   KV_HD float finish_row(RowIndex row, SoftmaxState<Exp2> state, bool stores_lse) const {
     float rescale = 1;
-    if (sinks) {
-      float sink = load_number(sinks + row.head * sink_bytes, sink_dtype) * kLog2E;
+    if (sinks.data) {
+      float sink = sinks.in_base_2(row.head);
       rescale = state.raise_max(fmaxf(state.row_max, sink));
       state.add(sink);
     }

@@ -10,6 +10,14 @@
 #define KV_HD inline __attribute__((always_inline))
 #endif
 
+// Unrolls a loop of such code in kernels, and leaves it to the compiler on the host.
+#ifdef __CUDA_ARCH__
+#define KV_PRAGMA(text) _Pragma(#text)
+#define KV_UNROLL(count) KV_PRAGMA(unroll count)
+#else
+#define KV_UNROLL(count)
+#endif
+
 // Compiles a function for AVX2 too, and picks when the library loads. Multiplications and additions are
 // never fused unless the code calls fma, so both give the same bits.
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)

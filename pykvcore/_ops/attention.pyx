@@ -1,5 +1,6 @@
 """Attention over a paged cache, and merging its partial results."""
 
+import numpy as np
 from libc.math cimport fabs, sqrt
 from libc.stdint cimport INT64_MAX, int64_t
 from libcpp cimport bool as cbool
@@ -7,16 +8,18 @@ from libcpp.vector cimport vector
 
 from pykvcore._cache.cache cimport KVCache, as_cache, read_cache
 from pykvcore._core.call cimport Call, begin
-from pykvcore._core.dtypes cimport integer
-from pykvcore._core.kvcore cimport Cache, Launch, View, kDim, kFloat32, kMaxDims, raise_error
+from pykvcore._core.dtypes cimport dtype_name, integer
+from pykvcore._core.kvcore cimport (
+    Cache, DType, Launch, View, kBFloat16, kDim, kE4M3, kE5M2, kFloat16, kFloat32, kMaxDims, raise_error,
+)
 
 
 cdef extern from "attention/api.h" namespace "kv" nogil:
     cdef cppclass AttentionCall:
-        View q, block_table, seq_lens, query_offsets, sinks, out, lse
+        View q, block_table, seq_lens, query_offsets, sinks, key_ranges, tree_mask, alibi_slopes, out, lse
         const Cache* cache
         int64_t layer, window, num_splits
-        cbool has_offsets, has_sinks, has_lse, causal
+        cbool has_offsets, has_sinks, has_ranges, has_tree, has_slopes, has_lse, causal
         double softmax_scale, softcap
 
     cdef cppclass AttentionSchedule:
@@ -64,9 +67,39 @@ cdef tuple result_pair(object out, str op):
     return out[0], out[1]
 
 
+cdef int read_tree_mask(Call call, object mask, View* view) except -1:
+    """Like indices, it may be a list, and may lie on the host."""
+    if isinstance(mask, (list, tuple)):
+        try:
+            mask = np.array(mask)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"paged_attention: tree_mask must be a regular nest of bools: {error}") from None
+        if not mask.size:
+            mask = mask.astype(bool)
+    call.take(mask, "tree_mask", view, False, False)
+    if dtype_name(view.dtype) != "bool":
+        raise TypeError(f"paged_attention: tree_mask must be bool, got {dtype_name(view.dtype)}")
+    return 0
+
+
+cdef DType result_dtype(Call call, DType q_dtype, object out) except *:
+    cdef View view
+    if q_dtype not in (kE4M3, kE5M2):
+        return q_dtype
+    if out is None:
+        return kBFloat16
+    call.write(out, "out", &view)
+    if view.dtype not in (kBFloat16, kFloat16):
+        raise TypeError(
+            f"paged_attention: with fp8 q, out must be bfloat16 or float16, got {dtype_name(view.dtype)}"
+        )
+    return view.dtype
+
+
 def paged_attention(
     q, cache, block_table, seq_lens, *, layer=None, query_offsets=None, softmax_scale=None, causal=True,
-    window=None, softcap=None, sinks=None, num_splits=None, return_lse=False, out=None, stream=None
+    window=None, key_ranges=None, tree_mask=None, softcap=None, alibi_slopes=None, sinks=None,
+    num_splits=None, return_lse=False, out=None, stream=None
 ):
     """Attend to the keys and values that a block table lists.
 
@@ -79,9 +112,10 @@ def paged_attention(
 
     Parameters
     ----------
-    q : float32, float16 or bfloat16 array
+    q : float32, float16, bfloat16 or fp8 array
         ``[batch, head, dim]``, ``[batch, q_len, head, dim]``, or ``[total, head, dim]`` with
-        ``query_offsets``. Query head ``h`` uses KV head ``h // group``.
+        ``query_offsets``. Query head ``h`` uses KV head ``h // group``. fp8 is taken at scale 1: fold
+        yours into ``softmax_scale``. The *query axes* are ``q.shape[:-2]``.
     cache : KVCache
         With keys and values; it may be quantised.
     block_table : indices, ``[batch, width]`` or ``[kv_head, batch, width]``
@@ -98,8 +132,17 @@ def paged_attention(
         The mask is aligned to the sequence's end.
     window : int, optional
         How many keys a query sees, its own included. Needs ``causal`` and one table for all heads.
+    key_ranges : indices that broadcast to ``[*query axes, 2]``, optional
+        A query sees only the positions ``start <= p < stop``, clipped to its sequence. Needs one table for
+        all heads.
+    tree_mask : bools that broadcast to ``[*query axes, n]``, optional
+        A query sees its sequence's ``j``-th new key, for ``j < n``, only where this is true. ``n`` is at
+        most 256.
     softcap : float, optional
         Scores become ``softcap * tanh(score / softcap)``.
+    alibi_slopes : float array, ``[head]``, optional
+        Adds ``-slope * abs(query position - key position)``, after the soft cap. Needs one table for all
+        heads.
     sinks : float array, ``[head]``, optional
         A logit that joins each row's denominator and ``lse``.
     num_splits : int, optional
@@ -111,7 +154,7 @@ def paged_attention(
     Returns
     -------
     out : array of ``q``'s dtype, ``[*q.shape[:-1], value_dim]``
-        0 in a row that has no key.
+        0 in a row that has no key. For fp8 ``q`` it is bfloat16, unless ``out`` is float16.
     lse : float32 array, ``q.shape[:-1]``
         Only with ``return_lse``: the natural log of each row's denominator, or ``-inf``.
     """
@@ -147,6 +190,16 @@ def paged_attention(
     job.has_sinks = sinks is not None
     if job.has_sinks:
         call.read(sinks, "sinks", &job.sinks)
+    job.has_ranges = key_ranges is not None
+    if job.has_ranges:
+        call.indices(key_ranges, "key_ranges", &job.key_ranges)
+    job.has_tree = tree_mask is not None
+    if job.has_tree:
+        read_tree_mask(call, tree_mask, &job.tree_mask)
+    job.has_slopes = alibi_slopes is not None
+    if job.has_slopes:
+        call.read(alibi_slopes, "alibi_slopes", &job.alibi_slopes)
+    cdef DType dtype = result_dtype(call, job.q.dtype, result)
     with nogil:
         check_attention(job, op)
 
@@ -164,7 +217,13 @@ def paged_attention(
             call.reachable(&job.query_offsets, "query_offsets")
         if job.has_sinks:
             call.same_device(&job.sinks, "sinks")
-        result = call.result(result, "out", job.q.ndim, shape, job.q.dtype, &job.out)
+        if job.has_ranges:
+            call.reachable(&job.key_ranges, "key_ranges")
+        if job.has_tree:
+            call.reachable(&job.tree_mask, "tree_mask")
+        if job.has_slopes:
+            call.same_device(&job.alibi_slopes, "alibi_slopes")
+        result = call.result(result, "out", job.q.ndim, shape, dtype, &job.out)
         if job.has_lse:
             lse = call.result(lse, "out[1]", job.q.ndim - 1, shape, kFloat32, &job.lse)
         schedule = prepare_attention(job, call.launch)

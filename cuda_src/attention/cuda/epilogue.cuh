@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "attention/cuda/masks.cuh"
 #include "attention/cuda/params.cuh"
 #include "device/number.cuh"
 #include "device/ptx_sm80.cuh"
@@ -233,7 +234,9 @@ __device__ __forceinline__ TileWork find_tile(const PassParams& params, int tile
   if (partial != kNoPartial && threadIdx.x == 0 && blockIdx.y == 0) {
     params.workspace.records[partial] = {tile, split == 0 ? params.splits : 0};
   }
-  return {tile, problem.keys_of(tile).split(split, params.splits, tile_keys), partial};
+  KeyRange keys = problem.keys_of(tile);
+  if (rarely(problem.has_ranges) && tile.num_rows) keys = warp_hull(problem, tile);
+  return {tile, keys.split(split, params.splits, tile_keys), partial};
 }
 
 }  // namespace kv::cuda

@@ -16,6 +16,7 @@ union GeneralShared {
   struct {
     float4 queries[kMaxHeadSize];  // [dim], for the four rows
     Step key_dims[kMaxHeadSize], value_dims[kGeneralDims];
+    float slopes[kGeneralRows];
   } inputs;
   PartialRows<kGeneralRows, kGeneralDims> acc[kGeneralWarps];
 };
@@ -77,21 +78,31 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
     int row = item % kGeneralRows, dim = item / kGeneralRows;
     const char* at = problem.q.at(problem.index_of(rows, row)) + dim * problem.q.dim_bytes;
     reinterpret_cast<float*>(shared.inputs.queries)[item] =
-        row < rows.num_rows ? load_number(at, problem.dtype) : 0;
+        row < rows.num_rows ? load_number(at, problem.q_dtype) : 0;
     if (row == 0) shared.inputs.key_dims[dim] = layer.parts[0].axes[kDim].offset(dim);
   }
   for (int dim = threadIdx.x; dim < num_dims; dim += blockDim.x) {
     shared.inputs.value_dims[dim] = layer.parts[1].axes[kDim].offset(first_dim + dim);
   }
+  if (problem.has_slopes && threadIdx.x < kGeneralRows)
+    shared.inputs.slopes[threadIdx.x] = problem.slope_of(rows, min(int(threadIdx.x), rows.num_rows - 1));
   __syncthreads();
 
   SoftmaxState<Exp2, double> states[kGeneralRows];
   float4 acc[kLaneDims] = {};
   for (int first = work.keys.begin + warp * 32; first < work.keys.end; first += kGeneralWarps * 32) {
-    // Multiply the lane's key with the queries.
+    // Ask which rows see the lane's key. Lane i finds the keys of row i % 4.
+    const int own_query = problem.query_of(rows, min(lane % kGeneralRows, rows.num_rows - 1));
+    const uint32_t own_seen = problem.seen_by(rows, own_query, first);
+    uint32_t seeing_rows = 0;
+#pragma unroll
+    for (int row = 0; row < kGeneralRows; ++row)
+      seeing_rows |= (__shfl_sync(kAllLanes, own_seen, row) >> lane & 1) << row;
+
+    // Multiply that key with the queries.
     int key = first + lane, block = -1;
     uint32_t column = key, token = problem.block_size.take_digit(column);
-    if (key < work.keys.end) {
+    if (key < work.keys.end && seeing_rows) {
       int64_t id = problem.table.load(rows.kv_head, rows.sequence, column);
       block = params.faults.checked(kBadBlockId, id, problem.num_blocks);
     }
@@ -110,10 +121,13 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
     float weights[kGeneralRows], rescale[kGeneralRows];
 #pragma unroll
     for (int row = 0; row < kGeneralRows; ++row) {
-      KeyRange seen = problem.keys_of(rows, row);
       double score = products[row] * key_scale * problem.score_factor;
       if (problem.cap_factor != 0) score = problem.cap_factor * tanhf(float(score));
-      if (block < 0 || key < seen.begin || key >= seen.end) score = -INFINITY;
+      if (problem.has_slopes) {
+        const int distance = abs(problem.position_of(rows, problem.query_of(rows, row)) - key);
+        score -= double(shared.inputs.slopes[row]) * distance;
+      }
+      if (block < 0 || !(seeing_rows >> row & 1)) score = -INFINITY;
       double new_max =
           across_warp(fmax(score, states[row].row_max), [](double a, double b) { return fmax(a, b); });
       rescale[row] = states[row].raise_max(new_max);

@@ -99,7 +99,7 @@ void run_persistent(const Launch& launch, const AttentionSchedule& schedule, con
   constexpr auto kShapes = std::make_index_sequence<std::size(sm90::kTileShapes)>();
   if (is_8bit(common.format.dtype))
     launch_shape<kInt8>(launch, params, kShapes);
-  else if (problem.dtype == kBFloat16)
+  else if (problem.q_dtype == kBFloat16)
     launch_shape<kBFloat16>(launch, params, kShapes);
   else
     launch_shape<kFloat16>(launch, params, kShapes);
@@ -117,7 +117,6 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   params.packed_out = has_packed_out(params.problem);
   char* unused = static_cast<char*>(scratch);
   int dim = schedule.tensor_dim;
-  explain_route(launch, kKernelRoute);
   if (dim == 0) {
     explain_reason(launch, "tensor cores need ", schedule.obstacle);
     begin_pass(schedule.tiled, params, unused);
@@ -139,7 +138,7 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
                       params.problem.value_dim == dim && !layer.format.has_token_scales();
   if (params.problem.head_dim != dim || params.problem.value_dim != dim)
     explain_reason(launch, "heads are padded to ", dim, " numbers");
-  bool is_bf16 = params.problem.dtype == kBFloat16;
+  bool is_bf16 = params.problem.q_dtype == kBFloat16;
   if (schedule.decode.workers) {
     begin_pass(schedule.decode, params, unused);
     count_replays(launch, schedule.decode, params.workspace);

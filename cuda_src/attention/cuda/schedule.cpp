@@ -30,8 +30,8 @@ bool has_aligned_rows(const PartView& part, int bytes) {
 // What the tensor-core kernels need and the call lacks, or null.
 const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLayer& layer) {
   const Format& format = layer.format;
-  if (!is_16bit_float(problem.dtype)) return "16-bit queries";
-  if (!is_8bit(format.dtype) && (format.dtype != problem.dtype || format.is_scaled()))
+  if (!is_16bit_float(problem.q_dtype)) return "16-bit queries, or fp8 ones";
+  if (!is_8bit(format.dtype) && (format.dtype != problem.q_dtype || format.is_scaled()))
     return "a cache of 8 bits, or of the queries' dtype";
   const RowArray& q = problem.q;
   if (q.dim_bytes != 2 || !is_multiple(q.data, 4) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 4)
@@ -171,6 +171,7 @@ const char* persistent_obstacle(const AttentionCall& call, const AttentionProble
     return "queries that are aligned to 16 bytes";
   if (distinct_items(call, problem) > sm90::kMaxDistinctItems)
     return "at most 32768 sequences, tiles of 128 rows and splits of them";
+  if (problem.dtype != problem.q_dtype) return "results of a 16-bit cache's dtype";
   if (!has_packed_out(problem)) return "contiguous results that are aligned to 8 bytes";
   for (const PartView& part : layer.parts) {
     for (AxisName name : {kBlock, kToken, kHead}) {

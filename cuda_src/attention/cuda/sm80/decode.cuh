@@ -50,7 +50,7 @@ struct DecodeWarp {
       if (stage == 0) __syncthreads();
       auto& tile = shared.ring.tiles[stage];
       if (key >= begin && key < keys.end) {
-        if (kBytes && key == begin && params.problem.dtype == kBFloat16) attention.narrow_queries(queries);
+        if (kBytes && key == begin && params.problem.q_dtype == kBFloat16) attention.narrow_queries(queries);
         cp_async_wait<kStages - 1>();
         __syncwarp();
         attention.attend(tile, key, rows, [&](int strip, int step) { return queries[strip][step]; });
@@ -58,6 +58,8 @@ struct DecodeWarp {
       }
       if (key + lap < keys.end) {
         TableEntries& entries = shared.ring.entries[stage];
+        if (rarely(params.problem.has_masks) && !attention.common.covers(key + lap, kKeys))
+          loader.drop_unseen(params.problem, rows, key + lap, entries);
         loader.template load<kDim, kItemsize>(tile, 0, key + lap, entries, params.config.evicts_first);
         loader.look_up(entries, key + 2 * lap);
       }
@@ -72,7 +74,6 @@ template <DType kCache, int kDim, int kRows>
 __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
     attention_decode(const __grid_constant__ TensorParams params) {
   using Warp = DecodeWarp<kCache, kDim, kRows>;
-  const AttentionProblem& problem = params.problem;
   const DecodeConfig& config = params.config;
   const Workspace& workspace = params.workspace;
   int warp = warp_uniform(threadIdx.x / 32), team_warps = 1 << config.team_shift,
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
   for (Share share = find_share(params, entries, worker, kv_head); share.has_more();) {
     // Attend to this worker's piece of the next entry.
     RowTile rows = entries.rows<true>(share.entry, kv_head, params.faults);
-    KeyRange keys = problem.keys_of(rows);
+    KeyRange keys = entries.keys<true>(rows);
     int granules = granules_in(config, keys);
     Piece piece = share.take(config, granules, cost_of(config, rows, granules));
     if (rows.num_rows == 0 || (piece.skip > 0 && piece.skip >= granules)) continue;

@@ -77,6 +77,7 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
     }
   }
 
+  const KeyRange sure = rarely(problem.has_masks) ? surely_seen(problem, work.tile) : KeyRange{};
   cp_async_wait<0>();
   bool widens = is_8bit(params.format.dtype);
   int stage = 0;
@@ -86,6 +87,8 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
     auto &tile = shared.inputs.ring[stage].tile, &next_tile = shared.inputs.ring[stage ^ 1].tile;
     int ahead = key + kKeys;
     if (ahead < work.keys.end) {
+      if (rarely(problem.has_masks) && !sure.covers(ahead + first_row, kWarpKeys))
+        loader.drop_unseen(problem, work.tile, ahead + first_row, entries);
       if (widens)
         loader.template load<kDim, 1>(next_tile, first_row, ahead + first_row, entries);
       else

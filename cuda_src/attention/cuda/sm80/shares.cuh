@@ -16,6 +16,12 @@ static __device__ __noinline__ AttentionProblem::TilePlace find_row_tile(const A
   return problem.place_of(tile, tile_rows);
 }
 
+// It starts at a multiple of 16, so that whole runs of a block are loaded.
+static __device__ __noinline__ KeyRange find_hull(const AttentionProblem& problem, RowTile rows) {
+  const KeyRange hull = rows.num_rows ? problem.hull_of(rows) : KeyRange{0, 0};
+  return {hull.begin & -16, hull.end};
+}
+
 class Entries {
  public:
   // The whole CTA makes this. Where the host has guessed that all sequences have as many queries, it checks
@@ -58,6 +64,14 @@ class Entries {
     const RowTile all = problem.rows_of(place.index, kv_head, faults);
     return problem.narrow(all, place.first_row,
                           kind_ == DecodeEntries::kRowTiles || all.num_rows <= warp_rows ? warp_rows : 0);
+  }
+
+  // The keys that an entry's rows go through.
+  template <bool kWholeWarp>
+  __device__ __forceinline__ KeyRange keys(const RowTile& rows) const {
+    if (!rarely(params_.problem.has_ranges)) return params_.problem.keys_of(rows);
+    const KeyRange hull = find_hull(params_.problem, rows);
+    return kWholeWarp ? KeyRange{warp_uniform(hull.begin), warp_uniform(hull.end)} : hull;
   }
 
  private:
@@ -118,6 +132,7 @@ __device__ __forceinline__ void prefetch_indices(const TensorParams& params, int
   const AttentionProblem& problem = params.problem;
   const DecodeConfig& config = params.config;
   if (threadIdx.x < problem.batch) prefetch_to_l2(problem.lens.at(kv_head, threadIdx.x));
+  if (rarely(problem.has_masks)) prefetch_masks(problem);
   uint32_t sequence = config.even_splits.quotient(worker) * config.even_run,
            column = threadIdx.x * kEntriesApart;
   if (sequence < problem.batch && column < problem.block_size.quotient(problem.max_length))
@@ -142,7 +157,7 @@ __device__ __forceinline__ Share find_share(const TensorParams& params, const En
   __shared__ int2 start;                        // the entry and the granule
   auto cost_at = [&](int entry) {
     RowTile rows = entries.rows<false>(entry, kv_head, SilentFaults{});
-    return cost_of(config, rows, granules_in(config, params.problem.keys_of(rows)));
+    return cost_of(config, rows, granules_in(config, entries.keys<false>(rows)));
   };
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32,
             thread_run = (count + blockDim.x - 1) >> __ffs(blockDim.x) - 1;

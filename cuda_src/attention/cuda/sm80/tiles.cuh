@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "attention/cuda/masks.cuh"
 #include "attention/cuda/params.cuh"
 #include "device/widen.cuh"
 
@@ -30,7 +31,8 @@ struct Panels {
   }
 };
 
-// A key that is absent (past the end, or in a masked block) has zeros, whatever its slot holds.
+// A key that is absent (past the end, in a masked block, or hidden from all rows) has zeros, whatever its
+// slot holds.
 template <int kRowBytes_, int kKeys_>
 struct alignas(128) KeyTile : Panels<kRowBytes_, kKeys_> {
   static constexpr int kRowBytes = kRowBytes_, kKeys = kKeys_, kPartBytes = kRowBytes * kKeys;
@@ -47,6 +49,12 @@ struct alignas(128) KeyTile : Panels<kRowBytes_, kKeys_> {
 struct TableEntries {
   int64_t lanes[32];
 };
+
+// AttentionProblem::seen_by. Out of line, so that the loop over the tiles stays short.
+static __device__ __noinline__ uint32_t find_seen(const AttentionProblem& problem, RowTile rows, int query,
+                                                  int first_key) {
+  return problem.seen_by(rows, query, first_key);
+}
 
 // Gathers kWarpKeys keys at a time. Lane i looks up key i % kWarpKeys, and hands its addresses to the lanes
 // that copy it: eight to a row, so that each request is a whole 128-byte line.
@@ -69,6 +77,16 @@ struct TileLoader {
     uint32_t to = shared_address(&entries.lanes[threadIdx.x % 32]);
     if (key < end && problem.table.wide) cp_async_word<8>(to, from);
     if (key < end && !problem.table.wide) cp_async_word<4>(to, from);
+  }
+
+  // Between the arrival of look_up()'s copies and load(): masks the keys that none of the rows sees.
+  static __device__ __forceinline__ void drop_unseen(const AttentionProblem& problem, const RowTile& rows,
+                                                     int first_key, TableEntries& entries) {
+    uint32_t seen = 0;
+    share_queries(problem, rows, [&](int query) { seen |= find_seen(problem, rows, query, first_key); });
+    seen = __reduce_or_sync(kAllLanes, seen);
+    int64_t& own = entries.lanes[threadIdx.x % 32];
+    own |= int64_t(seen >> threadIdx.x % kWarpKeys & 1) - 1;
   }
 
   // Starts the copies into rows `first_row` on, once look_up()'s have arrived. Where the tile's elements are

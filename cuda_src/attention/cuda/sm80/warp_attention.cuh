@@ -17,6 +17,7 @@ struct WarpAttention {
   static constexpr int kStrips = kRows / 16, kSteps = kDim / 16;
   using Queries = uint4[kStrips][kSteps];
   using Scores = float[kStrips][kKeys / 8][4];
+  using KeyBits = std::conditional_t<(kKeys > 32), uint64_t, uint32_t>;
 
   // Weights times token scales must fit float16, so scales count in units of 2^-10 of the largest so far.
   static constexpr int kUnitShift = 10;
@@ -26,11 +27,18 @@ struct WarpAttention {
   RowState states[kStrips][2];  // each row_sum is the lane's own until the end
   float factor[kStrips][2];
   int scale_exponent = kUnitShift + 2;  // biased, of the largest value scale
-  KeyRange common;                      // the keys that all rows see
+  KeyRange common;                      // keys that all rows see
+  float lane_slope = 0;                 // lane i keeps row i's
 
   __device__ __forceinline__ WarpAttention(const TensorParams& params, const RowTile& rows) : params(params) {
     const AttentionProblem& problem = params.problem;
     common = {problem.keys_of(rows, max(rows.num_rows - 1, 0)).begin, problem.keys_of(rows, 0).end};
+    if (rarely(problem.has_masks) && rows.num_rows) {
+      const KeyRange own = problem.range_of(rows, problem.query_of(rows, lane_row(rows)));
+      common = problem.before_tree(
+          rows, {__reduce_max_sync(kAllLanes, own.begin), __reduce_min_sync(kAllLanes, own.end)});
+    }
+    if (rarely(problem.has_slopes) && rows.num_rows) lane_slope = problem.slope_of(rows, lane_row(rows));
     float score_factor = problem.score_factor * params.head_scale(0, rows.kv_head);
     each_row([&](int strip, int half) { factor[strip][half] = score_factor; });
   }
@@ -82,9 +90,10 @@ struct WarpAttention {
   // Adds a tile whose first key is `first_key`. query(strip, step) gives a fragment.
   template <class Query>
   __device__ __forceinline__ void attend(const Tile& tile, int first_key, const RowTile& rows, Query query) {
+    const KeyBits lane_seen = seen_by_lane_row(first_key, rows);
     Scores scores = {};
     with_format([&](auto format) { multiply_keys<format.value>(tile, query, scores); });
-    adjust(tile, first_key, rows, scores);
+    adjust(tile, first_key, rows, lane_seen, scores);
     weigh(tile, scores);
     with_format([&](auto format) { multiply_values<format.value>(tile, scores); });
   }
@@ -94,6 +103,7 @@ struct WarpAttention {
                                                       uint32_t queries) {
     using QueryPanels = Panels<Tile::kRowBytes, 4 * kRows>;
     uint64_t q = smem_descriptor(queries), k = smem_descriptor(shared_address(tile.rows[0]));
+    const KeyBits lane_seen = seen_by_lane_row(first_key, rows);
     Scores scores;
     wgmma_fence();
 #pragma unroll
@@ -108,7 +118,7 @@ struct WarpAttention {
     wgmma_wait<0>();
 #pragma unroll
     for (auto& strip : scores) fence_registers(strip);
-    adjust(tile, first_key, rows, scores);
+    adjust(tile, first_key, rows, lane_seen, scores);
     weigh(tile, scores);
 
     uint4 weights[kKeys / 16][kStrips];
@@ -187,6 +197,22 @@ struct WarpAttention {
     return 16 * strip + 8 * half + threadIdx.x % 32 / 4;
   }
 
+  // The row whose masks and slope this lane reads for the others.
+  static __device__ __forceinline__ int lane_row(const RowTile& rows) {
+    return min(lane_id(), rows.num_rows - 1);
+  }
+
+  // The tile's keys that key_ranges and the tree mask leave that row. This is asked before the scores take up
+  // their registers.
+  __device__ __forceinline__ KeyBits seen_by_lane_row(int first_key, const RowTile& rows) const {
+    const AttentionProblem& problem = params.problem;
+    if (!rarely(problem.has_masks) || common.covers(first_key, kKeys) || !rows.num_rows) return ~KeyBits{0};
+    const int query = problem.query_of(rows, lane_row(rows));
+    KeyBits seen = find_seen(problem, rows, query, first_key);
+    if constexpr (kKeys > 32) seen |= KeyBits(find_seen(problem, rows, query, first_key + 32)) << 32;
+    return seen;
+  }
+
   static __device__ __forceinline__ uint64_t bits_below(int count) {
     return count <= 0 ? 0 : count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
   }
@@ -227,9 +253,9 @@ struct WarpAttention {
     }
   }
 
-  // From products to scores: scales, the cap and the mask.
+  // From products to scores: scales, the cap, ALiBi and the masks.
   __device__ __forceinline__ void adjust(const Tile& tile, int first_key, const RowTile& rows,
-                                         Scores& scores) const {
+                                         KeyBits lane_seen, Scores& scores) const {
     const AttentionProblem& problem = params.problem;
     int own_key = threadIdx.x % 4 * 2;
     auto each = [&](auto visit) {
@@ -241,15 +267,28 @@ struct WarpAttention {
     if (has_token_scales()) each([&](float& score, int key) { score *= tile.scales[0][own_key + key]; });
     if (problem.cap_factor != 0)
       each([&](float& score, int) { score = problem.cap_factor * fast_tanh(score); });
+    if (rarely(problem.has_slopes)) add_alibi(first_key, rows, scores);
 
     uint64_t present = tile.present & bits_below(kKeys);
-    if (present == bits_below(kKeys) && first_key >= common.begin && first_key + kKeys <= common.end) return;
+    if (present == bits_below(kKeys) && common.covers(first_key, kKeys)) return;
     each_row([&](int strip, int half) {
       KeyRange seen = problem.keys_of(rows, own_row(strip, half));
       uint64_t visible = present & bits_below(seen.end - first_key) & ~bits_below(seen.begin - first_key);
+      if (rarely(problem.has_masks)) visible &= __shfl_sync(kAllLanes, lane_seen, own_row(strip, half));
       visible >>= own_key;
       each_score(scores, strip, half,
                  [&](float& score, int key) { score = visible >> key & 1 ? score : -INFINITY; });
+    });
+  }
+
+  __device__ __forceinline__ void add_alibi(int first_key, const RowTile& rows, Scores& scores) const {
+    const AttentionProblem& problem = params.problem;
+    const int lane_ahead = problem.position_of(rows, problem.query_of(rows, lane_id())) - first_key;
+    each_row([&](int strip, int half) {
+      const float slope = __shfl_sync(kAllLanes, lane_slope, own_row(strip, half));
+      const float ahead = __shfl_sync(kAllLanes, lane_ahead, own_row(strip, half)) - (lane_id() & 3) * 2;
+      each_score(scores, strip, half,
+                 [&](float& score, int key) { score = fmaf(-slope, fabsf(ahead - key), score); });
     });
   }
 

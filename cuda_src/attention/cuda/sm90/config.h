@@ -16,6 +16,7 @@ constexpr int kMaxDistinctItems = 32 << 10;
 
 // The keys that one TMA copy brings. A block is a multiple of it.
 constexpr int kBoxKeys = 16;
+constexpr uint32_t kWholeBox = (1u << kBoxKeys) - 1;  // a bit for each
 
 // Head sizes are padded to those of the first shape that holds them. The stages fill shared memory.
 struct TileShape {

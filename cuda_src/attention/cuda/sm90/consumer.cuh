@@ -44,7 +44,7 @@ class Consumer {
     if (item.num_splits > 1)
       prefetch_to_l2(
           reinterpret_cast<const char*>(params_.workspace.arrivals + item.base_partial * kConsumerWarps));
-    Softmax<kKeys> softmax(params_, own_rows(item), item.keys);
+    Softmax<kKeys> softmax(params_, own_rows(item), item.keys, item.tile);
     Sums acc = {};
     if (num_tiles > 0)
       attend(softmax, acc, warp_uniform(item.first_key()), num_tiles,

@@ -11,8 +11,12 @@
 
 namespace kv::cuda::sm90 {
 
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
-static_assert((kProducerRegisters + kConsumerGroups * kConsumerRegisters) * 128 <= 65536);
+// The producer has what the consumers can spare of the registers that the CTA starts with.
+template <int kShape>
+constexpr int kConsumerRegisters = kTileShapes[kShape].value_dim > 128 ? 232 : 224;
+template <int kShape>
+constexpr int kProducerRegisters =
+    65536 / kThreads / 8 * 8 * (1 + kConsumerGroups) - kConsumerGroups * kConsumerRegisters<kShape>;
 
 template <int kShape>
 struct alignas(1024) CtaShared : Shared<kShape> {
@@ -71,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
 
   if (params.plan.tune & 2) return;
   if (warp < 4) {
-    setmaxnreg_dec<kProducerRegisters>();
+    setmaxnreg_dec<kProducerRegisters<kShape>>();
     auto produce = [&](auto role, bool has_work) {
       for_each_list(
           shared, [] {},
@@ -86,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
       produce(Loader<Tiles, kBytes>(params, shared, warp == 0, kBytes || warp == 1), warp < 2);
     if (blockIdx.x == gridDim.x - 1) report_bad_offsets(params, threadIdx.x, 128);
   } else {
-    setmaxnreg_inc<kConsumerRegisters>();
+    setmaxnreg_inc<kConsumerRegisters<kShape>>();
     Consumer<kCache, Tiles> consumer(params, shared, warp / 4 - 1);
     int next_item = 0;
     auto list = [&] {

@@ -2,7 +2,7 @@
 // loads both, and three widen them.
 #pragma once
 
-#include "attention/cuda/sm90/params.cuh"
+#include "attention/cuda/sm90/masks.cuh"
 #include "device/widen.cuh"
 
 namespace kv::cuda::sm90 {
@@ -54,15 +54,15 @@ class Loader {
       // Its value must be zero unless another query sees it, since 0 * NaN is NaN. A box with such values
       // comes a token at a time.
       if (loads_values_) {
-        unsigned cut = __ballot_sync(kAllLanes, block >= 0 && (key < keys.begin || key + kBoxKeys > length));
+        uint32_t seen = KeyRange{keys.begin, length}.bits_from(key) & kWholeBox;
+        if (rarely(problem.has_masks)) seen = seen_in_box<Shared::kKeys>(problem, item.tile, key);
+        unsigned cut = __ballot_sync(kAllLanes, block >= 0 && seen != kWholeBox && seen != 0);
         shared_.barriers[1][place_.stage].empty.wait(place_.parity ^ 1);
-        copy_boxes<1>(token, head, block, cut);
+        copy_boxes<1>(token, head, seen ? block : -1, cut);
 #pragma unroll 1
         for (; cut; cut &= cut - 1) {
           auto of_box = [box = __ffs(cut) - 1](int value) { return __shfl_sync(kAllLanes, value, box); };
-          const int first_key = of_box(key);
-          copy_tokens(of_box(lane), {0, of_box(token), head, of_box(block)},
-                      {of_box(keys.begin) - first_key, of_box(length) - first_key});
+          copy_tokens(of_box(lane), {0, of_box(token), head, of_box(block)}, of_box(seen));
         }
       }
     }
@@ -111,12 +111,12 @@ class Loader {
     __syncwarp();
   }
 
-  // The values of one box: its tokens in `seen`, and zeros for the others.
-  __device__ __forceinline__ void copy_tokens(int box, int4 from, KeyRange seen) const {
+  // The values of one box: its tokens among the bits of `seen`, and zeros for the others.
+  __device__ __forceinline__ void copy_tokens(int box, int4 from, uint32_t seen) const {
     if (elect_one()) {
-#pragma unroll 4
+#pragma unroll 1
       for (int row = 0; row < kBoxKeys; ++row) {
-        const int block = row >= seen.begin && row < seen.end ? from.w : -1;
+        const int block = seen >> row & 1 ? from.w : -1;
         copy<1>(params_.value_rows, box * kBoxKeys + row, {0, from.y + row, from.z, block});
       }
     }
@@ -160,7 +160,9 @@ class Widener {
   template <DType kFormat, int kPart>
   __device__ __forceinline__ void widen_tile() {
     constexpr int kPanels = Shared::panels_of(kPart);
-    const int lane = threadIdx.x % 32, row = lane / 8 ^ (lane & 4 ? 5 : 0), quarter = lane % 4;
+    // The widest heads leave no registers to keep addresses in. From lane_id() they are worked out each time.
+    const int lane = Shared::kValueDim > 128 ? lane_id() & 31 : threadIdx.x % 32;
+    const int row = lane / 8 ^ (lane & 4 ? 5 : 0), quarter = lane % 4;
     StageBarriers& barriers = shared_.barriers[kPart][place_.stage];
     barriers.landed.wait(place_.parity);
 #pragma unroll 1

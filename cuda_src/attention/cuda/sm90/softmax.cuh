@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/cuda/epilogue.cuh"
-#include "attention/cuda/sm90/params.cuh"
+#include "attention/cuda/sm90/masks.cuh"
 
 namespace kv::cuda::sm90 {
 
@@ -20,18 +20,21 @@ class Softmax {
 
   RowState states[2];  // each row_sum is the lane's own until the end
 
-  __device__ __forceinline__ Softmax(const Params& params, const RowTile& rows, KeyRange keys)
-      : params_(params) {
+  __device__ __forceinline__ Softmax(const Params& params, const RowTile& rows, KeyRange keys,
+                                     const RowTile& item_tile)
+      : params_(params), modifiers_(item_tile) {
     const AttentionProblem& problem = params.problem;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const KeyRange seen = problem.keys_of(rows, min(own_row(half), rows.num_rows - 1));
+      const KeyRange seen =
+          problem.range_of(rows, problem.query_of(rows, min(own_row(half), rows.num_rows - 1)));
       seen_[half] = {max(seen.begin, keys.begin), min(seen.end, keys.end)};
     }
     common_ = {__reduce_max_sync(kAllLanes, max(seen_[0].begin, seen_[1].begin)),
                __reduce_min_sync(kAllLanes, min(seen_[0].end, seen_[1].end))};
+    if (rarely(problem.tree_nodes)) common_.end = warp_uniform(problem.before_tree(rows, common_).end);
     factors_[0] = factors_[1] = problem.score_factor * params.head_scale(0, rows.kv_head);
-    scales_first_ = problem.cap_factor != 0 || !(factors_[0] > kSmallestFoldedFactor);
+    scales_first_ = problem.cap_factor != 0 || problem.has_slopes || !(factors_[0] > kSmallestFoldedFactor);
   }
 
   // For queries that were divided by these powers of two.
@@ -47,7 +50,10 @@ class Softmax {
   __device__ __forceinline__ bool weigh(Scores& scores, int first_key, uint32_t present,
                                         float (&rescale)[2]) {
     // Usually the factor is folded into the exponent's subtraction, and the mask is not needed.
-    if (scales_first_) scale(scores);
+    if (scales_first_) {
+      scale(scores);
+      if (params_.problem.has_slopes) modifiers_.add_alibi(params_.problem, first_key, scores);
+    }
     if (present != kAllKeys || first_key < common_.begin || first_key + kKeys > common_.end)
       mask(scores, first_key, present);
 
@@ -122,8 +128,10 @@ class Softmax {
   __device__ __forceinline__ void mask(Scores& scores, int first_key, uint32_t present) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t visible =
+      uint32_t visible =
           present & keys_before(seen_[half].end - first_key) & ~keys_before(seen_[half].begin - first_key);
+      if (rarely(params_.problem.tree_nodes))
+        visible &= ~modifiers_.hidden_by_tree(params_.problem, first_key, half);
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         if (!(visible & 1u << i)) scores[i / 2][2 * half + i % 2] = -INFINITY;
@@ -132,6 +140,7 @@ class Softmax {
   }
 
   const Params& params_;
+  RowModifiers<kKeys> modifiers_;
   KeyRange seen_[2];
   KeyRange common_;  // the keys that all of the warp's rows see
   float factors_[2];

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "attention/cuda/epilogue.cuh"
-#include "attention/cuda/sm90/params.cuh"
+#include "attention/cuda/sm90/masks.cuh"
 
 namespace kv::cuda::sm90 {
 
@@ -101,13 +101,12 @@ class WorkLine {
 #pragma unroll 1
     for (; next < count && listed + 32 <= kListedItems; next += 32) {
       Item item{};
-      if (next + lane < count) {
-        const int offset = next + lane + turn,
-                  place = begin.place + (offset < count ? offset : offset - count);
-        const int number = number_at(place);
-        if (number < plan_.num_items) item = item_numbered(number);
-        trim(item, place == begin.place ? begin : Cut{}, place == end.place ? end : Cut{});
-      }
+      const int offset = next + lane + turn, place = begin.place + (offset < count ? offset : offset - count);
+      const int number = number_at(place);
+      if (next + lane < count && number < plan_.num_items) item = item_numbered(number);
+      if (rarely(params_.problem.has_ranges))
+        item.keys = split_of(hull_of_own(params_.problem, item.tile), item.split);
+      trim(item, place == begin.place ? begin : Cut{}, place == end.place ? end : Cut{});
       const unsigned with_rows = __ballot_sync(kAllLanes, item.tile.num_rows > 0);
       if (item.tile.num_rows > 0) shared.items[listed + lanes_before(with_rows, lane)] = item;
       listed += __popc(with_rows);
@@ -127,10 +126,14 @@ class WorkLine {
     const RowTile all = problem.rows_of(place.index, kv_head, params_.faults);
     const RowTile rows =
         problem.narrow(all, place.first_row, all.num_rows > plan_.decode_rows ? kTileRows : 0);
-    const KeyRange keys = problem.keys_of(rows);
+    KeyRange keys = problem.keys_of(rows);
+    if (rarely(problem.has_ranges) && rows.num_rows) keys = hull_of_ends(problem, rows);
+    return {rows, split_of(keys, split), number - split, int16_t(split), int16_t(plan_.fixed_splits.value)};
+  }
+
+  __device__ __forceinline__ KeyRange split_of(KeyRange keys, int split) const {
     const int splits = plan_.fixed_splits.value;
-    return {rows, splits == 1 ? keys : keys.split(split, splits, kKeys), number - split, int16_t(split),
-            int16_t(splits)};
+    return splits == 1 ? keys : keys.split(split, splits, kKeys);
   }
 
   // It is num_items or more where the line has a gap.
