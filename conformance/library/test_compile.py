@@ -157,6 +157,26 @@ def test_sparse_attention_with_every_option_and_changing_batches(torch, backend)
             assert not got.requires_grad
 
 
+def test_masks_and_fp8_queries_with_changing_batches(torch, backend):
+    def attend(calls, cache, q, table, lens, ranges, tree, slopes):
+        options = {"key_ranges": ranges, "tree_mask": tree, "alibi_slopes": slopes}
+        out = calls.paged_attention(q.to(torch.float8_e4m3fn), cache, table, lens, layer=0, **options)
+        return out, out.to(torch.float32)
+
+    cache = make_cache(torch, "layers", backend.device)
+    for layer in cache.arrays:
+        layer.normal_()
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for batch in (2, 3):
+        q, table, lens, _ = step_inputs(torch, backend.device, 6, batch)
+        ranges = torch.stack([lens - 4, lens], dim=1)
+        tree = torch.arange(batch, device=backend.device)[:, None] > 0
+        inputs = cache, q, table, lens, ranges, tree, torch.rand(2 * HEADS, device=backend.device)
+        got, want = compiled(kv.torch, *inputs), attend(kv, *inputs)
+        assert got[0].dtype == torch.bfloat16
+        assert torch.equal(got[1], want[1])
+
+
 def test_a_compiled_moe_layer_with_changing_batches(torch, backend):
     compiled = torch.compile(moe_layer, fullgraph=True, backend="aot_eager")
     for tokens in (5, 9, 12):

@@ -93,6 +93,9 @@ def _paged_attention(
     return_lse: bool = False,
     scales: Tensor | None = None,
     value_scales: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> list[Tensor]:
     results = _attention.paged_attention(
         q,
@@ -104,7 +107,10 @@ def _paged_attention(
         softmax_scale=softmax_scale,
         causal=causal,
         window=window,
+        key_ranges=key_ranges,
+        tree_mask=tree_mask,
         softcap=softcap,
+        alibi_slopes=alibi_slopes,
         sinks=sinks,
         num_splits=num_splits,
         return_lse=return_lse,
@@ -130,8 +136,12 @@ def _paged_attention_shapes(
     return_lse: bool = False,
     scales: Tensor | None = None,
     value_scales: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> list[Tensor]:
-    out = q.new_empty((*q.shape[:-1], value_dim_of(description)))
+    dtype = torch.bfloat16 if q.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) else q.dtype
+    out = q.new_empty((*q.shape[:-1], value_dim_of(description)), dtype=dtype)
     return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
 
 
@@ -146,7 +156,10 @@ def paged_attention(
     softmax_scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    key_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
@@ -161,7 +174,13 @@ def paged_attention(
     tensors = q.detach(), block_table, seq_lens, query_offsets, None if sinks is None else sinks.detach()
     options = softmax_scale, causal, window, softcap, num_splits, return_lse
     results = _paged_attention(
-        *operands(cache, layer, "paged_attention"), *tensors, *options, *live_operands(cache)
+        *operands(cache, layer, "paged_attention"),
+        *tensors,
+        *options,
+        *live_operands(cache),
+        key_ranges=key_ranges,
+        tree_mask=tree_mask,
+        alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
     )
     return (results[0], results[1]) if return_lse else results[0]
 
