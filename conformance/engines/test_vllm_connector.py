@@ -268,12 +268,13 @@ def test_the_back_end_refuses_what_it_cannot_do(base_config):
 
     from pykvcore.vllm import AttentionBackend
 
-    flags = ["use_mla", "use_sparse", "use_mm_prefix", "use_non_causal", "use_dcp", "use_batch_invariant"]
+    flags = ["use_mla", "use_sparse", "use_mm_prefix", "use_dcp", "use_batch_invariant"]
     good = dict.fromkeys(flags, False) | {
         "head_size": 128,
         "dtype": torch.bfloat16,
         "kv_cache_dtype": "fp8",
         "block_size": 16,
+        "use_non_causal": True,
         "has_sink": True,
         "has_sliding_window": True,
         "use_per_head_quant_scales": True,
@@ -284,8 +285,9 @@ def test_the_back_end_refuses_what_it_cannot_do(base_config):
     others = {"kv_cache_dtype": "nvfp4", "attn_type": "encoder", "device_capability": DeviceCapability(7, 5)}
     for name, value in (dict.fromkeys(flags, True) | others).items():
         assert AttentionBackend.validate_configuration(**good | {name: value}), name
-    with pytest.raises(ValueError, match="does not support ALiBi"):
-        AttentionBackend.get_impl_cls()(2, 64, 1.0, 2, alibi_slopes=[0.5, 0.25])
+    assert not AttentionBackend.supports_alibi_sqrt()
+    with pytest.raises(ValueError, match="does not support chunk_lookback"):
+        AttentionBackend.get_impl_cls()(2, 64, 1.0, 2, alibi_slopes=[0.5, 0.25], chunk_lookback=1)
 
 
 @needs_vllm

@@ -83,6 +83,17 @@ class Engine:
             block_size=BLOCK_SIZE,
         )
         options = self.options | {"query_offsets": offsets}
+        if self.batch.causal is not True:
+            reach = options.pop("window", 999)
+            flags = torch.as_tensor(self.batch.causal).expand(len(lens)).tolist()
+            options["causal"], options["key_ranges"] = (
+                False,
+                [
+                    (position - reach + 1, position + (1 if is_causal else reach))
+                    for length, count, is_causal in zip(lens, queries, flags, strict=True)
+                    for position in range(length - count, length)
+                ],
+            )
         want, _ = attention.paged_attention(query, model, TABLE, lens, **options)
         tolerance, _ = tolerances.paged_attention(query, "bfloat16", model, TABLE, lens, **options)
         assert_close(self.out[: len(slots)].float().cpu().numpy(), want, tolerance)
@@ -100,13 +111,28 @@ class Engine:
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8", "fp8_e5m2"])
 @pytest.mark.parametrize(
-    "options", [{}, {"softmax_scale": 0.2, "window": 20, "softcap": 5.0, "sinks": np.arange(HEADS) / 2}]
+    "options",
+    [
+        {},
+        {"softmax_scale": 0.2, "window": 20, "softcap": 5.0, "sinks": np.arange(HEADS) / 2},
+        {"alibi_slopes": [2.0**-head for head in range(HEADS)]},
+    ],
 )
 def test_one_graph_serves_any_batch_and_new_scales(backend, rng, cache_dtype, options):
     engine = Engine(backend, rng, cache_dtype, 48, **options)
     run = engine.runner()
     engine.check(run, [60, 17, 40, 0], [1, 3, 40, 0], [0.5, 2.0], 0.25)
     engine.check(run, [61, 30, 0, 0], [1, 13, 0, 0], [1.5, 0.75], 3.0)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 7}], ids=str)
+@pytest.mark.parametrize("flags", [None, [1, 0, 0, 1]], ids=str)
+def test_steps_that_are_not_causal(backend, rng, flags, options):
+    engine = Engine(backend, rng, "auto", 48, **options)
+    engine.batch.causal = False if flags is None else engine.tensor(np.int32(flags))
+    run = engine.runner()
+    engine.check(run, [60, 17, 40, 0], [9, 3, 30, 0], [1.0, 1.0], 1.0)
+    engine.check(run, [61, 30, 0, 5], [1, 13, 0, 4], [1.0, 1.0], 1.0)
 
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])

@@ -40,18 +40,17 @@ class MetadataBuilder(base.AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> Batch:
         step = common_attn_metadata
-        if step.causal is not True:
-            raise _unsupported("attention that is not causal")
         # Without offsets a call launches the decode kernel alone. But a graph that was captured with one
         # query for each sequence is replayed for other batches too, if it serves prompts or drafts.
         is_decode = (
-            step.max_query_len == 1
+            step.causal is True
+            and step.max_query_len == 1
             and step.num_actual_tokens == step.seq_lens.shape[0]
             and self.vllm_config.compilation_config.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL
             and self.vllm_config.speculative_config is None
         )
         offsets = None if is_decode else step.query_start_loc
-        return Batch(step.num_actual_tokens, step.block_table_tensor, step.seq_lens, offsets)
+        return Batch(step.num_actual_tokens, step.block_table_tensor, step.seq_lens, offsets, step.causal)
 
 
 class AttentionImpl(base.AttentionImpl):
@@ -70,8 +69,6 @@ class AttentionImpl(base.AttentionImpl):
         sinks: torch.Tensor | None = None,
         **others: Any,
     ) -> None:
-        if alibi_slopes is not None:
-            raise _unsupported("ALiBi")
         if not AttentionBackend.supports_attn_type(attn_type):
             raise _unsupported(f"{attn_type} attention")
         if not AttentionBackend.supports_kv_cache_dtype(kv_cache_dtype):
@@ -83,6 +80,7 @@ class AttentionImpl(base.AttentionImpl):
         self._layer = PagedLayer(
             head_size,
             kv_cache_dtype,
+            alibi_slopes,
             softmax_scale=self.scale,
             window=sliding_window,
             softcap=logits_soft_cap or None,
@@ -126,7 +124,8 @@ class AttentionImpl(base.AttentionImpl):
 class AttentionBackend(base.AttentionBackend):
     """`write_tokens` and `paged_attention` for vLLM's decoder layers: ``--attention-backend CUSTOM``.
 
-    It takes sliding windows, a soft cap, sinks and fp8 caches, in any layout, and under full CUDA graphs.
+    It takes sliding windows, a soft cap, sinks, ALiBi, steps that are not causal and fp8 caches, in any
+    layout, and under full CUDA graphs.
     """
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
@@ -159,6 +158,10 @@ class AttentionBackend(base.AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
         return True
 
     @classmethod
