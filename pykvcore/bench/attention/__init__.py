@@ -16,7 +16,7 @@ from pykvcore.bench._harness.records import Result, Target, Verdict
 from pykvcore.bench._harness.survey import log_uniform
 from pykvcore.bench._harness.targets import speedup
 from pykvcore.bench._harness.trial import Trial
-from pykvcore.bench.attention import _merge, _peers
+from pykvcore.bench.attention import _masks, _merge, _peers
 from pykvcore.bench.attention._workload import BLOCK_SIZE, FP8, Sequences, Shape, Workload
 
 MEAN_SPEEDUP = 1.10
@@ -101,6 +101,15 @@ def row(name: str, shape: Shape, target: Target) -> Row:
     return Row(name, str(shape), "gpu", partial(run, shape), [target], in_turn=not shape.dense)
 
 
+def ranges(name: str, shape: Shape) -> Row:
+    return Row(name, f"{shape}, with causal key_ranges", "gpu", partial(_masks.run_ranges, shape))
+
+
+def tree(name: str, count: int, keys: int, skew: int, **sizes: Any) -> Row:
+    shape = with_offsets(Sequences(count, keys, _masks.TREE_NODES, skew), **sizes)
+    return Row(name, f"{shape}, with a tree_mask", "gpu", partial(_masks.run_tree, shape))
+
+
 def merge(name: str, queries: int, timing: Timing) -> Row:
     work = f"two partial results of [{queries}, {_merge.HEADS}, {_merge.DIM}]"
     return Row(name, work, timing, partial(_merge.run, queries), [speedup(1)], in_turn=True)
@@ -144,6 +153,11 @@ FAMILY = Family(
         ),
         row("mixed", with_offsets(Sequences(60, 6000, skew=2), Sequences(1, 5000, 1024)), speedup(1.15)),
         row("few", with_offsets(Sequences(6, 4000, skew=2), heads=48, kv_heads=4), speedup(1.1)),
+        ranges("ranges", with_offsets(TWO_PROMPTS)),
+        ranges("ranges-prompts", with_offsets(Sequences(24, 1500, None, skew=1))),
+        ranges("ranges-decode", with_offsets(Sequences(64, 8192, skew=3))),
+        tree("tree", 32, 8000, skew=2),
+        tree("tree-small", 8, 2048, skew=0, heads=16),
         merge("merge", 8192, "gpu"),
         merge("merge-small", 64, "chain"),
         Row("cpu-decode", str(CPU_SHAPE), "wall", partial(run, CPU_SHAPE), [speedup(1)], device="cpu"),

@@ -59,10 +59,13 @@ class Shape:
 
 
 class Workload:
-    """The data of one row. ``q`` and ``out`` are ``[query, head, dim]``, whatever the call is given."""
+    """The data of one row. ``q`` and ``out`` are ``[query, head, dim]``, whatever the call is given.
 
-    def __init__(self, shape: Shape, trial: Trial) -> None:
-        self.shape, self.trial = shape, trial
+    ``tree`` is the ``[query, node]`` mask that each sequence's results are checked against.
+    """
+
+    def __init__(self, shape: Shape, trial: Trial, tree: np.ndarray | None = None) -> None:
+        self.shape, self.trial, self.tree = shape, trial, tree
         self.lens, self.query_counts = np.hstack([group.draw(trial.rng) for group in shape.groups])
         self.offsets = np.append(0, np.cumsum(self.query_counts)).astype(np.int32)
         counts = -(-self.lens // BLOCK_SIZE)
@@ -125,6 +128,8 @@ class Workload:
         keys, values = to_float32(stored, self.pool.dtype)
         q, scale = to_float32(download_rows(self.q, rows[:, None], heads), "bfloat16"), self.scale or 1.0
         hidden = np.arange(length) > (length - count + queries)[:, None, None]
+        if self.tree is not None:
+            hidden[:, 0, length - count :] |= ~self.tree[queries]
         scores = np.where(hidden, np.float32("-inf"), q @ keys.T * (scale * self.shape.dim**-0.5))
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return rows, heads, weights @ values * scale / weights.sum(axis=-1, keepdims=True)
