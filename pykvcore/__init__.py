@@ -32,6 +32,7 @@ from pykvcore._explain import explain
 from pykvcore._ops.attention import merge_attention, paged_attention
 from pykvcore._ops.background import CopyStream, Transfer
 from pykvcore._ops.copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
+from pykvcore._ops.rotary import rotate_and_write
 from pykvcore._ops.sparse import sparse_block_table
 from pykvcore._ops.table_slots import table_slots
 from pykvcore._ops.tokens import read_tokens, slots, write_tokens
@@ -63,6 +64,7 @@ __all__ = [
     "read_tokens",
     "reshard",
     "reshard_tokens",
+    "rotate_and_write",
     "set_num_threads",
     "slots",
     "sparse_block_table",

@@ -7,7 +7,7 @@ from typing import Any
 from pykvcore import moe
 from pykvcore._core.explain import Explanation
 from pykvcore._core.kvcore import Recorder
-from pykvcore._ops import attention, copy, sparse, table_slots, tokens
+from pykvcore._ops import attention, copy, rotary, sparse, table_slots, tokens
 
 # By public name. Each hands its `stream` to begin(), which is all that being explained takes.
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -20,6 +20,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "unpack_gqa": copy.unpack_gqa,
     "write_tokens": tokens.write_tokens,
     "read_tokens": tokens.read_tokens,
+    "rotate_and_write": rotary.rotate_and_write,
     "table_slots": table_slots.table_slots,
     "paged_attention": attention.paged_attention,
     "merge_attention": attention.merge_attention,

@@ -15,6 +15,7 @@ OPERATIONS = {
         *("copy", "copy_blocks", "copy_tokens", "reshard", "reshard_tokens", "read_tokens", "write_tokens"),
         *("pack_gqa", "unpack_gqa", "paged_attention", "merge_attention", "sparse_block_table"),
         "table_slots",
+        "rotate_and_write",
     ),
     kv.moe: ("prepare", "dispatch", "dispatch_scaled", "combine", "shuffle_rows"),
 }

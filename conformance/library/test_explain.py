@@ -74,6 +74,17 @@ CALLS = {
         lambda a: (a.cache(), a.data(2, 2, 64), a.data(2, 2, 64), a.of([5, 20])),
     ),
     "read_tokens": ("cpu runs", "copy_runs", lambda a: (a.cache(), a.of([5, 20]))),
+    "rotate_and_write": (
+        "cpu rotate",
+        "rotate_vectors",
+        lambda a: (
+            a.cache(),
+            *[a.data(2, 2, 64) for _ in range(3)],
+            a.of([5, 20]),
+            a.of([2, 0]),
+            a.data(3, 64),
+        ),
+    ),
     "table_slots": ("cpu table slots", "look_up_slots", lambda a: (a.of([[7, 3]]), a.of([5]))),
     "paged_attention": (
         "cpu attention",
@@ -100,10 +111,12 @@ CALLS = {
     "moe.combine": ("cpu moe combine", "sum_rows", lambda a: (a.data(2, 64), a.routing())),
     "moe.shuffle_rows": ("cpu runs", "copy_runs", lambda a: (a.data(2, 64), a.of([1, -1, 0]))),
 }
+GPU_ROUTES = {"write_tokens": "direct write", "rotate_and_write": "fused write"}
 OUTS = {
     "pack_gqa": lambda a: a.data(2, 6, 64),
     "unpack_gqa": lambda a: a.data(3, 4, 64),
     "read_tokens": lambda a: (a.data(2, 2, 64), a.data(2, 2, 64)),
+    "rotate_and_write": lambda a: a.data(2, 2, 64),
     "table_slots": lambda a: a.table(1),
     "paged_attention": lambda a: a.data(1, 4, 64),
     "merge_attention": lambda a: (a.data(3, 64), a.data(3, dtype="float32")),
@@ -159,10 +172,11 @@ def test_the_plan_names_its_route_and_kernels(backend, name, with_out):
     assert isinstance(plan, kv.Explanation)
     assert set(plan.routes) <= set(route_names()) and set(plan.kernels) <= set(kernel_names())
     if backend.is_cuda:
-        assert set(plan.routes) == {"direct write" if name == "write_tokens" else "kernel"}
+        assert set(plan.routes) == {GPU_ROUTES.get(name, "kernel")}
         assert stems(plan)[0] == stem
     else:
-        assert (set(plan.routes), plan.kernels, plan.scratch_bytes) == ({cpu_route}, (), 0)
+        routes = {cpu_route, "cpu runs"} if name == "rotate_and_write" else {cpu_route}
+        assert (set(plan.routes), plan.kernels, plan.scratch_bytes) == (routes, (), 0)
 
     text = str(plan)
     assert text == repr(plan) and text.splitlines()[0] == name
@@ -185,6 +199,7 @@ def test_the_plan_names_its_route_and_kernels(backend, name, with_out):
         ("unpack_gqa", 1, lambda a: 3, ValueError),
         ("write_tokens", 3, lambda a: [5, 64], IndexError),
         ("read_tokens", 1, lambda a: [5, 64], IndexError),
+        ("rotate_and_write", 4, lambda a: [5, 64], IndexError),
         ("paged_attention", 3, lambda a: [33], IndexError),
         ("merge_attention", 1, lambda a: a.data(2, 3), TypeError),
         ("sparse_block_table", 1, lambda a: [13], IndexError),
@@ -312,6 +327,7 @@ def test_a_torch_operator_is_explained_as_its_twin():
         "write_tokens": (cache, tokens, tokens, torch.tensor([3])),
         "paged_attention": (tokens, cache, ids[:1], torch.tensor([9])),
         "sparse_block_table": (ids, torch.tensor([3, 3]), torch.zeros(1, 2, 1, dtype=torch.int32)),
+        "rotate_and_write": (cache, tokens, tokens, tokens, ids[0], ids[0], rows),
         "table_slots": (ids, ids),
         "moe.prepare": (ids, 2),
         "moe.dispatch": (rows, routing),

@@ -13,8 +13,9 @@ from conformance.harness import Backend, memory
 from conformance.harness.reach import ALL_NAMES, can_run, device_of, explained, matches, names_in, reaching
 from conformance.indices import reach as indices
 from conformance.moe import reach as moe
+from conformance.rotary import reach as rotary
 
-CASES = copies.CASES | attention.CASES | moe.CASES | indices.CASES
+CASES = copies.CASES | attention.CASES | moe.CASES | indices.CASES | rotary.CASES
 ADVICE = "add a case to the family's reach.py for"
 
 

@@ -154,6 +154,14 @@ KV_HD float load_number(const void* at, DType type) {
   });
 }
 
+// One weight of any float type, at any alignment.
+KV_HD float load_weight(const char* at, DType type) {
+  if (type != kFloat64) return load_number(at, type);
+  double weight;
+  memcpy(&weight, at, sizeof weight);
+  return float(weight);
+}
+
 KV_HD void store_number(void* at, DType type, float x) {
   with_number(type, [at, x](auto number) {
     auto bits = number.encode(x);

@@ -49,6 +49,16 @@ void launch_kernel(const Launch& launch, const Kernel<Function>* kernel, const G
   check(cudaLaunchKernelEx(&config, kernel->function, args...), launch.op, "launching a kernel");
 }
 
+// Keeps an address in registers, where the compiler would work it out again at each use.
+template <class Byte>
+__device__ __forceinline__ Byte* settled(Byte* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 // Waits until the kernels before this one have finished and their writes are visible.
 __device__ __forceinline__ void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900

@@ -48,6 +48,14 @@ __device__ __forceinline__ float max_over_lanes(float x, uint32_t lanes) {
   return x;
 }
 
+template <class Float>
+__device__ __forceinline__ Float sum_over_lanes(Float x, uint32_t lanes) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32 && distance < lanes; distance *= 2)
+    x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}
+
 // Tells the compiler that a value, and so all that follows from it, is the same across the warp.
 __device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

@@ -138,12 +138,4 @@ void plan_combine(const CombineJob& job, const char* op);
 // Checks the inputs of shuffle_rows, which the copy family runs.
 void plan_shuffle(const View& x, const View& row_map, const char* op);
 
-// One weight of any float type, at any alignment.
-KV_HD float load_weight(const char* at, DType type) {
-  if (type != kFloat64) return load_number(at, type);
-  double weight;
-  memcpy(&weight, at, sizeof weight);
-  return float(weight);
-}
-
 }  // namespace kv

@@ -7,13 +7,22 @@ import torch
 from torch import Tensor
 
 from pykvcore._ops import attention as _attention
+from pykvcore._ops import rotary as _rotary
 from pykvcore._ops import sparse as _sparse
 from pykvcore._ops import table_slots as _slots
 from pykvcore._ops import tokens as _tokens
 from pykvcore.torch import moe
 from pykvcore.torch._cache import KVCache, cache_of, live_operands, operands, result_device, value_dim_of
 
-__all__ = ["KVCache", "moe", "paged_attention", "sparse_block_table", "table_slots", "write_tokens"]
+__all__ = [
+    "KVCache",
+    "moe",
+    "paged_attention",
+    "rotate_and_write",
+    "sparse_block_table",
+    "table_slots",
+    "write_tokens",
+]
 
 
 @torch.library.custom_op("pykvcore::write_tokens", mutates_args=["memory"])
@@ -48,6 +57,90 @@ def write_tokens(
     """
     value = None if value is None else value.detach()
     _write_tokens(*operands(cache, layer, "write_tokens"), key.detach(), value, slots, *live_operands(cache))
+
+
+@torch.library.custom_op("pykvcore::rotate_and_write", mutates_args=["memory"])
+def _rotate_and_write(
+    memory: list[Tensor],
+    description: str,
+    layer: int | None,
+    query: Tensor | None,
+    key: list[Tensor],
+    value: Tensor | None,
+    slots: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    interleaved: bool,
+    offset: int,
+    eps: float,
+    scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
+) -> Tensor:
+    rotated = _rotary.rotate_and_write(
+        cache_of(memory, description, scales, value_scales),
+        query,
+        tuple(key),
+        value,
+        slots,
+        positions,
+        cos_sin,
+        layer=layer,
+        interleaved=interleaved,
+        offset=offset,
+        query_norm=query_norm,
+        key_norm=key_norm,
+        eps=eps,
+    )
+    # An operator that changes its arguments can't have an optional result.
+    return memory[0].new_empty(0) if rotated is None else rotated
+
+
+@_rotate_and_write.register_fake
+def _rotate_and_write_shapes(
+    memory: list[Tensor], description: str, layer: int | None, query: Tensor | None, *others: object
+) -> Tensor:
+    return memory[0].new_empty(0) if query is None else query.new_empty(query.shape)
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()
+
+
+def rotate_and_write(
+    cache: KVCache,
+    query: Tensor | None,
+    key: Tensor | tuple[Tensor, ...],
+    value: Tensor | None,
+    slots: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    *,
+    layer: int | None = None,
+    interleaved: bool = False,
+    offset: int = 0,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    eps: float = 1e-6,
+) -> Tensor | None:
+    """`pykvcore.rotate_and_write`, declared as changing the cache's tensors.
+
+    >>> import torch, pykvcore as kv
+    >>> cache = kv.torch.KVCache(torch.zeros(1, 1, 2), "block token dim")
+    >>> x, first, quarter_turn = torch.tensor([[[1.0, 2.0]]]), torch.tensor([0]), torch.tensor([[0.0, 1.0]])
+    >>> kv.torch.rotate_and_write(cache, x, 3 * x, None, first, first, quarter_turn).tolist()
+    [[[-2.0, 1.0]]]
+    >>> cache.arrays.tolist()
+    [[[-6.0, 3.0]]]
+    """
+    keys = [piece.detach() for piece in (key if isinstance(key, tuple) else [key])]
+    tensors = _detached(query), keys, _detached(value), slots, positions, cos_sin.detach()
+    options = _detached(query_norm), _detached(key_norm), interleaved, offset, eps
+    rotated = _rotate_and_write(
+        *operands(cache, layer, "rotate_and_write"), *tensors, *options, *live_operands(cache)
+    )
+    return None if query is None else rotated
 
 
 @torch.library.custom_op("pykvcore::table_slots", mutates_args=[])

@@ -2,7 +2,6 @@
 #include "device/quantise.cuh"
 #include "moe/cuda/launch.h"
 #include "moe/cuda/padding.cuh"
-#include "moe/cuda/tiling.cuh"
 #include "moe/cuda/usual.cuh"
 
 namespace kv::cuda {

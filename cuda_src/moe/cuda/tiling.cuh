@@ -30,16 +30,6 @@ __device__ __forceinline__ Byte* at_row(Byte* column, int32_t row, int64_t row_s
   return column + uint32_t(row) * row_stride;
 }
 
-// Keeps an address in registers, where the compiler would work it out again at each use.
-template <class Byte>
-__device__ __forceinline__ Byte* settled(Byte* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
-#endif
-  return address;
-}
-
 // Sets the tiling and returns its grid, with `extra_ctas` more at the end. `threads` is a power of two, or
 // else a multiple of 32 that one row can fill.
 inline Grid tile_tokens(const Launch& launch, TokenTiling& tiling, int64_t tokens, int64_t units, int threads,

@@ -1,0 +1,1 @@
+"""Tests of `rotate_and_write`."""
