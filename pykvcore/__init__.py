@@ -14,7 +14,7 @@ from pykvcore._locate import use_installed_copy as _use_installed_copy
 _use_installed_copy(__path__)
 
 from pykvcore import moe
-from pykvcore._cache.cache import KVCache
+from pykvcore._cache.cache import KVCache, mla_cache
 from pykvcore._core.array_import import asarray
 from pykvcore._core.arrays import Array, empty
 from pykvcore._core.explain import Explanation
@@ -57,6 +57,7 @@ __all__ = [
     "explain",
     "get_num_threads",
     "merge_attention",
+    "mla_cache",
     "moe",
     "pack_gqa",
     "paged_attention",

@@ -18,6 +18,8 @@ int64_t max_length_of(const AttentionCall& call) {
 
 void check_cache(const Cache& cache, const char* op) {
   if (cache.num_parts != 2) fail(ErrorKind::kValue, op, "cache must have keys and values, got keys alone");
+  if (!cache.format.is_basic())
+    fail(ErrorKind::kValue, op, "cache must have at most one float32 scale a head");
   if (!is_convertible(cache.format.dtype)) {
     fail(ErrorKind::kType, op, "cache must be float32, float16, bfloat16, fp8 or int8, got ",
          name_of(cache.format.dtype));

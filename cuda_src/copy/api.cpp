@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "copy/plan/spans.h"
 #include "core/explanation.h"
 #include "indices/api.h"
 #include "runtime/device.h"
@@ -99,29 +100,19 @@ cuda::HostIds host_ids_of(const PairLists& lists) {
   return {lists.host_ids().data(), lists.host_ids().size()};
 }
 
-void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& key, const View& value,
-                 const View& slots, Role cache_side) {
-  CacheCopy copy;
-  Cache &cache = copy.caches[cache_side] = whole, &tokens = copy.caches[1 - cache_side];
+// The copy's other side holds the tokens.
+void move_tokens(Launch& launch, CacheCopy& copy, const Cache& whole, int64_t layer, const View& slots,
+                 Role cache_side) {
+  Cache& cache = copy.caches[cache_side] = whole;
   if (layer >= 0) cache.select(kLayer, layer, 1, 1);
-  describe_tokens(key, cache.num_parts == 2 ? &value : nullptr, tokens);
-  if (tokens.format.dtype != cache.format.dtype) {
-    const char* names[2];
-    names[cache_side] = "cache";
-    names[1 - cache_side] = cache_side == kDst ? "key" : "the result";
-    copy.converts = needs_conversion(copy.caches[0], copy.caches[1], launch.op, names);
-  } else if (cache.format.has_token_scales()) {
-    fail(ErrorKind::kValue, launch.op,
-         "a cache with token scales needs tokens of another dtype than its own, since "
-         "the bytes mean nothing without the scales; got ",
-         name_of(cache.format.dtype));
-  } else {
-    cache.format = tokens.format;
-  }
+  const char* names[2];
+  names[cache_side] = "cache";
+  names[1 - cache_side] = cache_side == kDst ? "key" : "the result";
+  copy.by_token = true;
+  match_formats(copy, launch.op, names, Role(1 - cache_side));
   PairLists lists;
   copy.lists[cache_side] = lists.add(slots, IndexRule::ids(kBadSlot, cache.num_slots()), launch.op, "slots");
   copy.num_pairs = slots.shape[0];
-  copy.by_token = true;
   copy.zero_missing = cache_side == kSrc;
   // An engine makes this call for every layer of every step, so it allocates nothing.
   thread_local std::vector<Move> spare;
@@ -132,16 +123,11 @@ void move_tokens(Launch& launch, const Cache& whole, int64_t layer, const View& 
   run_moves(launch, {}, moves, copy.num_pairs, ids);
 }
 
-int64_t token_bytes(const Cache& cache) {
-  auto count = [](const Part& part) {
-    return part.axes[kLayer].size * part.axes[kHead].size * part.axes[kDim].size;
-  };
-  int64_t bytes = 0;
-  for (int part = 0; part < cache.num_parts; ++part) {
-    bytes += count(cache.parts[part]) * cache.format.itemsize;
-    if (cache.format.has_token_scales()) bytes += count(cache.scales[part]) * sizeof(float);
-  }
-  return bytes;
+void move_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
+                 const View& slots, Role cache_side) {
+  CacheCopy copy;
+  describe_tokens(key, cache.num_parts == 2 ? &value : nullptr, copy.caches[1 - cache_side]);
+  move_tokens(launch, copy, cache, layer, slots, cache_side);
 }
 
 int64_t count_tokens(const CacheCopy& copy, const std::vector<int32_t>& host_ids) {
@@ -203,12 +189,12 @@ void CopyJob::add_caches(const Cache& src, const Cache& dst, int src_ids, int ds
   if (num_heads != src.size(kHead)) copy.caches[kSrc].select(kHead, src_head, 1, num_heads);
   if (num_heads != dst.size(kHead)) copy.caches[kDst].select(kHead, dst_head, 1, num_heads);
   const char* names[] = {"src", "dst"};
-  copy.converts = needs_conversion(copy.caches[kSrc], copy.caches[kDst], op_, names);
+  copy.by_token = by_token_;
+  match_formats(copy, op_, names);
   copy.lists[kSrcIds] = id_lists_[src_ids].ids;
   copy.lists[kDstIds] = id_lists_[dst_ids].ids;
   copy.lists[kTokenCounts] = counts_;
   copy.num_pairs = id_lists_[src_ids].count;
-  copy.by_token = by_token_;
   copy.num_tokens = num_tokens_ < 0 ? src.size(kToken) : num_tokens_;
   if (counts_.place != Ids::kAbsent && num_counts_ != copy.num_pairs) {
     fail(ErrorKind::kValue, op_, "num_tokens must be an int or have an entry for each of the ",
@@ -236,7 +222,7 @@ std::vector<Move> CopyJob::describe(int64_t first_layer, int64_t num_layers) con
 int64_t CopyJob::written_bytes() const {
   int64_t bytes = 0;
   for (const CacheCopy& copy : copies_)
-    bytes += count_tokens(copy, lists_.host_ids()) * token_bytes(copy.caches[kDst]);
+    bytes += count_tokens(copy, lists_.host_ids()) * copy.caches[kDst].token_bytes();
   return bytes;
 }
 
@@ -299,6 +285,20 @@ void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View&
   cuda::DeviceScope scope(launch);
   if (is_unsigned(slots.dtype)) write.slots = IndexArray<1>(kernel_indices(launch, slots, "slots"));
   cuda::run_token_write(launch, write);
+}
+
+void write_joined_tokens(Launch& launch, const Cache& cache, int64_t layer, const View* keys, int num_keys,
+                         const View& value, const View& slots) {
+  CacheCopy copy;
+  Cache &tokens = copy.caches[kSrc], member;
+  describe_tokens(keys[0], cache.num_parts == 2 ? &value : nullptr, tokens);
+  const Format format = tokens.format;
+  for (int index = 0; index < num_keys; ++index) {
+    describe_tokens(keys[index], nullptr, member);
+    tokens.join(member);
+  }
+  tokens.format = format;  // of the values
+  move_tokens(launch, copy, cache, layer, slots, kDst);
 }
 
 void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,

@@ -77,6 +77,10 @@ void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View&
 void read_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                  const View& slots);
 
+// write_tokens() for up to kMaxMembers arrays that are joined along dim to make the keys.
+void write_joined_tokens(Launch& launch, const Cache& cache, int64_t layer, const View* keys, int num_keys,
+                         const View& value, const View& slots);
+
 // Arrays of one shape and dtype.
 void copy_array(Launch& launch, const View& src, const View& dst);
 

@@ -2,6 +2,7 @@
 
 #include "copy/cpu/copy.h"
 #include "copy/plan/plan.h"
+#include "copy/plan/spans.h"
 #include "core/explanation.h"
 #include "runtime/device.h"
 #include "runtime/peers.h"
@@ -17,6 +18,8 @@ constexpr int kOffloadSms = 4, kOnloadSms = 8;
 // costs about a microsecond: runs must be long on both sides, or on the host's, with the GPU's packed first.
 constexpr int64_t kLargeCopyBytes = 4 << 20;
 constexpr int64_t kDmaRunBytes = 256 << 10, kPackedRunBytes = 64 << 10;
+// The GPU buffer of a conversion by rows. Each slice is one launch, and for pageable memory one wait.
+constexpr int64_t kRowBufferBytes = 128 << 20;
 
 int host_sides(const Move& move) {
   // A move that only computes scales has no destination but them.
@@ -56,12 +59,10 @@ void Router::check_dma(const Move& move) const {
   cuda::refuse_capture(launch_, "method=\"dma\"");
 }
 
-void Router::check_peer(const Move& move, int role) const {
-  const Operand& operand = move.operands[role];
+void Router::check_peer(const Operand& operand, bool written) const {
   cuda::enable_peer_access(launch_.device, operand.device, launch_.op);
   // The copy engines reach any memory.
   if (options_.method == Method::kDma) return;
-  bool written = role == kDst || (role == kDstScale && move.computes_scales());
   auto require = [&](const char* address) {
     cuda::require_access(cuda::memory_access(launch_.device, address, launch_.op), written, launch_.device,
                          operand.device, launch_.op);
@@ -74,6 +75,31 @@ void Router::check_peer(const Move& move, int role) const {
   }
 }
 
+void Router::reach_operands(Move& move) const {
+  for (int role = 0; role < move.num_roles(); ++role) {
+    Operand& operand = move.operands[role];
+    if (!operand.present || operand.is_constant() || operand.device == launch_.device) continue;
+    if (operand.device == kHost)
+      operand.staged = !cuda::is_pinned(move, role);
+    else
+      check_peer(operand, role == kDst || (role == kDstScale && move.computes_scales()));
+  }
+}
+
+void Router::reach_caches(Move& move) const {
+  for (Role side : {kSrc, kDst}) {
+    const Cache& cache = move.rows->caches[side];
+    if (cache.device == kHost) move.operands[side].staged = !cuda::is_pinned(cache);
+    if (cache.device == kHost || cache.device == launch_.device) continue;
+    cache.for_each_array([&](const Part& part, int) {
+      Operand operand = move.operands[side];
+      operand.storage = part.storage;
+      operand.origin = part.origin;
+      check_peer(operand, side == kDst);
+    });
+  }
+}
+
 bool Router::prepare(Move* moves, size_t count) {
   bool involves_host = false;
   for (Move* move = moves; move != moves + count; ++move) {
@@ -82,14 +108,7 @@ bool Router::prepare(Move* moves, size_t count) {
       involves_host = true;
       continue;
     }
-    for (int role = 0; role < move->num_roles(); ++role) {
-      Operand& operand = move->operands[role];
-      if (!operand.present || operand.is_constant() || operand.device == launch_.device) continue;
-      if (operand.device == kHost)
-        operand.staged = !cuda::is_pinned(*move, role);
-      else
-        check_peer(*move, role);
-    }
+    move->rows ? reach_caches(*move) : reach_operands(*move);
     if (options_.method == Method::kDma) check_dma(*move);
     if (has_ids_at(*move, Ids::kOnHost)) cuda::refuse_capture(launch_, "indices on the host");
     if (is_staged(*move)) {
@@ -122,8 +141,34 @@ const char* Router::dma_obstacle(const Move& move) const {
   return nullptr;
 }
 
+// What keeps a conversion by rows, between a GPU and pinned memory, from a buffer; null if nothing does. A
+// kernel's own accesses to scales are too small to fill the link.
+const char* Router::buffer_obstacle(const Move& move) const {
+  const RowCopy& rows = *move.rows;
+  const Cache& host = rows.caches[host_side(move)];
+  if (options_.method != Method::kAuto || options_.max_sms) return "method=\"auto\" and no max_sms";
+  if (!host.joined.empty()) return "a host cache that is not joined";
+  if (double(host.token_bytes()) * rows.num_tokens * rows.num_pairs < kLargeCopyBytes)
+    return "a copy of 4 MiB or more";
+  return cuda::is_capturing(launch_) ? "a stream that is not being captured" : nullptr;
+}
+
+void Router::run_rows(const Move& move) {
+  const char* obstacle = host_sides(move) && !is_staged(move) ? buffer_obstacle(move) : nullptr;
+  auto run_slice = [&](std::vector<Move>& moves) {
+    prepare(moves.data(), moves.size());
+    run(moves.data(), moves.size());
+  };
+  if (host_sides(move) && !obstacle &&
+      cuda::run_buffered(launch_, move, kRowBufferBytes, pack_buffer_, run_slice))
+    return;
+  cuda::run_row_kernels(launch_, move, ids_, sm_bound(move));
+  if (obstacle) explain_reason(launch_, "a buffer on the GPU needs ", obstacle);
+}
+
 Router::Way Router::way_of(const Move& move) const {
   if (host_sides(move) == 2) return Way::kCpu;
+  if (move.rows) return Way::kRows;
   if (is_staged(move)) return Way::kStaged;
   if (options_.method != Method::kAuto) return options_.method == Method::kDma ? Way::kDma : Way::kKernel;
   if (host_sides(move) == 0 || dma_obstacle(move)) return Way::kKernel;
@@ -152,6 +197,8 @@ void Router::run(const Move* moves, size_t count) {
     Way way = way_of(move);
     if (way == Way::kCpu) {
       cpu::run_move(launch_, move, ids_.data);
+    } else if (way == Way::kRows) {
+      run_rows(move);
     } else if (way == Way::kStaged) {
       cuda::run_staged(launch_, move, ids_, [&](const Move& slice) { run(&slice, 1); });
     } else if (way == Way::kDma) {

@@ -27,13 +27,17 @@ class Router {
   int64_t layers_per_step(const Move& layer, const Move& whole) const;
 
  private:
-  enum class Way { kCpu, kStaged, kKernel, kDma, kPacked };
+  enum class Way { kCpu, kStaged, kKernel, kDma, kPacked, kRows };
 
   Way way_of(const Move& move) const;
   const char* dma_obstacle(const Move& move) const;
   int sm_bound(const Move& move) const;
   void check_dma(const Move& move) const;
-  void check_peer(const Move& move, int role) const;
+  void check_peer(const Operand& operand, bool written) const;
+  void reach_operands(Move& move) const;
+  void reach_caches(Move& move) const;
+  const char* buffer_obstacle(const Move& move) const;
+  void run_rows(const Move& move);
 
   Launch& launch_;
   const CopyOptions options_;

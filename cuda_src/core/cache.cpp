@@ -47,7 +47,7 @@ bool Part::same_memory(const Part& other) const {
 
 PartView host_view(const Part& whole, int64_t layer) {
   Part part = whole;
-  part.select(kLayer, layer, 1, 1);
+  if (layer != kAllLayers) part.select(kLayer, layer, 1, 1);
   PartView view{nullptr, part.origin};
   std::copy_n(part.axes, kNumAxes, view.axes);
   if (!part.storage) return view;
@@ -60,11 +60,35 @@ PartView host_view(const Part& whole, int64_t layer) {
   return view;
 }
 
+void Cache::join(const Cache& other) {
+  const int64_t total = (joined.empty() ? 0 : width(0)) + other.width(0);
+  for (int index = 0; index < other.num_members(0); ++index) joined.push_back(other.member(0, index));
+  format = Format::plain(kJoined, 1);
+  device = other.device;
+  for (int axis = 0; axis < kNumAxes; ++axis)
+    parts[0].axes[axis] = {axis == kDim ? total : other.parts[0].axes[axis].size};
+}
+
+int64_t Cache::token_bytes() const {
+  int64_t bytes = 0;
+  for (int part = 0; part < num_parts; ++part) {
+    for (int index = 0; index < num_members(part); ++index) {
+      const Cache& own = member(part, index);
+      bytes += own.parts[part].axes[kDim].size * own.format.itemsize;
+      if (own.format.has_token_scales())
+        bytes += own.scales[part].axes[kDim].size * scale_bytes_of(own.format.scale_dtype) + own.spare_bytes;
+    }
+  }
+  return bytes * size(kLayer) * size(kHead);
+}
+
 void Cache::select(AxisName axis, int64_t start, int64_t pace, int64_t count) {
   for (int part = 0; part < num_parts; ++part) {
     parts[part].select(axis, start, pace, count);
     if (format.has_scale_arrays()) scales[part].select(axis, start, pace, count);
   }
+  for (Part& table : scales_of_scales) table.select(axis, start, pace, count);
+  for (Cache& member : joined) member.select(axis, start, pace, count);
 }
 
 bool Cache::same_memory(const Cache& other) const {
@@ -72,12 +96,13 @@ bool Cache::same_memory(const Cache& other) const {
   for (int part = 0; part < num_parts; ++part) {
     if (!parts[part].same_memory(other.parts[part])) return false;
   }
-  return true;
+  return std::equal(joined.begin(), joined.end(), other.joined.begin(), other.joined.end(),
+                    [](const Cache& ours, const Cache& theirs) { return ours.same_memory(theirs); });
 }
 
 float Cache::static_scale(int part, int64_t layer, int64_t head) const {
-  if (!format.has_head_scales()) return format.scale;
-  const Part& table = scales[part];
+  if (!static_scales(part)) return format.scale;
+  const Part& table = *static_scales(part);
   Step at = table.origin + table.axes[kLayer].offset(layer) + table.axes[kHead].offset(head);
   return table.storage->constants[at.bytes / sizeof(float)];
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdlib>
 #include <memory>
 #include <vector>
 
@@ -19,6 +20,12 @@ struct Step {
   KV_HD Step operator*(int64_t count) const { return {bytes * count, entries * count}; }
   KV_HD bool operator==(Step other) const { return bytes == other.bytes && entries == other.entries; }
   KV_HD bool operator!=(Step other) const { return !(*this == other); }
+
+  // For putting axes in memory order. Other arrays count as farthest, and then a broadcast.
+  uint64_t distance() const {
+    if (entries) return (uint64_t{1} << 63) + std::abs(entries);
+    return bytes ? std::abs(bytes) : UINT64_MAX;
+  }
 };
 
 enum AxisName : int { kLayer, kBlock, kToken, kHead, kDim, kNumAxes };
@@ -104,23 +111,69 @@ struct PartView {
   }
 };
 
-// One layer of a part, for host code. runtime/residence.h has the same for kernels.
+constexpr int64_t kAllLayers = -1;
+
+// One layer of a part or all, for host code. runtime/residence.h has the same for kernels.
 PartView host_view(const Part& part, int64_t layer);
+
+// The most caches that are joined into one.
+constexpr int kMaxMembers = 8;
 
 struct Cache {
   int num_parts = 1;  // 2 with values
-  Part parts[2];
+  Part parts[2];      // their dim counts elements
   Format format;
   int device = kHost;
-  Part scales[2];  // where the format has scale arrays: float32, with a dim of size 1
+  Part scales[2];  // where the format has scale arrays; the dim counts a head's groups
+  // For each part, the static scales of e4m3 token scales, unless format.scale serves all.
+  std::vector<Part> scales_of_scales;
+  int spare_bytes = 0;  // that follow a head's token scales, and are written as 0
+  // Caches without values, whose keys end to end are this one's. Of parts[0], only the sizes then count.
+  std::vector<Cache> joined;
 
-  int64_t size(AxisName axis) const { return parts[0].axes[axis].size; }
+  int64_t size(AxisName axis) const { return axis == kDim ? width(0) : parts[0].axes[axis].size; }
   int64_t num_slots() const { return size(kBlock) * size(kToken); }
+
+  // In numbers.
+  int64_t width(int part) const { return parts[part].axes[kDim].size << format.is_packed(); }
+  int64_t scale_group(int part) const { return width(part) / scales[part].axes[kDim].size; }
+
+  // The caches that hold a part: those that are joined, or this one.
+  int num_members(int part) const { return part == 0 && !joined.empty() ? int(joined.size()) : 1; }
+  const Cache& member(int part, int index) const {
+    return part == 0 && !joined.empty() ? joined[index] : *this;
+  }
+
+  // Appends another cache's keys. This cache is new, or was built so.
+  void join(const Cache& other);
+
+  // Of one token in all layers, token scales included.
+  int64_t token_bytes() const;
+
+  // Not along kDim.
   void select(AxisName axis, int64_t start, int64_t pace, int64_t count);
   bool same_memory(const Cache& other) const;
 
-  // Not for token scales or live ones.
+  // The scales that vary with layer and head alone, of the numbers or of their token scales; or null.
+  const Part* static_scales(int part) const {
+    if (format.has_head_scales()) return &scales[part];
+    return scales_of_scales.empty() ? nullptr : &scales_of_scales[part];
+  }
+  // One of those, or the uniform scale. Not for live scales.
   float static_scale(int part, int64_t layer, int64_t head) const;
+
+  // Calls visit(part, element bytes) for the numbers and for the scales in the caller's memory.
+  template <class Visit>
+  void for_each_array(Visit visit) const {
+    for (int part = 0; part < num_parts; ++part) {
+      for (int index = 0; index < num_members(part); ++index) {
+        const Cache& own = member(part, index);
+        visit(own.parts[part], own.format.itemsize);
+        if (own.format.has_token_scales() || own.format.has_live_scales())
+          visit(own.scales[part], scale_bytes_of(own.format.scale_dtype));
+      }
+    }
+  }
 };
 
 }  // namespace kv

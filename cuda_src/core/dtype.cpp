@@ -8,9 +8,9 @@ namespace kv {
 namespace {
 
 std::mutex mutex;
-std::deque<std::string>& names =
-    *new std::deque<std::string>{"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8",
-                                 "int32",   "int64",   "float64",  "uint32",        "uint64"};
+std::deque<std::string>& names = *new std::deque<std::string>{
+    "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2",    "int8", "int32",
+    "int64",   "float64", "uint32",   "uint64",        "float8_e8m0fnu", "e2m1", "joined"};
 
 }  // namespace
 

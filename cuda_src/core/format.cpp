@@ -7,9 +7,9 @@ namespace kv {
 void check_conversion(const Format& src, const Format& dst, const char* op, const char* const names[2]) {
   const Format* formats[] = {&src, &dst};
   for (int side = 0; side < 2; ++side) {
-    if (is_convertible(formats[side]->dtype)) continue;
+    if (formats[side]->has_numbers()) continue;
     fail(ErrorKind::kType, op, names[0], " and ", names[1], " differ in dtype, so ", names[side],
-         " must be float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 or int8; got ",
+         " must be float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int8 or e2m1; got ",
          name_of(formats[side]->dtype));
   }
   for (int side = 0; side < 2; ++side) {
@@ -25,7 +25,9 @@ std::string format_text(const Format& format) {
     case kUniformScale: return concatenate(type, " at scale ", format.scale);
     case kStaticScales: return concatenate(type, " with static scales");
     case kLiveScales: return concatenate(type, " with live scales");
-    case kTokenScales: return concatenate(type, " with token scales");
+    case kTokenScales:
+      return concatenate(type, " with ",
+                         format.scale_dtype == kFloat32 ? "token" : name_of(format.scale_dtype), " scales");
     default: return type;
   }
 }

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/dtype.h"
+#include "core/scale_rule.h"
 
 namespace kv {
 
@@ -12,7 +12,7 @@ enum ScaleKind : int {
   kUniformScale,  // Format::scale
   kStaticScales,  // an array that varies with layer and head alone
   kLiveScales,    // the same in the caller's memory, which each call reads afresh and the host can't look at
-  kTokenScales,   // an array with one for each token and head, written with the numbers
+  kTokenScales,   // an array with one for each token and head, or each group in it, written with the numbers
 };
 
 // A number is its stored value times its scale. Code asks these questions, and leaves `scale_kind` to those
@@ -21,7 +21,11 @@ struct Format {
   DType dtype = kFloat32;
   int itemsize = 4;
   ScaleKind scale_kind = kNoScales;
-  float scale = 1;  // 1 unless the kind is kUniformScale
+  float scale = 1;  // the uniform scale: of the numbers, or of their e4m3 token scales; else 1
+  // Of token scales.
+  DType scale_dtype = kFloat32;
+  bool has_groups = false;  // a head has more than one
+  ScaleRule rule;
 
   static Format plain(DType dtype, int itemsize) { return {dtype, itemsize}; }
 
@@ -31,8 +35,17 @@ struct Format {
   KV_HD bool has_token_scales() const { return scale_kind == kTokenScales; }
   KV_HD bool has_scale_arrays() const { return has_head_scales() || has_token_scales(); }
 
-  // Whether the bytes stand for real numbers. Those of int8 do so only with scales.
-  bool has_values() const { return is_convertible(dtype) && (dtype != kInt8 || is_scaled()); }
+  // Whether an element holds two numbers.
+  KV_HD bool is_packed() const { return dtype == kE2M1; }
+  int bits() const { return 8 * itemsize >> is_packed(); }  // of a number
+
+  // Whether each number has an element, and a head at most one scale, of float32. Code that knows no more
+  // than that reads a cache directly; other code goes through core/number_view.h.
+  KV_HD bool is_basic() const { return !is_packed() && !has_groups && scale_dtype == kFloat32; }
+
+  bool has_numbers() const { return is_convertible(dtype) || is_packed(); }
+  // Whether the bytes stand for real numbers. Those of int8 and e2m1 do so only with scales.
+  bool has_values() const { return has_numbers() && (is_scaled() || (dtype != kInt8 && !is_packed())); }
 };
 
 // Throws unless numbers can be converted from the first format to the second. `names` are their arguments.

@@ -23,13 +23,22 @@ KV_HD float float_of(uint32_t bits) {
 constexpr uint32_t kInfinityBits = 0x7f800000;
 constexpr uint32_t kMagnitudeBits = 0x7fffffff;
 
-// The largest finite value of an 8-bit type.
+// The largest finite value of a type that may have scales.
 KV_HD constexpr float largest_of(DType type) {
-  return type == kE4M3 ? 448.f : type == kE5M2 ? 57344.f : 127.f;
+  return type == kE4M3 ? 448.f : type == kE5M2 ? 57344.f : type == kE2M1 ? 6.f : 127.f;
 }
 
 // `a` where `pick` holds, else `b`. A mask, since compilers keep a `?:` over float arithmetic as a branch.
 KV_HD uint32_t choose(bool pick, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & (0u - uint32_t(pick))); }
+
+// a * b, which a kernel does not fuse with an addition that follows.
+KV_HD float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
 
 // The finite magnitudes of a float with kFraction fraction bits and exponent bias kBias.
 template <int kFraction, int kBias>
@@ -130,6 +139,31 @@ struct Number<kInt8> {
     // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
     return Bits(choose(magnitude > int32_t(kInfinityBits), 0, bits_of(float_of(clamped) + 0x1.8p23f)));
   }
+};
+
+// The low four bits. It saturates, and NaN becomes 0.
+template <>
+struct Number<kE2M1> {
+  using Bits = uint8_t;
+  static KV_HD float decode(Bits bits) {
+    return float_of(SmallFloat<1, 1>::widen(bits & 7) | uint32_t(bits & 8) << 28);
+  }
+  static KV_HD Bits encode(float x) {
+    uint32_t magnitude = bits_of(x) & kMagnitudeBits;
+    int32_t code = SmallFloat<1, 1>::narrow(magnitude);
+    code = code < 7 ? code : 7;
+    return Bits(choose(int32_t(magnitude) > int32_t(kInfinityBits), 0, code | (bits_of(x) >> 28 & 8)));
+  }
+};
+
+// An exponent alone. Only normal powers of two are encoded.
+template <>
+struct Number<kE8M0> {
+  using Bits = uint8_t;
+  static KV_HD float decode(Bits bits) {
+    return float_of(uint32_t(bits) << 23 | choose(bits == 0 || bits == 0xff, 0x400000, 0));
+  }
+  static KV_HD Bits encode(float x) { return Bits(bits_of(x) >> 23); }
 };
 
 // Calls visit(Number<type>{}) for a convertible type.

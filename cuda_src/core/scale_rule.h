@@ -28,4 +28,22 @@ struct ScaleRule {
   KV_HD bool is_default() const { return min_scale == kSmallestScale && !power_of_two; }
 };
 
+// A token scale is stored as float32, e8m0 or e4m3. Only the last has a static scale of its own.
+
+KV_HD uint32_t encode_scale(float scale, DType type, float static_scale) {
+  if (type == kFloat32) return bits_of(scale);
+  return type == kE8M0 ? Number<kE8M0>::encode(scale) : Number<kE4M3>::encode(scale / static_scale);
+}
+
+KV_HD float decode_scale(uint32_t bits, DType type, float static_scale) {
+  if (type == kFloat32) return float_of(bits);
+  return type == kE8M0 ? Number<kE8M0>::decode(bits)
+                       : rounded_product(Number<kE4M3>::decode(bits), static_scale);
+}
+
+// At any alignment.
+KV_HD uint32_t load_scale_bits(const char* at, DType type) {
+  return type == kFloat32 ? bits_of(load_number(at, kFloat32)) : uint8_t(*at);
+}
+
 }  // namespace kv

@@ -1,4 +1,4 @@
-// The arithmetic of quantising, for any kernel that writes scaled 8-bit numbers.
+// The arithmetic of quantising, for any kernel that writes scaled numbers of 8 or 4 bits.
 //
 // Threads keep their vectors in registers, and measure each as a Largest. Those that share a scale are
 // joined, a ScaleRule gives the scale, and a Divider then readies each vector for Vector::encode.
@@ -20,6 +20,10 @@ __device__ __forceinline__ float limit_magnitude(float x, float bound) {
 }
 
 static __device__ __noinline__ float divide_exactly(float x, float scale) { return __fdiv_rn(x, scale); }
+
+static __device__ __noinline__ uint32_t quantise_e2m1_exactly(float x, float scale) {
+  return Number<kE2M1>::encode(__fdiv_rn(x, scale));
+}
 
 // x / scale for values about to be rounded to 8 bits, at half the cost of IEEE division and with its bits.
 // A product with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient
@@ -55,6 +59,32 @@ class Divider {
     }
   }
 
+  // The quotients as e2m1, the first in the low bits. The codes of 0 to 2, of 2 to 4 and of 4 to 6 each lie
+  // on a line, and a magnitude's code is the least of the three. Evaluated in units of the least subnormal, a
+  // line rounds itself, and its bits are that integer.
+  __device__ __forceinline__ uint32_t quantise_e2m1(const float (&values)[8]) const {
+    uint32_t word = 0;
+    if (reciprocal_ == 0) {
+#pragma unroll
+      for (int index = 0; index < 8; ++index)
+        word |= quantise_e2m1_exactly(values[index], scale_) << 4 * index;
+      return word;
+    }
+    // An eighth of the quotient is below 1, so saturating it only turns NaN into 0.
+    const float bound = 6 * scale_, divisor = 8 * scale_, reciprocal = reciprocal_ * 0.125f;
+#pragma unroll
+    for (int index = 7; index >= 0; --index) {
+      const float x = limit_magnitude(values[index], bound), estimate = __fmul_rn(fabsf(x), reciprocal);
+      const float eighth =
+          __saturatef(__fmaf_rn(__fmaf_rn(estimate, -divisor, fabsf(x)), reciprocal, estimate));
+      const uint32_t code =
+          min(min(bits_of(__fmul_rn(eighth, 0x1p-145f)), bits_of(__fmaf_rn(eighth, 0x1p-146f, 0x1p-148f))),
+              bits_of(__fmaf_rn(eighth, 0x1p-147f, 0x1p-147f)));
+      word = __funnelshift_l(bits_of(x), word, 1) * 8 + code;
+    }
+    return word;
+  }
+
  private:
   float scale_ = 1, reciprocal_ = 1;
 };
@@ -68,6 +98,26 @@ __device__ __forceinline__ void dequantise(const Vector<kBytes>& vector, DType t
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, scale);
   }
+}
+
+// The same for eight e2m1. With its bits at the foot of a float's exponent, a number is 2^-126 of itself.
+__device__ __forceinline__ void dequantise_e2m1(uint32_t word, float scale, float (&values)[8]) {
+#pragma unroll
+  for (int index = 0; index < 8; ++index) {
+    const uint32_t bits = uint32_t(int32_t(word << (28 - 4 * index)) >> 6) & 0x81c00000;
+    values[index] = __fmul_rn(__fmul_rn(float_of(bits), 0x1p126f), scale);
+  }
+}
+
+// encode_scale() and decode_scale() of core/scale_rule.h, with e4m3 converted in hardware.
+__device__ __forceinline__ uint32_t narrow_scale(float scale, DType type, float static_scale) {
+  if (type != kE4M3) return type == kE8M0 ? Number<kE8M0>::encode(scale) : bits_of(scale);
+  return encode_pair<kE4M3>(static_scale == 1 ? scale : __fdiv_rn(scale, static_scale), 0);
+}
+
+__device__ __forceinline__ float widen_scale(uint32_t bits, DType type, float static_scale) {
+  if (type != kE4M3) return type == kE8M0 ? Number<kE8M0>::decode(bits) : float_of(bits);
+  return __fmul_rn(decode_pair<kE4M3>(bits).x, static_scale);
 }
 
 // The largest finite magnitude, or 0.

@@ -13,7 +13,7 @@ char* device_constants(Launch& launch, const Storage& storage);
 // Uploads those ahead of the first call.
 void make_resident(const Storage& storage, int device);
 
-// One layer of a part that lies on the launch's GPU (or of static scales), for a kernel.
+// One layer, or all, of a part that lies on the launch's GPU (or of static scales), for a kernel.
 PartView device_view(Launch& launch, const Part& part, int64_t layer);
 
 // Whether a GPU can address all of these host bytes. Where they span several registrations, `seams` gains

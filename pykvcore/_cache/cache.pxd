@@ -14,6 +14,9 @@ cdef class KVCache:
     cdef tuple movable  # the stores in `memory` whose arrays torch can move
     cdef tuple order  # the names of the layout's axes in memory order, outermost first
     cdef object live  # live scales as `Array`s of this cache's own layers and heads, or None
+    cdef readonly tuple _members  # the caches that were joined, or none
+    cdef readonly object _pages  # as `mla_cache` was given them, or None
+    cdef readonly object record
     cdef readonly object scales
     cdef readonly object layout
     cdef readonly object arrays

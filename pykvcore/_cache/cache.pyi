@@ -1,4 +1,4 @@
-from typing import Any, SupportsIndex, TypeAlias, TypedDict, Unpack, type_check_only
+from typing import Any, Self, SupportsIndex, TypeAlias, TypedDict, Unpack, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +25,14 @@ class KVCache:
         dtype: Any = None,
         scales: Any = None,
         live_scales: bool = False,
+        min_scale: float = ...,
+        power_of_two: bool = False,
         **sizes: Unpack[_Sizes],
     ) -> None: ...
+    @classmethod
+    def _of_pages(cls, pages: Any, record: str, block_size: SupportsIndex) -> Self: ...
+    @classmethod
+    def join(cls, caches: list[KVCache] | tuple[KVCache, ...]) -> Self: ...
     @property
     def num_layers(self) -> int: ...
     @property
@@ -42,11 +48,21 @@ class KVCache:
     @property
     def block_bytes(self) -> int: ...
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> Any: ...
+    @property
+    def min_scale(self) -> Any: ...
+    @property
+    def power_of_two(self) -> Any: ...
+    @property
+    def record(self) -> str | None: ...
+    @property
+    def _members(self) -> tuple[KVCache, ...]: ...
+    @property
+    def _pages(self) -> Any: ...
     @property
     def device(self) -> str: ...
     @property
-    def layout(self) -> _Layout: ...
+    def layout(self) -> Any: ...
     @property
     def arrays(self) -> Any: ...
     @property
@@ -66,6 +82,10 @@ class KVCache:
         device: Any = "cpu",
         scales: Any = None,
         live_scales: bool = False,
+        scale_group: SupportsIndex | None = None,
+        scale_dtype: Any = None,
+        min_scale: float = ...,
+        power_of_two: bool = False,
         **sizes: Unpack[_Sizes],
     ) -> KVCache: ...
     def empty_like(
@@ -76,5 +96,11 @@ class KVCache:
         device: Any = None,
         scales: Any = None,
         live_scales: bool = False,
+        scale_group: SupportsIndex | None = None,
+        scale_dtype: Any = None,
+        min_scale: float | None = None,
+        power_of_two: bool | None = None,
         **sizes: Unpack[_Sizes],
     ) -> KVCache: ...
+
+def mla_cache(pages: Any, record: str, *, block_size: SupportsIndex) -> KVCache: ...

@@ -6,22 +6,25 @@ from libc.string cimport memcpy
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
+from pykvcore._cache.pages cimport field_arrays, field_start, import_pages
 from pykvcore._cache.scales cimport (
-    live_arrays, read_live, select_live, set_live_scales, set_static_scales, without_repeats,
+    live_arrays, read_live, select_live, set_live_scales, set_scale_rule, set_static_scales, set_token_scales,
 )
 from pykvcore._cache.storage cimport (
-    Store, check_limits, check_scalable, checked_sizes, describe_array, fill_part, import_arrays,
+    Store, cache_dtype, check_limits, check_scalable, checked_sizes, describe_array, fill_part, import_arrays,
     make_resident,
 )
 from pykvcore._cache.touched cimport Touched, check_anchors, movable_stores
 from pykvcore._core.array_import cimport Origin, import_array
-from pykvcore._core.arrays cimport device_name
+from pykvcore._core.arrays cimport Array, device_name
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
-    Storage, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kToken, kTokenScales, raise_error,
+    Storage, kBlock, kDim, kE2M1, kHead, kHost, kLayer, kMaxIndex, kMaxMembers, kToken, raise_error,
 )
 
 from pykvcore._cache import layout as _layout
+from pykvcore._cache.allocation import Request, allocate
+from pykvcore._cache.records import record_named
 from pykvcore._core.arrays import empty, parse_device
 from pykvcore._core.call import host_indices
 
@@ -39,7 +42,7 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
 
 
 cdef enum:
-    MAX_SCALED_DIM = 1 << 20  # a row with its scale must fit a staging buffer
+    PAGE_ALIGNMENT_BYTES = 16
 
 
 cdef KVCache as_cache(object cache, const char* op, const char* name):
@@ -117,14 +120,20 @@ cdef class KVCache:
     dtype : str or any library's dtype, optional
         Reinterprets elements of the same width, such as fp8 kept as uint8. int8 and uint8 may also be read
         as a wider type, if the last axis is contiguous and divides; it then counts the wider elements.
+        ``"e2m1"`` reads each uint8 along a last axis ``dim`` as two numbers of four bits.
     scales : float, array or KVCache, optional
-        For an 8-bit cache, whose numbers mean ``stored * scale``: a float, an array that broadcasts to
-        ``[layer, kv, head]`` and is read once, or a float32 cache without ``dim`` for a scale to each token
-        and head.
+        For a cache of 8 or 4 bits, whose numbers mean ``stored * scale``: a float, an array that broadcasts
+        to ``[layer, kv, head]`` and is read once, or a cache with a scale for each token and head. With a
+        ``dim``, that has one for each group of a head's numbers. It is float32, float8_e8m0fnu, or
+        float8_e4m3fn with static scales of its own.
     live_scales : bool
         Whether every call and graph replay reads ``scales`` afresh. They are then a float32 array on the
         cache's device, or a tuple (keys, values) of two that broadcast to ``[layer, head]``, and their values
         are not checked.
+    min_scale : float
+        The least token scale that a write computes.
+    power_of_two : bool
+        Whether such a scale is rounded up to a power of two, as float8_e8m0fnu scales always are.
     **sizes : int
         Those that can't be inferred, of ``num_layers``, ``num_blocks``, ``block_size``, ``num_heads``,
         ``head_dim`` and ``value_dim``.
@@ -138,12 +147,49 @@ cdef class KVCache:
     scales
         None, a float, a read-only float32 array ``[layer, kv, head]``, or the cache of token scales. Live
         scales are as given; a view has its own part of them, as `Array`.
+    record
+        The name that `mla_cache` was given, or None.
     """
 
-    def __init__(self, arrays, layout, *, dtype=None, scales=None, live_scales=False, **sizes):
+    def __cinit__(self):
+        self._members = ()
+
+    def __init__(
+        self, arrays, layout, *, dtype=None, scales=None, live_scales=False, min_scale=2.0**-126,
+        power_of_two=False, **sizes,
+    ):
         if self.memory is not None:
             raise TypeError("KVCache: a cache can't be initialised twice")
-        _describe(self, arrays, layout, dtype, scales, live_scales, sizes, "KVCache")
+        _describe(self, arrays, layout, dtype, scales, live_scales, min_scale, power_of_two, sizes, "KVCache")
+
+    @staticmethod
+    def _build(arrays, layout, dtype, scales, live_scales, min_scale, power_of_two, sizes, str op, pinned):
+        cdef KVCache cache = KVCache.__new__(KVCache)
+        _describe(
+            cache, arrays, layout, dtype, scales, live_scales, min_scale, power_of_two, sizes, op, pinned
+        )
+        return cache
+
+    @classmethod
+    def _of_pages(cls, pages, record, block_size):
+        outer = "layer block" if isinstance(pages, (list, tuple)) else "block"
+        return _describe_pages(cls, pages, outer, record, block_size, "mla_cache", False)
+
+    @classmethod
+    def join(cls, caches):
+        """One cache whose keys are those of ``caches`` end to end, each in its own dtype and scales.
+
+        >>> import numpy as np, pykvcore as kv
+        >>> latent = kv.KVCache(np.zeros((9, 16, 512), np.int8), "block token dim", scales=0.1)
+        >>> rotary = kv.KVCache(np.zeros((9, 16, 64), np.float16), "block token dim")
+        >>> cache = kv.KVCache.join([latent, rotary])
+        >>> cache.head_dim, cache.dtype
+        (576, ('int8', 'float16'))
+
+        They have no values, and share their device and their other sizes. The result's ``dtype``, ``arrays``,
+        ``layout``, ``scales``, ``min_scale`` and ``power_of_two`` have an entry for each.
+        """
+        return _join(cls, caches)
 
     @property
     def num_layers(self):
@@ -173,25 +219,38 @@ cdef class KVCache:
     @property
     def value_dim(self):
         """The width of a value; None for a cache without values."""
-        return self.native.parts[1].axes[<int>kDim].size if self.native.num_parts == 2 else None
+        return self.native.width(1) if self.native.num_parts == 2 else None
 
     @property
     def block_bytes(self):
         """The bytes of one block in all layers, token scales included."""
-        head_bytes = (self.head_dim + (self.value_dim or 0)) * self.native.format.itemsize
-        own = self.num_layers * self.block_size * self.num_heads * head_bytes
-        return own + self.scales.block_bytes if isinstance(self.scales, KVCache) else own
+        return self.block_size * self.native.token_bytes()
 
     @property
     def dtype(self):
         """The name of the element type."""
-        return dtype_name(self.native.format.dtype)
+        return self._of_members("dtype") or dtype_name(self.native.format.dtype)
+
+    @property
+    def min_scale(self):
+        """The least token scale that a write computes, as a float32."""
+        return self._of_members("min_scale") or self.native.format.rule.min_scale
+
+    @property
+    def power_of_two(self):
+        """Whether a write rounds token scales up to powers of two."""
+        return self._of_members("power_of_two") or self.native.format.rule.power_of_two
+
+    def _of_members(self, str name):
+        return tuple([getattr(member, name) for member in self._members])
 
     @property
     def device(self):
         """``"cpu"``, ``"pinned"`` or ``"cuda:N"``."""
         if self.native.device != kHost or self.memory is None:
             return device_name(self.native.device)
+        if self._members:
+            return "cpu" if "cpu" in self._of_members("device") else "pinned"
         for part in range(self.native.num_parts):
             if not (self.num_blocks or self.native.parts[part].storage.always_pinned):
                 return "cpu"
@@ -202,12 +261,14 @@ cdef class KVCache:
     @property
     def live_scales(self):
         """Whether every call reads the scales afresh."""
-        return self.live is not None
+        return self.live is not None or any(self._of_members("live_scales"))
 
     def _frozen(self, str op):
         """A view whose live scales, if it has any, have become the static ones that they are now."""
-        if self.live is None:
+        if not self.live_scales:
             return self
+        if self._members:
+            return KVCache.join([member._frozen(op) for member in self._members])
         cdef KVCache view = self.select()
         view.live = None
         view.scales, stores = set_static_scales(&view.native, read_live(self.live), op)
@@ -221,7 +282,9 @@ cdef class KVCache:
     def __repr__(self):
         fields = [repr(self.layout), *[f"{name}={size}" for name, size in self._sizes().items()]]
         fields += [f"dtype={self.dtype!r}", f"device={self.device!r}"]
-        if self.scales is not None:
+        if self.record is not None:
+            fields.append(f"record={self.record!r}")
+        elif self.scales is not None and not self._members:
             kind = "'token'" if isinstance(self.scales, KVCache) else "[layer, kv, head]"
             fields.append(f"scales={self.scales if isinstance(self.scales, float) else kind}")
         if self.live is not None:
@@ -257,12 +320,15 @@ cdef class KVCache:
         view.native, view.library, view.borrowed = self.native, self.library, self.borrowed
         view.read_only, view.memory, view.order = self.read_only, self.memory, self.order
         view.layout, view.arrays, view.scales = self.layout, self.arrays, self.scales
-        view.movable = self.movable
+        view.movable, view.record = self.movable, self.record
         layer_range = _selection(slice(None) if layers is None else layers, self.num_layers, "layers")
         head_range = _selection(slice(None) if heads is None else heads, self.num_heads, "heads")
         view.native.select(kLayer, layer_range.start, layer_range.step, len(layer_range))
         view.native.select(kHead, head_range.start, head_range.step, len(head_range))
-        if self.live is not None:
+        if self._members:
+            view._members = tuple([member.select(layers=layers, heads=heads) for member in self._members])
+            view.scales = view._of_members("scales")
+        elif self.live is not None:
             view.scales = view.live = select_live(self.live, layer_range, head_range)
         elif isinstance(self.scales, KVCache):
             view.scales = self.scales.select(layers=layers, heads=heads)
@@ -297,7 +363,10 @@ cdef class KVCache:
         return regions
 
     @staticmethod
-    def empty(layout, *, dtype, device="cpu", scales=None, live_scales=False, **sizes):
+    def empty(
+        layout, *, dtype, device="cpu", scales=None, live_scales=False, scale_group=None, scale_dtype=None,
+        min_scale=2.0**-126, power_of_two=False, **sizes,
+    ):
         """Allocate an uninitialised cache as one row-major `Array`, or one each for a pair of layouts.
 
         >>> import pykvcore as kv
@@ -307,11 +376,18 @@ cdef class KVCache:
         ((10, 2, 2, 16, 8, 128), (10, 2, 2, 16, 8))
 
         The layout names each axis once, and ``sizes`` gives each but ``kv``. ``scales="token"`` allocates a
-        scale for each token and head. ``device`` is as for `pykvcore.empty`.
+        scale for each token and head, or for each ``scale_group`` numbers, as ``scale_dtype`` (float32 by
+        default). ``dtype="nvfp4"`` is e2m1 with float8_e4m3fn scales for groups of 16; static ``scales`` are
+        then those of the scales. ``device`` is as for `pykvcore.empty`.
         """
-        return _allocate(layout, dtype, device, scales, live_scales, sizes, "KVCache.empty")
+        cdef const char* op = "KVCache.empty"
+        request = _request(dtype, scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two, op)
+        return _allocate(layout, request, device, checked_sizes(sizes, op), op)
 
-    def empty_like(self, *, layout=None, dtype=None, device=None, scales=None, live_scales=False, **sizes):
+    def empty_like(
+        self, *, layout=None, dtype=None, device=None, scales=None, live_scales=False, scale_group=None,
+        scale_dtype=None, min_scale=None, power_of_two=None, **sizes,
+    ):
         """Allocate an uninitialised cache like this one, but for what is given.
 
         >>> import numpy as np, pykvcore as kv
@@ -322,100 +398,205 @@ cdef class KVCache:
         The memory order is kept, with ``block`` moved outermost so that a block is one run. Split axes are
         joined, and unequal widths get one array each. Scales are kept unless the dtype changes; live ones
         are shared, so another device needs ``scales``. Results read from the new cache come in this one's
-        library.
+        library. A joined cache keeps its parts, and one of records its record, unless ``dtype`` is given.
         """
-        as_cache(self, "empty_like", "self")
-        sizes = checked_sizes(sizes, "empty_like")
-        merged = self._sizes() | sizes
-        if "value_dim" not in sizes and self.value_dim == self.head_dim:
-            merged["value_dim"] = merged["head_dim"]
-        if layout is None:
-            layout = _layout.block_major(self.order, merged)
-        if dtype is None:
-            dtype = self.dtype
-        if device is None:
-            device = self.device
-        keeps_scales = scales is None and parse_dtype(dtype, "empty_like") == self.native.format.dtype
-        if keeps_scales and self.live is not None:
-            if parse_device(device, "empty_like")[0] != self.native.device:
+        cdef const char* op = "empty_like"
+        cdef KVCache cache
+        as_cache(self, op, "self")
+        sizes = checked_sizes(sizes, op)
+        device = self.device if device is None else device
+        if isinstance(dtype, tuple) and dtype == self.dtype:
+            dtype = None
+        options = scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two
+        given = dtype, scales, scale_group, scale_dtype, min_scale, power_of_two
+        keeps_format = live_scales is False and all([option is None for option in given])
+        if keeps_format and self.record is not None and layout is None and _keeps_heads(self, sizes):
+            cache = _allocate_pages(self.record, device, self._sizes() | sizes, op)
+        elif dtype is None and self._members:
+            keeps_width = sizes.pop("head_dim", self.head_dim) == self.head_dim and "value_dim" not in sizes
+            if not (keeps_format and keeps_width):
                 raise ValueError(
-                    f"empty_like: live scales stay on {device_name(self.native.device)}, so a cache on "
-                    f"another device needs scales; got device={device!r} and scales=None"
+                    f"{op}: a joined cache keeps the widths and scales of its parts, so others need a dtype; "
+                    "got dtype=None"
                 )
-            scales, live_scales = self.live, True
-        elif keeps_scales:
-            scales = "token" if isinstance(self.scales, KVCache) else self.scales
-            if isinstance(scales, np.ndarray):
-                scales = without_repeats(scales)
-        cdef KVCache cache = _allocate(layout, dtype, device, scales, live_scales, merged, "empty_like")
-        if keeps_scales and self.live is not None:
-            cache.scales = self.scales
+            parts = [each.empty_like(layout=layout, device=device, **sizes) for each in self._members]
+            cache = KVCache.join(parts)
+        else:
+            cache = _allocate_like(self, layout, dtype, device, options, sizes, op)
         cache.library = self.library
         return cache
 
 
-cdef KVCache _allocate(
-    object layout, object dtype, object device, object scales, object live_scales, dict sizes, const char* op
+def mla_cache(pages, record, *, block_size):
+    """Pages of an MLA model's records, as a `KVCache` of one head without values.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> cache = kv.mla_cache(np.zeros((10, 64, 656), np.uint8), "deepseek-v3.2", block_size=64)
+    >>> cache.head_dim, cache.dtype
+    (576, ('float8_e4m3fn', 'bfloat16'))
+
+    Parameters
+    ----------
+    pages : uint8 array ``[block, ...]``, or a list with one for each layer
+        A page's bytes are contiguous.
+    record : "deepseek-v3.2", "deepseek-v4" or "deepseek-indexer"
+    block_size : int
+        The tokens in a page.
+    """
+    return KVCache._of_pages(pages, record, block_size)
+
+
+cdef object _request(
+    object dtype, object scales, object live_scales, object scale_group, object scale_dtype, object min_scale,
+    object power_of_two, const char* op,
 ):
-    sizes = checked_sizes(sizes, op)
-    layouts = _layout.parse_all(layout, op)
-    shapes = _layout.shapes_for(layouts, sizes, op)
+    is_nvfp4 = isinstance(dtype, str) and dtype == "nvfp4"
+    name = dtype_name(kE2M1 if is_nvfp4 else cache_dtype(dtype, op))
+    group = None if scale_group is None else integer(scale_group, op, "scale_group", 1, kMaxIndex)
+    scale_name = None if scale_dtype is None else dtype_name(parse_dtype(scale_dtype, op))
+    request = Request(name, scales, live_scales, (group, group), scale_name, min_scale, power_of_two)
+    if is_nvfp4:
+        request.spell_out_nvfp4(op)
+    return request
+
+
+cdef KVCache _allocate(object layout, object request, object device, dict sizes, const char* op):
     check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
-    check_scalable(parse_dtype(dtype, op), scales, op)
-    arrays = [empty(shape, dtype, device=device) for shape in shapes]
-    if isinstance(scales, str) and scales == "token" and live_scales is not True:
-        names = [name for name in _layout.flatten(layouts[0]) if name != "dim"]
-        if len(layouts) == 2:
-            names.insert(1 if names[:1] == ["block"] else 0, "kv")
-        counts = {name: size for name, size in sizes.items() if name not in ("head_dim", "value_dim")}
-        scales = _allocate(
-            " ".join(names or ["block"]), "float32", device, None, False, {"num_blocks": 1} | counts, op
-        )
-    cdef KVCache cache = KVCache.__new__(KVCache)
-    _describe(
-        cache, arrays if len(layouts) == 2 else arrays[0], layout, None, scales, live_scales, sizes, op,
-        device == "pinned",
-    )
+    check_scalable(cache_dtype(request.dtype, op), request.scales, op)
+    return allocate(KVCache._build, layout, request, device, sizes, op)
+
+
+cdef KVCache _allocate_like(
+    KVCache model, object layout, object dtype, object device, tuple options, dict sizes, const char* op
+):
+    """`options` are those of `_request`."""
+    merged = model._sizes() | sizes
+    if "value_dim" not in sizes and model.value_dim == model.head_dim:
+        merged["value_dim"] = merged["head_dim"]
+    scales, live_scales, group, scale_dtype, min_scale, power_of_two = options
+    dtype = model.dtype if dtype is None else dtype
+    request = _request(dtype, scales, live_scales, group, scale_dtype, min_scale, power_of_two, op)
+    keeps_scales = scales is None and request.dtype == model.dtype
+    if keeps_scales and request.scales is not None:  # NVFP4, which keeps only the scales of scales
+        keeps_scales = isinstance(model.scales, KVCache)
+    if keeps_scales and model.live is not None:
+        if parse_device(device, op)[0] != model.native.device:
+            raise ValueError(
+                f"{op}: live scales stay on {device_name(model.native.device)}, so a cache on "
+                f"another device needs scales; got device={device!r} and scales=None"
+            )
+        request.scales, request.live_scales = model.live, True
+    elif keeps_scales:
+        request.keep_scales_of(model)
+    if not model._members and (request.has_token_scales or isinstance(scales, KVCache)):
+        request.min_scale = model.min_scale if min_scale is None else min_scale
+        request.power_of_two = model.power_of_two if power_of_two is None else power_of_two
+    if layout is None:
+        order = model.order
+        if request.dtype == "e2m1":
+            order = [*[name for name in order if name != "dim"], "dim"]
+        layout = _layout.block_major(order, merged)
+    cdef KVCache cache = _allocate(layout, request, device, merged, op)
+    if keeps_scales and model.live is not None:
+        cache.scales = model.scales
     return cache
 
 
-cdef int _set_token_scales(KVCache cache, KVCache scales, const char* op) except -1:
-    as_cache(scales, op, "scales")
-    if scales.native.format.dtype != kFloat32:
-        raise TypeError(f"{op}: scales must be a float32 cache; got {scales.dtype}")
-    sizes = cache._sizes()
-    widest = max(cache.head_dim, cache.value_dim or 0)
-    if widest > MAX_SCALED_DIM:
-        raise ValueError(f"{op}: with token scales a head may be at most {MAX_SCALED_DIM} wide; got {widest}")
-    wanted = {name: 1 if name.endswith("_dim") else size for name, size in sizes.items()}
-    if scales._sizes() != wanted:
-        raise ValueError(
-            f"{op}: scales must have the cache's axes without dim, {wanted}; got {scales._sizes()}"
+cdef bint _keeps_heads(KVCache cache, dict sizes) except -1:
+    names = "num_heads", "head_dim", "value_dim"
+    return all([sizes.get(name) in (None, getattr(cache, name)) for name in names])
+
+
+cdef KVCache _allocate_pages(str record, object device, dict sizes, const char* op):
+    check_limits(sizes["num_blocks"], sizes["block_size"], op)
+    page_bytes = sizes["block_size"] * record_named(record, op).token_bytes
+    padded = page_bytes + -page_bytes % PAGE_ALIGNMENT_BYTES
+    cdef Array pages = empty((sizes["num_blocks"], sizes["num_layers"], padded), "uint8", device=device)
+    pages.view.shape[2] = page_bytes
+    return _describe_pages(KVCache, pages, "block layer", record, sizes["block_size"], op, device == "pinned")
+
+
+cdef KVCache _describe_pages(
+    object cls, object pages, str outer, object name, object block_size, const char* op, bint always_pinned
+):
+    """`outer` names the axes that pick a page."""
+    record = record_named(name, op)
+    cdef int64_t tokens = integer(block_size, op, "block_size", 1, kMaxIndex)
+    cdef Store store = import_pages(pages, len(outer.split()), name, tokens, op)
+    store.storage.always_pinned = always_pinned
+    if store.first.device != kHost:
+        make_resident([store], store.first.device, op)
+
+    caches = []
+    cdef KVCache cache
+    for field in record.scales, record.numbers, record.tail:
+        if field is None:
+            continue
+        is_scaled = field is record.numbers
+        kind = cls if is_scaled and record.tail is None else KVCache
+        cache = kind.__new__(kind)
+        scales, min_scale = (caches.pop(), record.min_scale) if is_scaled else (None, None)
+        _describe(
+            cache, field_arrays(pages, store, field, tokens), f"{outer} token dim", None, scales, False,
+            min_scale, is_scaled, {}, op,
         )
-    if scales.native.device != cache.native.device:
-        raise ValueError(
-            f"{op}: scales must be on {device_name(cache.native.device)}, with the arrays; "
-            f"got {scales.device}"
-        )
-    for part in range(cache.native.num_parts):
-        cache.native.scales[part] = scales.native.parts[part]
-    cache.native.format.scale_kind, cache.scales = kTokenScales, scales
-    cache.borrowed &= scales.borrowed and scales.library == cache.library
-    cache.read_only = cache.read_only or scales.read_only
-    return 0
+        # Through the one storage of the pages, a copy sees that the fields adjoin.
+        cache.native.parts[0].storage = &store.storage
+        cache.native.parts[0].origin.bytes += field_start(field, tokens)
+        cache.native.spare_bytes = record.spare_bytes if is_scaled else 0
+        cache.library, cache.borrowed, cache.read_only = store.library, store.borrowed, store.read_only
+        cache.memory = ([store], None)
+        cache.movable = movable_stores(cache.memory)
+        caches.append(cache)
+    cache = _join(cls, caches) if len(caches) > 1 else caches[0]
+    cache.record, cache._pages = name, pages
+    return cache
+
+
+cdef KVCache _join(object cls, object caches):
+    if not isinstance(caches, (list, tuple)):
+        raise TypeError(f"join: caches must be a list of KVCache; got {type(caches).__name__}")
+    given = [as_cache(each, "join", "each of caches") for each in caches]
+    members = [member for each in given for member in each._members or [each]]
+    if not 1 <= len(members) <= kMaxMembers:
+        raise ValueError(f"join: caches must have from 1 to {<int>kMaxMembers} parts; got {len(members)}")
+    cdef KVCache member, first = members[0], cache = cls.__new__(cls)
+    cache.library, cache.borrowed, cache.order = first.library, True, first.order
+    for member in members:
+        if member.value_dim is not None:
+            raise ValueError(f"join: caches must have no values; got one with value_dim={member.value_dim}")
+        for name in "num_layers", "num_blocks", "block_size", "num_heads":
+            if getattr(member, name) != getattr(first, name):
+                raise ValueError(
+                    f"join: caches must have one {name}; "
+                    f"got {getattr(first, name)} and {getattr(member, name)}"
+                )
+        if member.native.device != first.native.device:
+            raise ValueError(f"join: caches must be on one device; got {first.device} and {member.device}")
+        cache.native.join(member.native)
+        cache.borrowed &= member.borrowed and member.library == first.library
+        cache.read_only = cache.read_only or member.read_only
+    cache._members = tuple(members)
+    cache.layout, cache.arrays, cache.scales = map(cache._of_members, ("layout", "arrays", "scales"))
+    cache.memory = tuple([(<KVCache>each).memory for each in members])
+    cache.movable = movable_stores(cache.memory)
+    return cache
 
 
 cdef int _describe(
-    KVCache cache, object arrays, object layout, object dtype, object scales, object live_scales, dict sizes,
-    const char* op, bint always_pinned=False,
+    KVCache cache, object arrays, object layout, object dtype, object scales, object live_scales,
+    object min_scale, object power_of_two, dict sizes, const char* op, bint always_pinned=False,
 ) except -1:
     cdef Store store, keys, values
+    cdef KVCache given
     cdef Cache fresh
     cache.native, cache.scales, cache.live = fresh, None, None
     if not isinstance(live_scales, (bool, np.bool_)):
         raise TypeError(f"{op}: live_scales must be True or False; got {live_scales!r}")
     sizes = checked_sizes(sizes, op)
     layouts = _layout.parse_all(layout, op)
+    if dtype is not None and cache_dtype(dtype, op) == kE2M1:
+        sizes = _layout.in_bytes(layouts, sizes, op)
     if len(layouts) == 1:
         keys = values = import_arrays(arrays, dtype, op)
         fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op)
@@ -452,11 +633,14 @@ cdef int _describe(
             cache.borrowed &= store.borrowed and store.library == cache.library
         stores += scale_stores
     elif isinstance(scales, KVCache):
-        _set_token_scales(cache, scales, op)
-        scale_memory = (<KVCache>scales).memory
+        given = as_cache(scales, op, "scales")
+        set_token_scales(&cache.native, &given.native, op)
+        cache.borrowed &= given.borrowed and given.library == cache.library
+        cache.scales, cache.read_only, scale_memory = given, cache.read_only or given.read_only, given.memory
     elif scales is not None:
         cache.scales, scale_stores = set_static_scales(&cache.native, scales, op)
         stores += scale_stores
+    set_scale_rule(&cache.native, min_scale, power_of_two, op)
 
     if cache.native.device != kHost:
         make_resident(stores, cache.native.device, op)

@@ -197,6 +197,18 @@ def _totals(sizes: Mapping[str, int]) -> dict[str, int]:
     return {name: sizes[key] for name, key in SIZE_NAMES.items() if key in sizes}
 
 
+def in_bytes(layouts: Sequence[Groups], sizes: Mapping[str, int], op: str) -> dict[str, int]:
+    """The sizes of a cache of e2m1 as its arrays count them, two numbers to a byte."""
+    for groups in layouts:
+        if groups[-1][-1] != "dim":
+            raise ValueError(f"{op}: for e2m1, layout must end in 'dim'; got {text_of(groups)!r}")
+    widths = {name: size for name, size in sizes.items() if name.endswith("_dim")}
+    for name, width in widths.items():
+        if width % 2:
+            raise ValueError(f"{op}: for e2m1, {name} must be even; got {width}")
+    return {**sizes, **{name: width // 2 for name, width in widths.items()}}
+
+
 def join_widths(groups: Groups) -> Groups | None:
     """The layout with "kv dim" inside parentheses as one `dim`, if it has that and no other `dim`."""
     for position, group in enumerate(groups):

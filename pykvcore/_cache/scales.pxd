@@ -15,5 +15,8 @@ cdef object select_live(object arrays, object layers, object heads)
 # What those arrays hold now, as a NumPy array [layer, kv, head]. It waits for a GPU.
 cdef object read_live(object arrays)
 
-# An array cut to length 1 along each axis on which it is constant.
-cdef object without_repeats(object array)
+# Gives a cache, whose numbers are described, those of another as its token scales.
+cdef int set_token_scales(Cache* cache, const Cache* scales, const char* op) except -1
+
+# Sets how a cache, whose scales are described, computes them. None is the default.
+cdef int set_scale_rule(Cache* cache, object min_scale, object power_of_two, const char* op) except -1

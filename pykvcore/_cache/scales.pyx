@@ -1,4 +1,4 @@
-"""Scales that vary with layer and head alone: static ones, which are read once, and live ones."""
+"""The scales of a cache: static ones, which are read once, live ones, and those of each token."""
 
 import numbers
 
@@ -9,20 +9,18 @@ from pykvcore._cache.storage cimport Store, fill_part, import_arrays
 from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.dtypes cimport dtype_name, numpy_dtype
 from pykvcore._core.kvcore cimport (
-    View, kFloat32, kHead, kHost, kLayer, kLiveScales, kStaticScales, kUniformScale,
+    ScaleRule, View, kBlock, kE2M1, kE4M3, kE8M0, kFloat32, kHead, kHost, kLargestMinScale, kLayer,
+    kLiveScales, kSmallestScale, kStaticScales, kToken, kTokenScales, kUniformScale,
 )
 
 from pykvcore._cache import layout as _layout
+from pykvcore._cache.allocation import without_repeats
 from pykvcore._core.array_import import asarray
 from pykvcore._core.call import host_copy
 
 
-cdef object without_repeats(object array):
-    for axis in range(array.ndim):
-        first = array.take([0], axis)
-        if (array == first).all():
-            array = first
-    return array
+cdef enum:
+    MAX_SCALED_DIM = 1 << 20  # a row with its scale must fit a staging buffer
 
 
 cdef object _read_scales(object scales, const char* op):
@@ -188,3 +186,76 @@ cdef object read_live(object arrays):
     if isinstance(arrays, tuple):
         return np.stack(np.broadcast_arrays(read_live(arrays[0]), read_live(arrays[1])), axis=1)
     return np.asarray(host_copy(arrays))
+
+
+cdef tuple _outer_sizes(Cache* cache):
+    return cache.size(kLayer), cache.num_parts, cache.size(kBlock), cache.size(kToken), cache.size(kHead)
+
+
+cdef int _check_groups(Cache* cache, Cache* scales, const char* op) except -1:
+    if _outer_sizes(scales) != _outer_sizes(cache):
+        raise ValueError(
+            f"{op}: scales must have the cache's axes without dim, [layer, kv, block, token, head] = "
+            f"{_outer_sizes(cache)}; got {_outer_sizes(scales)}"
+        )
+    for part in range(cache.num_parts):
+        name, width, count = "value_dim" if part else "head_dim", cache.width(part), scales.width(part)
+        if width > MAX_SCALED_DIM:
+            raise ValueError(
+                f"{op}: with token scales a head may be at most {MAX_SCALED_DIM} wide; got {width}"
+            )
+        if width % count:
+            raise ValueError(f"{op}: the {name} of scales must divide the cache's, {width}; got {count}")
+        if cache.format.dtype == kE2M1 and width // count % 2:
+            raise ValueError(
+                f"{op}: for e2m1, scales must each cover whole bytes, an even count of numbers; "
+                f"got groups of {width // count}"
+            )
+    return 0
+
+
+cdef int set_token_scales(Cache* cache, const Cache* given, const char* op) except -1:
+    cdef Cache* scales = <Cache*>given
+    if scales.format.dtype not in (kFloat32, kE8M0, kE4M3):
+        raise TypeError(
+            f"{op}: scales must be a float32, float8_e8m0fnu or float8_e4m3fn cache; "
+            f"got {dtype_name(scales.format.dtype)}"
+        )
+    if scales.format.scale_kind in (kLiveScales, kTokenScales):
+        raise ValueError(
+            f"{op}: the scales of scales must be static; "
+            f"got {'live' if scales.format.scale_kind == kLiveScales else 'token'} scales"
+        )
+    _check_groups(cache, scales, op)
+    if scales.device != cache.device:
+        raise ValueError(
+            f"{op}: scales must be on {device_name(cache.device)}, with the arrays; "
+            f"got {device_name(scales.device)}"
+        )
+    cache.format.scale_kind, cache.format.scale_dtype = kTokenScales, scales.format.dtype
+    cache.format.scale = scales.format.scale
+    for part in range(cache.num_parts):
+        cache.scales[part] = scales.parts[part]
+        cache.format.has_groups = cache.format.has_groups or scales.width(part) > 1
+        if scales.format.scale_kind == kStaticScales:
+            cache.scales_of_scales.push_back(scales.scales[part])
+    return 0
+
+
+cdef int set_scale_rule(Cache* cache, object min_scale, object power_of_two, const char* op) except -1:
+    cdef ScaleRule* rule = &cache.format.rule
+    if power_of_two is not None and not isinstance(power_of_two, (bool, np.bool_)):
+        raise TypeError(f"{op}: power_of_two must be True or False; got {power_of_two!r}")
+    if min_scale is not None:
+        if isinstance(min_scale, bool) or not isinstance(min_scale, numbers.Real):
+            raise TypeError(f"{op}: min_scale must be a float; got {min_scale!r}")
+        if not <double>kSmallestScale <= min_scale <= <double>kLargestMinScale:
+            raise ValueError(f"{op}: min_scale must be from 2**-126 to 2**127; got {min_scale}")
+        rule.min_scale = min_scale
+    rule.power_of_two = bool(power_of_two) or cache.format.scale_dtype == kE8M0
+    if cache.format.scale_kind != kTokenScales and not rule.is_default():
+        raise ValueError(
+            f"{op}: min_scale and power_of_two need token scales, which each write computes; "
+            "got a cache without them"
+        )
+    return 0

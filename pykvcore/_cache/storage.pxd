@@ -22,10 +22,13 @@ cdef class Store:
 # The sizes that were given, without those that are None.
 cdef dict checked_sizes(dict sizes, const char* op)
 cdef int check_limits(object num_blocks, object block_size, const char* op) except -1
+
+# A name or any library's dtype, or "e2m1".
+cdef DType cache_dtype(object dtype, const char* op) except *
 cdef int check_scalable(DType dtype, object scales, const char* op) except -1
 
 # An array, or nested lists of arrays that are alike, read as `dtype` unless that is None.
-cdef Store import_arrays(object arrays, object dtype, const char* op)
+cdef Store import_arrays(object arrays, object dtype, const char* op, const char* name=*)
 cdef str describe_array(View* view)
 
 # Points the keys, values or scales of a cache at a store, as a `layout.PartLayout` says.

@@ -9,7 +9,9 @@ from pykvcore._core.array_import cimport (
 )
 from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
-from pykvcore._core.kvcore cimport Step, is_8bit, kMaxIndex, make_axis, raise_error, release_finished
+from pykvcore._core.kvcore cimport (
+    Step, is_scalable, kE2M1, kMaxIndex, make_axis, raise_error, release_finished,
+)
 
 from pykvcore._cache import layout as _layout
 
@@ -60,24 +62,33 @@ cdef int check_limits(object num_blocks, object block_size, const char* op) exce
     return 0
 
 
-cdef int check_scalable(DType dtype, object scales, const char* op) except -1:
-    if scales is not None and not is_8bit(dtype):
+cdef DType cache_dtype(object dtype, const char* op) except *:
+    if isinstance(dtype, str) and dtype == "nvfp4":
         raise ValueError(
-            f"{op}: scales need a float8_e4m3fn, float8_e5m2 or int8 cache; got {dtype_name(dtype)}"
+            f"{op}: dtype='nvfp4' is for empty and empty_like; over existing arrays, give dtype='e2m1' and a "
+            "float8_e4m3fn cache of scales"
+        )
+    return kE2M1 if isinstance(dtype, str) and dtype == "e2m1" else parse_dtype(dtype, op)
+
+
+cdef int check_scalable(DType dtype, object scales, const char* op) except -1:
+    if scales is not None and not is_scalable(dtype):
+        raise ValueError(
+            f"{op}: scales need a float8_e4m3fn, float8_e5m2, int8 or e2m1 cache; got {dtype_name(dtype)}"
         )
     return 0
 
 
-cdef tuple _flatten_lists(object arrays, const char* op):
+cdef tuple _flatten_lists(object arrays, const char* op, const char* name):
     """The lengths of the nested lists, and their arrays in row-major order."""
     lengths, level = [], [arrays]
     while isinstance(level[0], (list, tuple)):
         length = len(level[0])
         if length == 0 or any([not isinstance(each, (list, tuple)) or len(each) != length for each in level]):
-            raise ValueError(f"{op}: arrays must be nested lists of one length at each depth, and not empty")
+            raise ValueError(f"{op}: {name} must be nested lists of one length at each depth, and not empty")
         if len(level) * length > MAX_ARRAYS or len(lengths) == MAX_LIST_DEPTH:
             raise ValueError(
-                f"{op}: arrays may hold at most {MAX_ARRAYS} arrays, {MAX_LIST_DEPTH} lists deep"
+                f"{op}: {name} may hold at most {MAX_ARRAYS} arrays, {MAX_LIST_DEPTH} lists deep"
             )
         lengths.append(length)
         level = [item for each in level for item in each]
@@ -89,15 +100,15 @@ cdef str describe_array(View* view):
     return f"{dtype_name(view.dtype)} {shape_of(view)}, byte strides {strides}, on {device_name(view.device)}"
 
 
-cdef Store import_arrays(object arrays, object dtype, const char* op):
+cdef Store import_arrays(object arrays, object dtype, const char* op, const char* name="arrays"):
     cdef View view
     cdef Origin origin
     cdef Store store = Store.__new__(Store)
     cdef View* first = &store.first
-    lengths, flat = _flatten_lists(arrays, op)
+    lengths, flat = _flatten_lists(arrays, op, name)
     store.owners, anchors = [], {}
     for index, array in enumerate(flat):
-        owner = import_array(array, op, "arrays", &view, &origin, None)
+        owner = import_array(array, op, name, &view, &origin, None)
         if index == 0:
             first[0], store.library, store.borrowed = view, origin.library, origin.library in (TORCH, CUPY)
         alike = view.ndim == first.ndim and view.dtype == first.dtype and view.device == first.device
@@ -106,20 +117,24 @@ cdef Store import_arrays(object arrays, object dtype, const char* op):
             alike = alike and view.strides[axis] == first.strides[axis]
         if not alike:
             raise ValueError(
-                f"{op}: arrays must share dtype, shape, strides and device; the first is "
+                f"{op}: {name} must share dtype, shape, strides and device; the first is "
                 f"{describe_array(first)}, and number {index} is {describe_array(&view)}"
             )
         store.read_only = why_read_only(array, &view, origin) or store.read_only
         store.borrowed &= origin.library == store.library
         store.foreign |= origin.library == OTHER and type(array) is not Array
-        anchor = anchor_of(array, &view, origin, anchors, op, "arrays")
+        anchor = anchor_of(array, &view, origin, anchors, op, name)
         store.owners.append(anchor or owner)
         store.can_move |= anchor is not None
         store.sole_anchor = anchor if index == 0 or anchor is store.sole_anchor else None
         store.storage.arrays.push_back(view.data)
         store.storage.address_bits |= <int64_t>view.data
-    if dtype is not None:
-        reinterpret(first, parse_dtype(dtype, op), op, "arrays")
+    if dtype is not None and cache_dtype(dtype, op) == kE2M1:
+        if dtype_name(first.dtype) not in ("uint8", "int8", "float4_e2m1fn_x2"):
+            raise TypeError(f"{op}: for e2m1, {name} must be uint8; got {dtype_name(first.dtype)}")
+        first.dtype = kE2M1
+    elif dtype is not None:
+        reinterpret(first, parse_dtype(dtype, op), op, name)
     store.storage.device = first.device
     if first.size():
         store.storage.lowest_offset, store.storage.end_offset = first.lowest_offset(), first.end_offset()

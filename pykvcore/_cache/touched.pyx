@@ -77,14 +77,23 @@ cdef int _walk_axes(Store store, Part* part, int first_axis, int64_t entry, Walk
     return 0
 
 
+cdef int _walk_parts(Store store, Cache* cache, Walk* walk, list seen) except -1:
+    cdef Part* part
+    cdef int number
+    for number in range(2 * cache.num_parts):
+        part = &cache.scales[number >> 1] if number & 1 else &cache.parts[number >> 1]
+        if part.storage == &store.storage:
+            _walk_axes(store, part, 0, part.origin.entries, walk, seen)
+    for number in range(<int>cache.joined.size()):
+        _walk_parts(store, &cache.joined[number], walk, seen)
+    return 0
+
+
 cdef int check_anchors(
     tuple stores, const Cache* cache, Touched touched, list seen, const char* op, const char* name
 ) except -1:
     global _visits
     cdef Store store
-    cdef Cache* own = <Cache*>cache
-    cdef Part* part
-    cdef int number
     if touched.ids and (touched.ids.device != kHost or touched.ids.ndim != 1):
         touched.ids = NULL
     _visits += 1
@@ -93,8 +102,5 @@ cdef int check_anchors(
         if store.sole_anchor is not None:
             _check(store.sole_anchor, &walk, seen)
             continue
-        for number in range(2 * cache.num_parts):
-            part = &own.scales[number >> 1] if number & 1 else &own.parts[number >> 1]
-            if part.storage == &store.storage:
-                _walk_axes(store, part, 0, part.origin.entries, &walk, seen)
+        _walk_parts(store, <Cache*>cache, &walk, seen)
     return 0

@@ -10,31 +10,33 @@ cdef extern from "core/dtype.h" namespace "kv":
     void add_opaque_name(const char* name) except +raise_error
 
 
-# Name -> DLPack's (code, bits, lanes). The order is that of DType in core/dtype.h.
+# Name -> DLPack's (code, bits, lanes). None: no array has it. The order is that of DType in core/dtype.h.
 cdef dict _KNOWN = {
     "float32": (2, 32, 1), "float16": (2, 16, 1), "bfloat16": (4, 16, 1), "float8_e4m3fn": (10, 8, 1),
     "float8_e5m2": (12, 8, 1), "int8": (0, 8, 1), "int32": (0, 32, 1), "int64": (0, 64, 1),
-    "float64": (2, 64, 1), "uint32": (1, 32, 1), "uint64": (1, 64, 1), "int16": (0, 16, 1),
+    "float64": (2, 64, 1), "uint32": (1, 32, 1), "uint64": (1, 64, 1), "float8_e8m0fnu": (14, 8, 1),
+    "e2m1": None, "joined": None, "int16": (0, 16, 1),
     "uint8": (1, 8, 1), "uint16": (1, 16, 1), "bool": (6, 8, 1), "complex32": (5, 32, 1),
     "complex64": (5, 64, 1), "complex128": (5, 128, 1), "float8_e3m4": (7, 8, 1), "float8_e4m3": (8, 8, 1),
     "float8_e4m3b11fnuz": (9, 8, 1), "float8_e4m3fnuz": (11, 8, 1), "float8_e5m2fnuz": (13, 8, 1),
-    "float8_e8m0fnu": (14, 8, 1), "float4_e2m1fn_x2": (17, 4, 2),
+    "float4_e2m1fn_x2": (17, 4, 2),
 }
 
 # By number. NumPy's other types (records, strings, other byte orders) are appended as they are met.
 cdef list _names = list(_KNOWN)
 cdef list _dlpack_types = list(_KNOWN.values())
-cdef list _sizes = [bits * lanes // 8 for _, bits, lanes in _dlpack_types]
+cdef list _sizes = [each[1] * each[2] // 8 if each else 1 for each in _dlpack_types]
 cdef dict _numpy_dtypes = {}
 for _name in _names[<int>kFirstOpaque:]:
     add_opaque_name(_name.encode())
 
-cdef dict _by_name = dict(zip(_names, range(len(_names))))
+cdef dict _by_name = {name: number for number, name in enumerate(_names) if _KNOWN[name]}
 cdef dict _by_numpy = {}
 
 # By DLPack code and log2 of the bytes, for one lane: the number plus one.
 cdef int _by_dlpack[18][5]
-for _number, (_code, _bits, _lanes) in enumerate(_dlpack_types):
+for _name, _number in _by_name.items():
+    _code, _bits, _lanes = _KNOWN[_name]
     if _lanes == 1:
         _by_dlpack[_code][_bits.bit_length() - 4] = _number + 1
 

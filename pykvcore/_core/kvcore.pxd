@@ -15,12 +15,13 @@ cdef int raise_error() except -1
 cdef extern from "core/dtype.h" namespace "kv" nogil:
     ctypedef enum DType:
         kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kInt8, kInt32, kInt64, kFloat64, kUInt32, kUInt64,
-        kFirstOpaque
+        kE8M0, kE2M1, kJoined, kFirstOpaque
 
     const int kHost
     const int64_t kMaxIndex
     cbool is_convertible(DType type)
     cbool is_8bit(DType type)
+    cbool is_scalable(DType type)
     cbool is_float(DType type)
 
 
@@ -65,16 +66,29 @@ cdef extern from "core/format.h" namespace "kv" nogil:
     ctypedef enum ScaleKind:
         kNoScales, kUniformScale, kStaticScales, kLiveScales, kTokenScales
 
+    cdef cppclass ScaleRule:
+        float min_scale
+        cbool power_of_two
+        cbool is_default()
+
+    const float kSmallestScale, kLargestMinScale
+
     cdef cppclass Format:
         DType dtype
         int itemsize
         ScaleKind scale_kind
         float scale
+        DType scale_dtype
+        cbool has_groups
+        ScaleRule rule
 
 
 cdef extern from "core/cache.h" namespace "kv" nogil:
     ctypedef enum AxisName:
         kLayer, kBlock, kToken, kHead, kDim
+
+    enum:
+        kMaxMembers
 
     cdef struct Step:
         int64_t bytes
@@ -108,7 +122,15 @@ cdef extern from "core/cache.h" namespace "kv" nogil:
         Format format
         int device
         Part scales[2]
+        vector[Part] scales_of_scales
+        int spare_bytes
+        vector[Cache] joined
         int64_t size(AxisName axis)
+        int64_t width(int part)
+        int num_members(int part)
+        const Cache& member(int part, int index)
+        void join(const Cache& other) except +raise_error
+        int64_t token_bytes()
         void select(AxisName axis, int64_t start, int64_t pace, int64_t count)
         float static_scale(int part, int64_t layer, int64_t head)
 

@@ -205,7 +205,7 @@ def paged_attention(
 
     cdef int64_t shape[kMaxDims]
     shape = job.q.shape
-    shape[job.q.ndim - 1] = source.native.parts[1].axes[<int>kDim].size
+    shape[job.q.ndim - 1] = source.native.width(1)
     cdef AttentionSchedule schedule
     cdef void* scratch = NULL
     call.start(source.native.device)

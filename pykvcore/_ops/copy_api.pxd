@@ -34,6 +34,10 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
     void write_tokens(
         Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids
     ) except +raise_error
+    void write_joined_tokens(
+        Launch&, const Cache& cache, int64_t layer, const View* keys, int num_keys, const View& value,
+        const View& ids,
+    ) except +raise_error
     void read_tokens(
         Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids
     ) except +raise_error

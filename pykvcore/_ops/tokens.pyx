@@ -8,7 +8,8 @@ from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
-    Axis, Cache, DType, Part, View, is_8bit, kBlock, kDim, kFloat32, kHead, kHost, kLayer, kMaxIndex, kToken,
+    Axis, Cache, DType, Part, View, is_scalable, kBlock, kDim, kFloat32, kHead, kHost, kJoined, kLayer,
+    kMaxIndex, kMaxMembers, kToken,
 )
 from pykvcore._core.kvcore cimport raise_error  # no-cython-lint: the calls in copy_api need it
 from pykvcore._core.slots cimport slots as fill_slots
@@ -29,7 +30,7 @@ cdef int _token_shape(const Cache* cache, int part, bint layered, int64_t count,
     shape[0] = cache.parts[part].axes[<int>kLayer].size
     shape[layered] = count
     shape[layered + 1] = cache.parts[part].axes[<int>kHead].size
-    shape[layered + 2] = cache.parts[part].axes[<int>kDim].size
+    shape[layered + 2] = (<Cache*>cache).width(part)
     return layered + 3
 
 
@@ -89,6 +90,37 @@ cdef int _start(Call call, int cache_device, int tokens_device, const View* slot
     return call.reachable(slots, "slots")
 
 
+cdef int _take_joined_key(Call call, tuple key, View* pieces, View* whole) except -1:
+    """Reads each array of a tuple. `whole` gets the shape that they have together."""
+    cdef const char* op = call.launch.op
+    if not 1 <= len(key) <= kMaxMembers:
+        raise ValueError(f"{op}: a tuple as key must hold 1 to {<int>kMaxMembers} arrays; got {len(key)}")
+    cdef View* piece
+    cdef int index, last
+    for index in range(len(key)):
+        piece = &pieces[index]
+        call.read(key[index], "key", piece)
+        last = piece.ndim - 1
+        fits = last >= 0 and piece.ndim == pieces[0].ndim and piece.shape[last] > 0
+        for axis in range(last):
+            fits = fits and piece.shape[axis] == pieces[0].shape[axis]
+        if not fits:
+            raise ValueError(
+                f"{op}: the arrays of key must differ only in their last axis, which is not empty; "
+                f"got {shape_of(pieces)} and {shape_of(piece)}"
+            )
+        if piece.device != pieces[0].device:
+            raise ValueError(
+                f"{op}: the arrays of key must be on one device; got {device_name(pieces[0].device)} and "
+                f"{device_name(piece.device)}"
+            )
+        if index == 0:
+            whole[0] = piece[0]
+        else:
+            whole.shape[last] += piece.shape[last]
+    return len(key)
+
+
 def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
     """Write keys and values to slots of a cache, converting them to its dtype.
 
@@ -104,19 +136,25 @@ def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
     key, value : array
         ``[n, head, dim]`` for one ``layer``, or ``[layer, n, head, dim]`` for all; a one-layer cache takes
         either. ``value`` is None for a cache without values. In the cache's own dtype, bytes move unchanged.
+        ``key`` may be a tuple of arrays, which are joined along ``dim``.
     slots : list, range or integer array
         ``block * block_size + token`` for each of the ``n`` tokens; -1 skips one.
     layer : int, optional
     stream : object with ``__cuda_stream__`` or int, optional
     """
     cdef View tokens[2]
+    cdef View pieces[kMaxMembers]
     cdef View places
+    cdef int num_pieces = 0
     cdef KVCache target = as_cache(cache, "write_tokens", "cache")
     cdef Call call = begin("write_tokens", stream)
     cdef int64_t index = -1 if layer is None else target.layer_index(layer, "write_tokens")
     use_cache(call, target, "cache", True)
     _check_value(target, value, "write_tokens", "value")
-    call.read(key, "key", &tokens[0])
+    if isinstance(key, tuple):
+        num_pieces = _take_joined_key(call, tuple(key), pieces, &tokens[0])
+    else:
+        call.read(key, "key", &tokens[0])
     if value is not None:
         call.read(value, "value", &tokens[1])
     _take_slots(call, slots, &places)
@@ -125,7 +163,12 @@ def write_tokens(cache, key, value, slots, *, layer=None, stream=None):
     _start(call, target.native.device, tokens[0].device, &places)
     try:
         with nogil:
-            ops.write_tokens(call.launch, target.native, index, tokens[0], tokens[1], places)
+            if num_pieces > 1:
+                ops.write_joined_tokens(
+                    call.launch, target.native, index, pieces, num_pieces, tokens[1], places
+                )
+            else:
+                ops.write_tokens(call.launch, target.native, index, tokens[0], tokens[1], places)
     finally:
         call.finish()
 
@@ -144,8 +187,8 @@ def read_tokens(cache, slots, *, layer=None, dtype=None, out=None, stream=None):
     cache, slots, layer, stream
         As for `write_tokens`.
     dtype : str or any library's dtype, optional
-        By default that of ``out``; else the cache's, or float32 for an 8-bit cache. The cache's own 8-bit
-        dtype gives the stored bytes.
+        By default that of ``out``; else the cache's, or float32 for one of 8 or 4 bits or a joined one.
+        The cache's own 8-bit dtype gives the stored bytes.
     out : (key, value), optional
         Arrays to fill, on the host or a GPU.
 
@@ -161,9 +204,11 @@ def read_tokens(cache, slots, *, layer=None, dtype=None, out=None, stream=None):
     cdef KVCache source = as_cache(cache, "read_tokens", "cache")
     cdef Call call = begin("read_tokens", stream)
     cdef int64_t index = -1 if layer is None else source.layer_index(layer, "read_tokens")
-    cdef DType wanted = kFloat32 if is_8bit(source.native.format.dtype) else source.native.format.dtype
+    cdef DType wanted = source.native.format.dtype
     if dtype is not None:
         wanted = parse_dtype(dtype, "read_tokens")
+    elif is_scalable(wanted) or wanted == kJoined:
+        wanted = kFloat32
     use_cache(call, source, "cache", False)
     _take_slots(call, slots, &places)
     check_memory(source, index, &places, True, None, "read_tokens", "cache")
@@ -232,6 +277,8 @@ def block_bytes(cache, layer, int64_t part, int64_t block):
     cdef int64_t index = source.layer_index(layer, "block_view")
     if source.native.device != kHost:
         raise ValueError(f"block_view: cache must be on the host; got {source.device}")
+    if source._members:
+        raise ValueError("block_view: a head's bytes must be contiguous; got a joined cache")
     if source.read_only is not None:
         raise ValueError(f"block_view: cache must be writable; got {source.read_only}")
     if not 0 <= part < source.native.num_parts:

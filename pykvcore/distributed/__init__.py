@@ -177,7 +177,7 @@ class _Party:
         self._ids = host_indices(block_ids, op)
         self._check_ids()
         shard = Shard.of(cache, self._ids)
-        if shard.itemsize not in CARRIERS:
+        if any(array.itemsize not in CARRIERS for array in shard.cache.packed_arrays()):
             raise TypeError(f"{op}: cache must have elements of 1, 2, 4, 8 or 16 bytes; got {cache.dtype}")
         return {
             "senders": self.senders,

@@ -36,6 +36,8 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, cache: Description) -> "Outline | None":
         """None if that would leave something out."""
+        if cache.dtype == "e2m1":
+            return None
         sizes = cache.sizes
         widths = [sizes[name] for name in ("head_dim", "value_dim") if name in sizes]
         scales = "token" if isinstance(cache.scales, Description) else cache.scales
@@ -84,10 +86,6 @@ class Shard(NamedTuple):
     @property
     def block_size(self) -> int:
         return self.cache.sizes["block_size"]
-
-    @property
-    def itemsize(self) -> int:
-        return self.cache.packed_arrays()[0].itemsize
 
     def holds(self, num_tokens: int) -> np.ndarray:
         """Which of the run's tokens have a block here."""
@@ -186,11 +184,13 @@ def plan_flows(
         if rank not in (sender, receiver):
             continue
         src, dst = shards[sender], shards[receiver]
-        if (src.cache.dtype, src.cache.scales is None) != (dst.cache.dtype, dst.cache.scales is None):
+        kinds = {(each.cache.dtype, each.cache.scales is None) for each in (src, dst)}
+        if len(kinds) > 1 or src.cache.joined:
             _check_conversion(op, src.cache, dst.cache, sender, receiver)
         positions = np.flatnonzero(src.holds(num_tokens) & dst.holds(num_tokens))
         # The narrower type travels. Either way there is one conversion, as in `reshard`.
-        form = (dst.cache, move.dst_head) if dst.itemsize < src.itemsize else (src.cache, move.src_head)
+        narrows = dst.cache.number_bytes < src.cache.number_bytes
+        form = (dst.cache, move.dst_head) if narrows else (src.cache, move.src_head)
         peer, head = (receiver, move.src_head) if rank == sender else (sender, move.dst_head)
         for layers, record in _records(*form, move.num_heads):
             chunk_tokens = max(CHUNK_BYTES // record.size_bytes, 1)

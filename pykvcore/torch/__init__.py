@@ -12,10 +12,19 @@ from pykvcore._ops import sparse as _sparse
 from pykvcore._ops import table_slots as _slots
 from pykvcore._ops import tokens as _tokens
 from pykvcore.torch import moe
-from pykvcore.torch._cache import KVCache, cache_of, live_operands, operands, result_device, value_dim_of
+from pykvcore.torch._cache import (
+    KVCache,
+    cache_of,
+    live_operands,
+    mla_cache,
+    operands,
+    result_device,
+    value_dim_of,
+)
 
 __all__ = [
     "KVCache",
+    "mla_cache",
     "moe",
     "paged_attention",
     "rotate_and_write",
@@ -44,8 +53,32 @@ def _write_tokens_shapes(*arguments: object) -> None:
     return None
 
 
+@torch.library.custom_op("pykvcore::write_joined_tokens", mutates_args=["memory"])
+def _write_joined_tokens(
+    memory: list[Tensor],
+    description: str,
+    layer: int | None,
+    keys: list[Tensor],
+    value: Tensor | None,
+    slots: Tensor,
+    scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
+) -> None:
+    _tokens.write_tokens(
+        cache_of(memory, description, scales, value_scales), tuple(keys), value, slots, layer=layer
+    )
+
+
+_write_joined_tokens.register_fake(_write_tokens_shapes)
+
+
 def write_tokens(
-    cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor, *, layer: int | None = None
+    cache: KVCache,
+    key: Tensor | tuple[Tensor, ...],
+    value: Tensor | None,
+    slots: Tensor,
+    *,
+    layer: int | None = None,
 ) -> None:
     """`pykvcore.write_tokens`, declared as changing the cache's tensors.
 
@@ -56,7 +89,11 @@ def write_tokens(
     [[0.0, 0.0], [1.0, 0.0]]
     """
     value = None if value is None else value.detach()
-    _write_tokens(*operands(cache, layer, "write_tokens"), key.detach(), value, slots, *live_operands(cache))
+    described = operands(cache, layer, "write_tokens")
+    if isinstance(key, tuple):
+        _write_joined_tokens(*described, [each.detach() for each in key], value, slots, *live_operands(cache))
+    else:
+        _write_tokens(*described, key.detach(), value, slots, *live_operands(cache))
 
 
 @torch.library.custom_op("pykvcore::rotate_and_write", mutates_args=["memory"])

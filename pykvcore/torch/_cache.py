@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -51,6 +51,8 @@ def _flatten(nest: Any, tensors: list[torch.Tensor], layer_depth: int, layer: in
 
 def _layer_depths(cache: _cache.KVCache) -> list[tuple[Any, int]]:
     """For each layout, its arrays and the depth of the list that holds their layers, or -1."""
+    if cache.record:
+        return [(cache._pages, 0 if isinstance(cache._pages, (list, tuple)) else -1)]
     layouts = _layout.parse_all(cache.layout, "torch.KVCache")
     found = []
     for groups, arrays in zip(layouts, cache.arrays if len(layouts) == 2 else [cache.arrays], strict=True):
@@ -75,7 +77,13 @@ def _operand(cache: _cache.KVCache, live: list[torch.Tensor], layer: int | None)
         return nests if len(nests) == 2 else nests[0], member.layout
 
     view = cache.select(layers=layer)
-    description = Description.of(view, arrange)
+    if cache.record:
+        nest, _ = arrange(cache)
+        description = Description(
+            nest, None, "uint8", {"block_size": cache.block_size}, None, record=cache.record
+        )
+    else:
+        description = Description.of(view, arrange)
     if live:
         description = dataclasses.replace(description, live_layer=layer)
     return Operand(tensors, live, description.to_json(), view)
@@ -117,24 +125,55 @@ class KVCache(_cache.KVCache):
         dtype: Any = None,
         scales: Any = None,
         live_scales: bool = False,
+        min_scale: float = 2.0**-126,
+        power_of_two: bool = False,
         **sizes: Any,
     ) -> None:
-        super().__init__(arrays, layout, dtype=dtype, scales=scales, live_scales=live_scales, **sizes)
-        self._live = [] if not live_scales else list(scales) if isinstance(scales, tuple) else [scales]
+        options: Any = sizes | {"min_scale": min_scale, "power_of_two": power_of_two}
+        super().__init__(arrays, layout, dtype=dtype, scales=scales, live_scales=live_scales, **options)
+        self._prepare([] if not live_scales else list(scales) if isinstance(scales, tuple) else [scales])
+
+    @classmethod
+    def join(cls, caches: list[_cache.KVCache] | tuple[_cache.KVCache, ...]) -> Self:
+        """`pykvcore.KVCache.join`, of caches of this class that have no live scales."""
+        cache = super().join(caches)
+        if not all(isinstance(each, KVCache) for each in caches):
+            raise TypeError("torch.KVCache.join: caches must each be a kv.torch.KVCache; got a plain KVCache")
+        if cache.live_scales or any(each.record for each in caches):
+            raise ValueError("torch.KVCache.join: caches must have neither live scales nor records; got some")
+        cache._prepare([])
+        return cache
+
+    def _prepare(self, live: list[torch.Tensor]) -> None:
+        self._live = live
         for each in self._live:
             if not isinstance(each, torch.Tensor):
                 raise TypeError(
                     f"torch.KVCache: live scales must be torch tensors; got {type(each).__name__}"
                 )
-        if not all(isinstance(member, KVCache) for member in members(self)):
+        if not self.record and not all(isinstance(member, KVCache) for member in members(self)):
             raise TypeError("torch.KVCache: scales must be a kv.torch.KVCache too; got a plain KVCache")
         self._whole = _operand(self, self._live, None)
         # Where each layer has tensors of its own, an operator declares only those as read or written.
-        apart = all(depth >= 0 for member in members(self) for _, depth in _layer_depths(member))
+        holders = [self] if self.record else [member for member in members(self) if not member._members]
+        apart = all(depth >= 0 for member in holders for _, depth in _layer_depths(member))
         self._layers = (
             [_operand(self, self._live, layer) for layer in range(self.num_layers)] if apart else []
         )
         self._layer_count = self.num_layers
+
+
+def mla_cache(pages: Any, record: str, *, block_size: int) -> KVCache:
+    """`pykvcore.mla_cache` over torch tensors, as a cache that compiled code can use too.
+
+    >>> import torch, pykvcore as kv
+    >>> pages = torch.zeros(10, 64, 132, dtype=torch.uint8)
+    >>> kv.torch.mla_cache(pages, "deepseek-indexer", block_size=64).head_dim
+    128
+    """
+    cache = KVCache._of_pages(pages, record, block_size)
+    cache._prepare([])
+    return cache
 
 
 def operands(cache: KVCache, layer: int | None, op: str) -> tuple[list[torch.Tensor], str, int | None]:

@@ -161,6 +161,7 @@ const Route& route_of(const Plan& plan) {
 }  // namespace
 
 void run_move(const Launch& launch, const Move& move, const int32_t* host_ids) {
+  if (move.rows) return run_rows(launch, move, host_ids);
   Plan plan;
   make_plan(move, kEngine, plan);
   if (launch.explanation) {

@@ -179,9 +179,7 @@ class Launcher {
   int64_t start_of(const Ids& ids) {
     if (ids.place != Ids::kOnHost) return reinterpret_cast<int64_t>(ids.on_gpu.data);
     if (ids_.count <= kMaxInlineIds) return ids.first_host_id;
-    if (!ids_.uploaded)
-      ids_.uploaded = static_cast<const int32_t*>(upload(launch_, ids_.data, ids_.count * sizeof(int32_t)));
-    return reinterpret_cast<int64_t>(ids_.uploaded + ids.first_host_id);
+    return reinterpret_cast<int64_t>(ids_.on_gpu(launch_) + ids.first_host_id);
   }
 
   // Ends a launch's pieces, and returns how many CTAs take its units.

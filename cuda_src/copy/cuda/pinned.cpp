@@ -24,4 +24,19 @@ bool is_pinned(const Move& move, int role, std::vector<const char*>* seams) {
   return pinned(0) && (!gap || pinned(gap));
 }
 
+bool is_pinned(const Cache& cache) {
+  bool pinned = true;
+  cache.for_each_array([&](const Part& part, int itemsize) {
+    if (part.storage) {
+      pinned = pinned && is_pinned(*part.storage);
+      return;
+    }
+    const char *begin = part.address({0, 0}), *end = begin + itemsize;
+    for (const Axis& axis : part.axes)
+      (axis.step.bytes < 0 ? begin : end) += axis.step.bytes * (axis.size - 1);
+    pinned = pinned && is_pinned(begin, end);
+  });
+  return pinned;
+}
+
 }  // namespace kv::cuda

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "copy/plan/spans.h"
+
 namespace kv {
 namespace {
 
@@ -200,9 +202,11 @@ void append_parts(const CacheCopy& copy, const Parts& keys, const Parts& values,
   append_part(copy, values, nullptr, work, formats, moves);
 }
 
-// Where each token scale directly follows its numbers, the two are one wider part of bytes.
-bool join_scales(const Part& numbers, const Part& scales, Part& cells) {
-  const Axis& dim = numbers.axes[kDim];
+// Where a head's token scales directly follow its numbers, the two are one wider part of bytes.
+bool join_scales(const Part& numbers, const Part& scales, int scale_bytes, Part& cells) {
+  const Axis &dim = numbers.axes[kDim], &groups = scales.axes[kDim];
+  if (!numbers.storage || groups.split || (groups.size > 1 && groups.step != Step{scale_bytes, 0}))
+    return false;
   const std::vector<char*>&arrays = numbers.storage->arrays, &scale_arrays = scales.storage->arrays;
   if (dim.split || (dim.size > 1 && dim.step != Step{1, 0}) || arrays.size() != scale_arrays.size() ||
       numbers.origin.entries != scales.origin.entries ||
@@ -213,7 +217,7 @@ bool join_scales(const Part& numbers, const Part& scales, Part& cells) {
   auto follows = [gap](const char* array, const char* scale_array) { return scale_array - array == gap; };
   if (!std::equal(arrays.begin(), arrays.end(), scale_arrays.begin(), follows)) return false;
   cells = numbers;
-  cells.axes[kDim] = {dim.size + int64_t(sizeof(float)), {1, 0}};
+  cells.axes[kDim] = {dim.size + groups.size * scale_bytes, {1, 0}};
   return true;
 }
 
@@ -226,7 +230,9 @@ bool append_cells(const CacheCopy& copy, std::vector<Move>& moves) {
       if (cache.scales[part].storage != cache.scales[0].storage &&
           cache.parts[part].storage == cache.parts[0].storage)
         return false;
-      if (!join_scales(cache.parts[part], cache.scales[part], cells[side][part])) return false;
+      if (!join_scales(cache.parts[part], cache.scales[part], scale_bytes_of(cache.format.scale_dtype),
+                       cells[side][part]))
+        return false;
     }
   }
   const size_t first = moves.size();
@@ -256,8 +262,7 @@ bool share_live_scales(const Cache& src, const Cache& dst) {
 
 bool equal_static_scales(const Cache& src, const Cache& dst) {
   if (src.format.has_live_scales() || dst.format.has_live_scales()) return share_live_scales(src, dst);
-  if (!src.format.has_head_scales() && !dst.format.has_head_scales())
-    return src.format.scale == dst.format.scale;
+  if (!src.static_scales(0) && !dst.static_scales(0)) return src.format.scale == dst.format.scale;
   for (int part = 0; part < src.num_parts; ++part) {
     for (int64_t layer = 0; layer < src.size(kLayer); ++layer) {
       for (int64_t head = 0; head < src.size(kHead); ++head) {
@@ -268,19 +273,26 @@ bool equal_static_scales(const Cache& src, const Cache& dst) {
   return true;
 }
 
+bool equal_token_scales(const Cache& src, const Cache& dst) {
+  if (src.format.has_token_scales() != dst.format.has_token_scales()) return false;
+  for (int part = 0; src.format.has_token_scales() && part < src.num_parts; ++part) {
+    if (src.scale_group(part) != dst.scale_group(part)) return false;
+  }
+  return src.format.scale_dtype == dst.format.scale_dtype;
+}
+
 }  // namespace
 
 bool needs_conversion(const Cache& src, const Cache& dst, const char* op, const char* const names[2]) {
-  if (src.format.dtype == dst.format.dtype) {
-    int with_token_scales = src.format.has_token_scales() + dst.format.has_token_scales();
-    if (with_token_scales == 2 || (with_token_scales == 0 && equal_static_scales(src, dst))) return false;
-  }
+  if (src.format.dtype == dst.format.dtype && equal_token_scales(src, dst) && equal_static_scales(src, dst))
+    return false;
   check_conversion(src.format, dst.format, op, names);
   return true;
 }
 
 void append_moves(const CacheCopy& copy, std::vector<Move>& moves) {
   if (copy.num_pairs == 0) return;
+  if (!copy.spans.empty()) return append_span_moves(copy, moves);
   const Cache &src = copy.caches[0], &dst = copy.caches[1];
   if (!copy.converts && src.format.has_token_scales() && append_cells(copy, moves)) return;
   auto scales = [&](const Cache& cache, int part) {
@@ -293,10 +305,17 @@ void append_moves(const CacheCopy& copy, std::vector<Move>& moves) {
   append_parts(copy, {&src.parts[0], &dst.parts[0], scales(src, 0), scales(dst, 0)},
                {&src.parts[1], &dst.parts[1], scales(src, 1), scales(dst, 1)}, work, formats, moves);
   if (!copy.converts && src.format.has_token_scales()) {
-    const Format scale = Format::plain(kFloat32, sizeof(float)), scale_formats[] = {scale, scale};
+    const Format scale = Format::plain(src.format.scale_dtype, scale_bytes_of(src.format.scale_dtype));
+    const Format scale_formats[] = {scale, scale};
     append_parts(copy, {&src.scales[0], &dst.scales[0]}, {&src.scales[1], &dst.scales[1]}, Work::kBytes,
                  scale_formats, moves);
   }
+}
+
+void append_byte_moves(const CacheCopy& copy, const Part& src, const Part& dst, int itemsize,
+                       std::vector<Move>& moves) {
+  const Format bytes = Format::plain(kFirstOpaque, itemsize), formats[] = {bytes, bytes};
+  append_part(copy, {&src, &dst}, nullptr, Work::kBytes, formats, moves);
 }
 
 void describe_tokens(const View& key, const View* value, Cache& cache) {

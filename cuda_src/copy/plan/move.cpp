@@ -1,7 +1,5 @@
 #include "copy/plan/move.h"
 
-#include <cstdlib>
-
 namespace kv {
 
 MoveAxis MoveAxis::coarsened(int64_t count) const {
@@ -36,9 +34,7 @@ void Move::drop_unit_axes() {
 
 uint64_t Move::distance(const MoveAxis& axis, Role role) const {
   const auto& digits = operands[role].digits;
-  Step step = axis.pairs && digits.size() ? digits[0].step : axis.steps[role];
-  if (step.entries) return (uint64_t{1} << 63) + std::abs(step.entries);
-  return step.bytes ? std::abs(step.bytes) : UINT64_MAX;
+  return (axis.pairs && digits.size() ? digits[0].step : axis.steps[role]).distance();
 }
 
 void Move::sort_axes(Role lead) {

@@ -70,7 +70,10 @@ enum class Work {
   kConvert,     // through float32, with given scales
   kQuantise,    // the same, and writes the destination's scale of each row
   kScalesOnly,  // writes those scales alone
+  kRows,        // a conversion that `rows` describes; the move has only its ids and its operands' places
 };
+
+struct RowCopy;
 
 struct Move {
   Work work = Work::kBytes;
@@ -81,6 +84,7 @@ struct Move {
   bool zero_missing = false;    // a source id of -1 writes zeros, instead of nothing
   bool skip_equal_ids = false;  // both sides are one cache
   InlineVector<MoveAxis, kMaxMoveAxes> axes;
+  std::shared_ptr<const RowCopy> rows;
 
   int num_roles() const { return work == Work::kBytes ? 2 : kNumRoles; }
   bool computes_scales() const { return work == Work::kQuantise || work == Work::kScalesOnly; }

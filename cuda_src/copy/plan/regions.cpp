@@ -6,6 +6,7 @@
 #include "copy/plan/lines.h"
 #include "copy/plan/pairs.h"
 #include "copy/plan/plan.h"
+#include "copy/plan/spans.h"
 #include "core/error.h"
 
 namespace kv {
@@ -17,18 +18,29 @@ struct Run {
   Region region;
 };
 
-// The data storage whose arrays hold a part's token scales, entry for entry; or null.
-const Storage* host_of_scales(const Cache& cache, int part) {
-  if (!cache.format.has_token_scales()) return nullptr;
-  const Storage &data = *cache.parts[part].storage, &scales = *cache.scales[part].storage;
-  if (data.arrays.size() != scales.arrays.size()) return nullptr;
-  for (size_t entry = 0; entry < data.arrays.size(); ++entry) {
+// Whether each array of one storage shares bytes with that of the other.
+bool interleave(const Storage& first, const Storage& second) {
+  if (first.arrays.size() != second.arrays.size()) return false;
+  for (size_t entry = 0; entry < first.arrays.size(); ++entry) {
     int64_t gap =
-        reinterpret_cast<int64_t>(scales.arrays[entry]) - reinterpret_cast<int64_t>(data.arrays[entry]);
-    if (gap + scales.end_offset <= data.lowest_offset || gap + scales.lowest_offset >= data.end_offset)
-      return nullptr;
+        reinterpret_cast<int64_t>(second.arrays[entry]) - reinterpret_cast<int64_t>(first.arrays[entry]);
+    if (gap + second.end_offset <= first.lowest_offset || gap + second.lowest_offset >= first.end_offset)
+      return false;
   }
-  return &data;
+  return true;
+}
+
+// The storage of numbers whose arrays hold those of `storage`, which are token scales or a joined cache's; or
+// null.
+const Storage* host_of(const Cache& cache, const Storage* storage) {
+  for (const Cache& member : cache.joined) {
+    if (interleave(*member.parts[0].storage, *storage)) return member.parts[0].storage;
+  }
+  for (int part = 0; cache.format.has_token_scales() && part < cache.num_parts; ++part) {
+    if (storage == cache.scales[part].storage && interleave(*cache.parts[part].storage, *storage))
+      return cache.parts[part].storage;
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -40,24 +52,20 @@ std::vector<Region> list_regions(const Cache& cache, const View& block_ids, cons
   // A block's runs are those of a copy from it to itself.
   CacheCopy copy{{cache, cache}, {ids, ids}, 1, false, cache.size(kToken)};
   std::vector<Move> moves;
+  keep_formats(copy);
   append_moves(copy, moves);
   std::vector<Plan> plans(moves.size());
   std::vector<const Storage*> storages;
-  bool inline_scales = false;
+  bool is_interleaved = false;
   double runs_per_block = 0;
   for (size_t index = 0; index < moves.size(); ++index) {
     moves[index].skip_equal_ids = false;
     make_plan(moves[index], {kDst, 0, 0, true}, plans[index]);
     runs_per_block += double(count_items(plans[index].move, 0));
     const Storage* storage = moves[index].operands[kDst].storage;
-    for (int part = 0; part < cache.num_parts; ++part) {
-      const Storage* data = storage == cache.scales[part].storage ? host_of_scales(cache, part) : nullptr;
-      if (data) {
-        storage = data;
-        inline_scales = true;
-      }
-    }
-    storages.push_back(storage);
+    const Storage* host = host_of(cache, storage);
+    is_interleaved |= host != nullptr;
+    storages.push_back(host ? host : storage);
   }
   if (runs_per_block * double(block_ids.shape[0]) > double(kMaxRegions)) {
     fail(ErrorKind::kValue, op, "one call lists at most ", kMaxRegions, " runs; got ", block_ids.shape[0],
@@ -84,7 +92,7 @@ std::vector<Region> list_regions(const Cache& cache, const View& block_ids, cons
         }
       });
     }
-    if (inline_scales) {
+    if (is_interleaved) {
       std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) {
         return std::tie(a.rank, a.region.address) < std::tie(b.rank, b.region.address);
       });

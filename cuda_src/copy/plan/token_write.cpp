@@ -40,6 +40,8 @@ void divide_into_turns(TokenWrite::Part& part, bool converts) {
 // Each of these functions returns the condition that fails, or null.
 
 const char* check_formats(const Format& cache, DType tokens) {
+  if (!cache.is_basic() || !cache.rule.is_default())
+    return "at most one float32 scale a head, by the default rule";
   if (is_16bit_float(tokens) && is_8bit(cache.dtype) && cache.has_values()) return nullptr;
   return tokens == cache.dtype && !cache.has_token_scales()
              ? nullptr

@@ -1,0 +1,206 @@
+// From the spans of a RowCopy to kernel launches.
+#include "copy/cuda/rows.h"
+
+#include "copy/cuda/copy.h"
+#include "copy/cuda/thread_map.h"
+#include "core/explanation.h"
+#include "runtime/residence.h"
+
+namespace kv::cuda {
+namespace {
+
+constexpr unsigned kRowThreads = 128;
+constexpr int64_t kMostBatchRows = 256;
+// A small copy takes fewer rows a CTA, until each SM has this many CTAs.
+constexpr int64_t kCtasPerSm = 4;
+constexpr int64_t kMostVectorNumbers = 1 << 20;
+
+void describe_lists(Launch& launch, const Move& move, HostIds& ids, RowParams& params) {
+  const bool inlined = ids.count <= kMaxInlineIds;
+  for (int index = 0; index < kNumLists; ++index) {
+    const Ids& given = move.lists[index];
+    RowParams::List& list = params.lists[index];
+    list = {{}, 0, int32_t(given.rule.high), given.rule.kind, given.place != Ids::kAbsent};
+    if (given.place == Ids::kOnGpu) {
+      list.array = given.on_gpu;
+    } else if (list.present && inlined) {
+      list.first_inline = int32_t(given.first_host_id);
+    } else if (list.present) {
+      list.array.data =
+          reinterpret_cast<char*>(const_cast<int32_t*>(ids.on_gpu(launch) + given.first_host_id));
+      list.array.strides[0] = sizeof(int32_t);
+    }
+  }
+  if (inlined) std::copy_n(ids.data, ids.count, params.inline_ids);
+  params.faults = fault_sink(launch);
+}
+
+// Whether a part's rows are linear and contiguous, and aligned to `alignment` from their byte `start` on.
+bool has_vectors(const Part& part, int itemsize, int64_t start, int alignment) {
+  const Axis& dim = part.axes[kDim];
+  if (dim.size > 1 && !(dim.is_strided() && dim.step.bytes == itemsize)) return false;
+  int64_t bits = (part.origin.bytes + start) | (part.storage ? part.storage->address_bits : 0);
+  for (int name = 0; name < kDim; ++name) {
+    if (part.axes[name].split) return false;
+    if (part.axes[name].size > 1) bits |= part.axes[name].step.bytes;
+  }
+  return bits % alignment == 0;
+}
+
+// What the kernel for vectors needs and a span lacks, or null.
+const char* vector_obstacle(const RowCopy& rows, const Span& span) {
+  if (span.sources.size() > 1) return "groups that lie in one part of a joined source";
+  const int item = item_numbers(rows.cache_of(kDst, span, span.dst).format.bits());
+  for (Role side : {kSrc, kDst}) {
+    const Stretch& stretch = side == kSrc ? span.sources[0] : span.dst;
+    const Cache& cache = rows.cache_of(side, span, stretch);
+    const int bits = cache.format.bits();
+    if (stretch.first % item || stretch.count % item || stretch.count > kMostVectorNumbers)
+      return "heads of a multiple of 16 numbers";
+    if (!has_vectors(cache.parts[span.part], cache.format.itemsize, stretch.first * bits / 8,
+                     std::min(item * bits / 8, 16))) {
+      return "contiguous, aligned heads, and no split axis";
+    }
+    if (!cache.format.has_token_scales()) continue;
+    const int64_t group = cache.scale_group(span.part);
+    if (group % item || (side == kDst && group > 32 * item))
+      return "groups of a multiple of 16 numbers, up to 512";
+    const int scale_bytes = scale_bytes_of(cache.format.scale_dtype);
+    if (!has_vectors(cache.scales[span.part], scale_bytes, 0, scale_bytes))
+      return "contiguous, aligned scales for a head, and no split axis";
+  }
+  return nullptr;
+}
+
+LinearRows linear_rows(const PartView& view, int64_t start_bytes) {
+  LinearRows rows{view.table ? view.table + view.origin.entries : nullptr, view.origin.bytes + start_bytes};
+  for (int name = 0; name < kDim; ++name) {
+    rows.bytes[name] = view.axes[name].step.bytes;
+    rows.entries[name] = int32_t(view.axes[name].step.entries);
+  }
+  return rows;
+}
+
+class RowLauncher {
+ public:
+  RowLauncher(Launch& launch, const Move& move, HostIds& ids, int max_sms)
+      : launch_(launch),
+        rows_(*move.rows),
+        loops_(row_loops(move)),
+        num_sms_(device_info(launch.device).num_sms),
+        max_sms_(max_sms < num_sms_ ? max_sms : 0),
+        threads_(max_sms_ ? kMaxRowThreads : kRowThreads) {
+    describe_lists(launch, move, ids, params_);
+    batch_.count = 0;
+  }
+
+  void add(const Span& span) {
+    if (const char* lacking = vector_obstacle(rows_, span)) return launch_scalars(span, lacking);
+    const int src_bits = rows_.cache_of(kSrc, span, span.sources[0]).format.bits();
+    const int dst_bits = rows_.cache_of(kDst, span, span.dst).format.bits();
+    const bool is_tail = src_bits > 8 && dst_bits > 8;
+    const bool fits = is_tail ? src_bits == tail_bits(src_bits_) && dst_bits == tail_bits(dst_bits_)
+                              : src_bits == src_bits_ && dst_bits == dst_bits_;
+    if (!fits || batch_.count == VectorSpans::kMaxSpans) flush();
+    if (batch_.count == 0) {
+      src_bits_ = is_tail && dst_bits == 32 ? 8 : src_bits;
+      dst_bits_ = is_tail && dst_bits == 16 ? 8 : dst_bits;
+    }
+    VectorSpan& vectors = batch_.spans[batch_.count++] = describe(span, item_numbers(dst_bits));
+    vectors.is_tail = is_tail;
+    explain(span);
+  }
+
+  // Launches the spans that have gathered. A batch is one round of loads in the widest of them.
+  void flush() {
+    if (batch_.count == 0) return;
+    int64_t places = 1;
+    for (uint32_t index = 0; index < batch_.count; ++index)
+      places = std::max<int64_t>(places, batch_.spans[index].places.value);
+    const int64_t full =
+        std::clamp<int64_t>(threads_ * row_turns(src_bits_, dst_bits_) / places, 1, kMostBatchRows);
+    for (const RowLoop& loop : loops_) {
+      const int64_t spread = ceil_div<int64_t>(loop.num_rows, max_sms_ ? max_sms_ : kCtasPerSm * num_sms_);
+      batch_.rows = FastDivmod::of(uint32_t(std::min(full, std::max(spread, threads_ / places))));
+      batch_.num_batches = ceil_div(loop.num_rows, batch_.rows.value);
+      params_.loop = loop;
+      launch_row_vectors(launch_, grid_of(batch_.num_batches), params_, batch_, src_bits_, dst_bits_);
+    }
+    batch_.count = 0;
+  }
+
+ private:
+  auto view_of() {
+    return [this](const Part& part) { return device_view(launch_, part, kAllLayers); };
+  }
+
+  CopyGrid grid_of(unsigned ctas) const {
+    return {max_sms_ ? std::min<unsigned>(ctas, max_sms_) : ctas, threads_, max_sms_ != 0};
+  }
+
+  void explain(const Span& span) const {
+    if (!launch_.explanation) return;
+    explain_route(launch_, kKernelRoute, span_text(rows_, span),
+                  max_sms_ ? concatenate(", on ", max_sms_, " SMs") : "");
+  }
+
+  VectorSpan describe(const Span& span, uint32_t item) {
+    VectorSpan vectors{};
+    vectors.unchanged = span.unchanged;
+    vectors.group_items = 1;
+    for (Role side : {kSrc, kDst}) {
+      const Stretch& stretch = side == kSrc ? span.sources[0] : span.dst;
+      const NumberView view = number_view(rows_.cache_of(side, span, stretch), span.part, view_of());
+      vectors.numbers[side] = linear_rows(view.numbers, stretch.first * view.format.bits() / 8);
+      vectors.static_scales[side] = view.static_scales;
+      vectors.formats[side] = view.format;
+      if (!view.format.has_token_scales()) continue;
+      const int64_t group = view.group.value, scale_bytes = scale_bytes_of(view.format.scale_dtype);
+      vectors.scales[side] = linear_rows(view.scales, stretch.first / group * scale_bytes);
+      if (side == kSrc) {
+        vectors.src_group_items = FastDivmod::of(uint32_t(group / item));
+        vectors.first_src_item = uint32_t(stretch.first % group / item);
+        continue;
+      }
+      vectors.group_items = uint32_t(group / item);
+      vectors.lane_bits = bits_for(vectors.group_items);
+      vectors.spare_start = int32_t(stretch.count / group * scale_bytes);
+      if (stretch.first + stretch.count == view.scales.axes[kDim].size * group)
+        vectors.spare_bytes = view.spare_bytes;
+    }
+    vectors.places =
+        FastDivmod::of(uint32_t(span.dst.count / item / vectors.group_items) << vectors.lane_bits);
+    return vectors;
+  }
+
+  void launch_scalars(const Span& span, const char* lacking) {
+    SpanView view;
+    describe_span(rows_, span, view_of(), view);
+    explain(span);
+    explain_reason(launch_, "vectors need ", lacking);
+    for (const RowLoop& loop : loops_) {
+      params_.loop = loop;
+      launch_row_scalars(launch_, grid_of(ceil_div(loop.num_rows, threads_ / 32)), params_, view);
+    }
+  }
+
+  Launch& launch_;
+  const RowCopy& rows_;
+  const std::vector<RowLoop> loops_;
+  const int num_sms_, max_sms_;
+  const unsigned threads_;
+  RowParams params_;
+  // The launch that is gathering spans, and its kernel's widths.
+  VectorSpans batch_;
+  int src_bits_ = 0, dst_bits_ = 0;
+};
+
+}  // namespace
+
+void run_row_kernels(Launch& launch, const Move& move, HostIds& ids, int max_sms) {
+  RowLauncher launcher(launch, move, ids, max_sms);
+  for (const Span& span : move.rows->spans) launcher.add(span);
+  launcher.flush();
+}
+
+}  // namespace kv::cuda

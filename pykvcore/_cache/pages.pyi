@@ -1,0 +1,1 @@
+"""Views of the fields in pages of records. Only compiled modules use it."""
