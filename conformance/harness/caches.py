@@ -48,6 +48,10 @@ OTHERS = {
     "token-scales": Layout("layer kv block token head", 1),
     "key-scales": Layout("block layer head token", has_values=False),
 }
+GROUP_SCALES = {
+    1: Layout("block layer head token dim", has_values=False),
+    2: Layout("layer kv block token head dim", 1),
+}
 # With 8 heads, a copy between this and any layout above is a transposition.
 HEADS_INNERMOST = Layout("layer block kv token dim head", 1)
 LAYOUTS = WITH_VALUES | OTHERS
@@ -66,34 +70,49 @@ def _unnest(nested):
     return np.stack([_unnest(item) for item in nested]) if isinstance(nested, list) else read(nested)
 
 
+def _scale_layout(counts):
+    if max(counts) == 1:
+        return "token-scales" if len(counts) == 2 else "key-scales"
+    return GROUP_SCALES[len(counts)] if counts[0] == counts[-1] else "pair"
+
+
 class CachePair:
     """`cache` is the library's, `model` the oracle's; they start out equal. `check` compares them.
 
     `restride` gives each array other strides and the same content. `place` puts one on the device.
     """
 
-    def __init__(self, model, layout, device, *, misalign=0, restride=None, place=place):
+    def __init__(self, model, layout, device, *, misalign=0, restride=None, place=place, scale_layout=None):
         self.model, self.layout = model, LAYOUTS[layout] if isinstance(layout, str) else layout
         layout = self.layout
 
+        # The array libraries need not know these two types.
+        self.held_as = "uint8" if model.dtype in ("e2m1", "float8_e8m0fnu") else model.dtype
+
         def leaf(array):
             array = _in_memory_order(array, layout.order)
-            return place(restride(array) if restride else array, device, model.dtype, misalign=misalign)
+            return place(restride(array) if restride else array, device, self.held_as, misalign=misalign)
 
-        arranged = layouts.arrange(model.parts, layout.pattern, layout.inner)
+        arranged = layouts.arrange(self._stored(), layout.pattern, layout.inner)
         self.arrays = [_nest(array, layout.lists, leaf) for array in arranged]
         self.scales = None
         if model.token_scales:
-            scale_layout = "token-scales" if len(model.parts) == 2 else "key-scales"
-            scales = copies.Cache(model.token_scales, "float32")
-            self.scales = CachePair(scales, scale_layout, device, place=place)
+            scales = copies.Cache(model.token_scales, model.scale_dtype, model.scales)
+            self.scales = CachePair(scales, scale_layout or _scale_layout(scales.widths), device, place=place)
         self.sizes = dict(zip(SIZES, model.parts[0].shape, strict=True))
         self.sizes["value_dim"] = model.parts[1].shape[-1] if len(model.parts) == 2 else None
         self.cache = self.build()
 
+    def _stored(self):
+        return [numbers.pack(part) if self.model.dtype == "e2m1" else part for part in self.model.parts]
+
     def build(self, **options):
         """Another `KVCache` over the same arrays."""
-        layout = self.layout
+        layout, model = self.layout, self.model
+        if self.held_as != model.dtype:
+            options = {"dtype": model.dtype} | options
+        if self.scales:
+            options = {"min_scale": model.min_scale, "power_of_two": model.power_of_two} | options
         return kv.KVCache(
             self.arrays[0] if isinstance(layout.pattern, str) else self.arrays,
             layout.pattern,
@@ -103,9 +122,10 @@ class CachePair:
 
     def content(self):
         """The parts that the library's cache holds now. Checks the guard bytes."""
-        shapes = [part.shape for part in self.model.parts]
+        shapes = [part.shape for part in self._stored()]
         arrays = [_unnest(nested) for nested in self.arrays]
-        return layouts.interpret(arrays, self.layout.pattern, shapes, self.layout.inner)
+        parts = layouts.interpret(arrays, self.layout.pattern, shapes, self.layout.inner)
+        return [numbers.unpack(part) for part in parts] if self.model.dtype == "e2m1" else parts
 
     def check(self, any_nan=False):
         __tracebackhide__ = True
@@ -116,16 +136,41 @@ class CachePair:
             assert_same_bits(got, want, self.model.dtype, any_nan=any_nan, what=what)
 
 
-def random_model(rng, dtype="float16", *, scales=None, has_values=True, finite=False, **sizes):
-    """Random bits, or with `finite` plausible values. `scales` is None, "static", "token" or numbers."""
-    *outer, head_dim = ((SIZES | sizes)[name] for name in SIZES)
-    widths = [head_dim, sizes.get("value_dim") or head_dim][: 1 + has_values]
+def draw_token_scales(rng, model, group=None, low=0.1, high=3):
+    """Gives a model plausible ones, in its `scale_dtype`."""
+    shapes = [(*part.shape[:-1], part.shape[-1] // group if group else 1) for part in model.parts]
+    model.token_scales = [
+        numbers.encode(rng.uniform(low, high, shape), model.scale_dtype) for shape in shapes
+    ]
+
+
+def random_model(
+    rng,
+    dtype="float16",
+    *,
+    scales=None,
+    has_values=True,
+    finite=False,
+    scale_group=None,
+    scales_of_scales=None,
+    **options,
+):
+    """Random bits, or with `finite` plausible values. `scales` is None, "static", "token" or numbers.
+
+    `options` are sizes, and the fields of `copies.Cache` that say how token scales are computed.
+    """
+    *outer, head_dim = ((SIZES | options)[name] for name in SIZES)
+    widths = [head_dim, options.get("value_dim") or head_dim][: 1 + has_values]
     draw = (lambda *args: random_values(*args, spread=30)) if finite else random_bits
-    model = copies.Cache([draw(rng, (*outer, width), dtype) for width in widths], dtype)
+    rule = {name: options[name] for name in ("scale_dtype", "min_scale", "power_of_two") if name in options}
+    model = copies.Cache([draw(rng, (*outer, width), dtype) for width in widths], dtype, **rule)
+    if dtype == "e2m1":
+        model.parts = [rng.integers(0, 16, part.shape, np.uint8) for part in model.parts]
     static_shape = (outer[0], len(widths), outer[3])
     if isinstance(scales, str) and scales == "token":
-        model.token_scales = [rng.uniform(0.1, 3, (*outer, 1)).astype(np.float32) for _ in widths]
-    elif scales is not None:
+        draw_token_scales(rng, model, scale_group)
+        scales = scales_of_scales
+    if scales is not None:
         scales = rng.uniform(0.1, 3, static_shape) if isinstance(scales, str) else scales
         model.scales = np.broadcast_to(scales, static_shape).astype(np.float32)
     return model
@@ -141,7 +186,7 @@ def cache_pair(rng, device, layout="flashinfer", dtype="float16", *, misalign=0,
 
 
 def usual_scales(dtype):
-    return "static" if dtype in numbers.EIGHT_BIT else None
+    return "static" if dtype in numbers.SCALED else None
 
 
 def on_device(indices, device, dtype="int32"):
@@ -199,5 +244,6 @@ def write_and_check(target, arrays, dtype, slots, device, *, layer=None, ids_on=
 
 def random_tokens(rng, target, count, dtype, layer=None):
     """`[key]` or `[key, value]` of plausible values, shaped for `write_tokens`."""
-    shapes = [(len(part), count, *part.shape[3:]) for part in target.model.parts]
+    model = target.model
+    shapes = [(len(model.members[0].parts[0]), count, model.num_heads, width) for width in model.widths]
     return [random_values(rng, shape if layer is None else shape[1:], dtype, 30) for shape in shapes]

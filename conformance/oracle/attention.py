@@ -13,7 +13,8 @@ def _gather(cache, kv, layer, head, blocks, tokens):
     """One part's rows as float64, with their scales applied."""
     values = numbers.decode(cache.parts[kv][layer, blocks, tokens, head], cache.dtype).astype(np.float64)
     if cache.token_scales:
-        return values * cache.token_scales[kv][layer, blocks, tokens, head]
+        scales = numbers.decode(cache.token_scales[kv][layer, blocks, tokens, head], cache.scale_dtype)
+        values = values * scales.repeat(cache.group(kv), -1)
     return values if cache.scales is None else values * cache.scales[layer, kv, head]
 
 

@@ -1,6 +1,8 @@
 """The copy family, on the logical content of caches. Every function changes its destination in place."""
 
+import copy
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -11,13 +13,31 @@ from . import numbers
 class Cache:
     """`parts` is `[keys]` or `[keys, values]`, each `[layer, block, token, head, dim]`.
 
-    `scales` is None or float32 `[layer, kv, head]`. `token_scales` is None or like `parts` with `dim` 1.
+    `scales` is None or float32 `[layer, kv, head]`. `token_scales` is None or like `parts`, with a `dim` that
+    counts groups, and held as `scale_dtype`. Where there are both, `scales` are those of the token scales.
+    `spare` is like the keys' token scales, and holds the bytes that follow them in a record.
     """
 
     parts: list
     dtype: str
     scales: np.ndarray | None = None
     token_scales: list | None = None
+    scale_dtype: str = "float32"
+    min_scale: float = 2.0**-126
+    power_of_two: bool = False
+    spare: np.ndarray | None = None
+
+    @property
+    def members(self):
+        return [self]
+
+    @property
+    def widths(self):
+        return [part.shape[-1] for part in self.parts]
+
+    def group(self, kv):
+        """How many numbers share a token scale."""
+        return self.parts[kv].shape[-1] // self.token_scales[kv].shape[-1] if self.token_scales else None
 
     @property
     def block_size(self):
@@ -30,16 +50,40 @@ class Cache:
     def select(self, layers=None, heads=None):
         """A view that shares this cache's arrays."""
         layers, heads = _as_slice(layers), _as_slice(heads)
-        return Cache(
-            [part[layers, :, :, heads] for part in self.parts],
-            self.dtype,
-            None if self.scales is None else self.scales[layers, :, heads],
-            self.token_scales and [part[layers, :, :, heads] for part in self.token_scales],
+        return dataclasses.replace(
+            self,
+            parts=[part[layers, :, :, heads] for part in self.parts],
+            scales=None if self.scales is None else self.scales[layers, :, heads],
+            token_scales=self.token_scales and [part[layers, :, :, heads] for part in self.token_scales],
+            spare=None if self.spare is None else self.spare[layers, :, :, heads],
         )
 
     def static_scale(self, kv):
         """Broadcasts to `[layer, n, head, dim]`."""
         return np.float32(1) if self.scales is None else self.scales[:, kv, None, :, None]
+
+
+@dataclasses.dataclass
+class Joined:
+    """Caches without values, whose keys lie end to end."""
+
+    members: list
+    dtype = scales = token_scales = None
+
+    @property
+    def widths(self):
+        return [sum(member.widths[0] for member in self.members)]
+
+    @property
+    def block_size(self):
+        return self.members[0].block_size
+
+    @property
+    def num_heads(self):
+        return self.members[0].num_heads
+
+    def select(self, layers=None, heads=None):
+        return Joined([member.select(layers, heads) for member in self.members])
 
 
 def _as_slice(choice):
@@ -49,29 +93,66 @@ def _as_slice(choice):
 
 
 def _keeps_bytes(src, dst):
-    if src.dtype != dst.dtype:
-        return False
-    if src.token_scales or dst.token_scales:
-        return bool(src.token_scales and dst.token_scales)
-    return all(np.all(src.static_scale(kv) == dst.static_scale(kv)) for kv in range(len(src.parts)))
+    return (src.dtype, src.scale_dtype) == (dst.dtype, dst.scale_dtype) and all(
+        src.group(kv) == dst.group(kv) and np.all(src.static_scale(kv) == dst.static_scale(kv))
+        for kv in range(len(src.parts))
+    )
 
 
-def _load(cache, kv, at):
+def _scales_of_numbers(cache, kv, stored):
+    """For each number, from the stored scales of its token."""
+    return numbers.dequantize(stored, cache.scale_dtype, cache.static_scale(kv)).repeat(cache.group(kv), -1)
+
+
+def load(cache, kv, at):
+    """The float32 numbers `[layer, n, head, dim]` of the tokens `at`, which is (layers, blocks, tokens)."""
     stored = cache.parts[kv][at]
-    if cache.dtype not in numbers.EIGHT_BIT:
+    if cache.dtype not in numbers.SCALED:
         return numbers.decode(stored, cache.dtype)
-    scale = cache.token_scales[kv][at] if cache.token_scales else cache.static_scale(kv)
-    return numbers.dequantize(stored, cache.dtype, scale)
+    if cache.token_scales:
+        return numbers.dequantize(
+            stored, cache.dtype, _scales_of_numbers(cache, kv, cache.token_scales[kv][at])
+        )
+    return numbers.dequantize(stored, cache.dtype, cache.static_scale(kv))
 
 
 def _store(cache, kv, at, values):
-    if cache.dtype not in numbers.EIGHT_BIT:
+    if cache.dtype not in numbers.SCALED:
         cache.parts[kv][at] = numbers.encode(values, cache.dtype)
+    elif not cache.token_scales:
+        cache.parts[kv][at] = numbers.quantize(values, cache.dtype, cache.static_scale(kv))
+    else:
+        groups = values.reshape(*values.shape[:-1], cache.token_scales[kv].shape[-1], cache.group(kv))
+        rounds_up = cache.power_of_two or cache.scale_dtype == "float8_e8m0fnu"
+        wanted = numbers.token_scale(groups, cache.dtype, cache.min_scale, rounds_up)[..., 0]
+        stored = cache.token_scales[kv][at] = numbers.quantize(
+            wanted, cache.scale_dtype, cache.static_scale(kv)
+        )
+        scales = _scales_of_numbers(cache, kv, stored)
+        cache.parts[kv][at] = np.where(scales == 0, 0, numbers.quantize(values, cache.dtype, scales))
+
+
+def _with_starts(cache, kv):
+    starts = np.cumsum([0] + [member.widths[kv] for member in cache.members])
+    return list(zip(cache.members, starts[:-1], starts[1:], strict=True))
+
+
+def _keep_bytes(kv, src, source, dst, target):
+    """Copies the whole groups that two members have in common. Each is (cache, start, stop)."""
+    (src, src_start, src_stop), (dst, dst_start, dst_stop) = src, dst
+    unit = dst.group(kv) or (2 if dst.dtype == "e2m1" else 1)
+    start, stop = max(src_start, dst_start), min(src_stop, dst_stop)
+    if start >= stop or (src_start - dst_start) % unit:
         return
-    scale = cache.static_scale(kv)
-    if cache.token_scales:
-        scale = cache.token_scales[kv][at] = numbers.token_scale(values, cache.dtype)
-    cache.parts[kv][at] = numbers.quantize(values, cache.dtype, scale)
+    arrays = [(src.parts[kv], dst.parts[kv], 1)]
+    arrays += [(src.token_scales[kv], dst.token_scales[kv], unit)] if dst.token_scales else []
+    for read, written, step in arrays:
+        theirs, ours = (
+            slice((start - first) // step, (stop - first) // step) for first in (src_start, dst_start)
+        )
+        written[..., ours][target] = read[..., theirs][source]
+    if src.spare is not None and dst.spare is not None:
+        dst.spare[target] = src.spare[source]
 
 
 def copy_tokens(src, dst, src_slots, dst_slots):
@@ -79,13 +160,18 @@ def copy_tokens(src, dst, src_slots, dst_slots):
     real = (src_slots != -1) & (dst_slots != -1)
     source = (slice(None), *np.divmod(src_slots[real], src.block_size))
     target = (slice(None), *np.divmod(dst_slots[real], dst.block_size))
-    for kv in range(len(src.parts)):
-        if _keeps_bytes(src, dst):
-            dst.parts[kv][target] = src.parts[kv][source]
-            if src.token_scales:
-                dst.token_scales[kv][target] = src.token_scales[kv][source]
-        else:
-            _store(dst, kv, target, _load(src, kv, source))
+    src = copy.deepcopy(src) if len(src.members) > 1 else src  # it may be the destination too
+    for kv in range(len(src.widths)):
+        pairs = list(itertools.product(_with_starts(src, kv), _with_starts(dst, kv)))
+        alike = [(ours, theirs) for ours, theirs in pairs if _keeps_bytes(ours[0], theirs[0])]
+        if len(pairs) > 1 or not alike:
+            values = np.concatenate([load(member, kv, source) for member in src.members], axis=-1)
+            for member, start, stop in _with_starts(dst, kv):
+                _store(member, kv, target, values[..., start:stop])
+                if member.spare is not None:
+                    member.spare[target] = 0
+        for ours, theirs in alike:
+            _keep_bytes(kv, ours, source, theirs, target)
 
 
 def block_slots(ids, block_size, num_tokens=None):
@@ -151,9 +237,10 @@ def write_tokens(cache, arrays, dtype, slots, layer=None):
 def read_tokens(cache, slots, layer=None, dtype=None):
     """`[key]` or `[key, value]`."""
     cache = cache.select(layers=layer)
-    dtype = dtype or ("float32" if cache.dtype in numbers.EIGHT_BIT else cache.dtype)
+    dtype = dtype or ("float32" if cache.dtype in (*numbers.SCALED, None) else cache.dtype)
     held = numbers.storage(dtype)
-    arrays = [np.zeros((len(part), len(slots), *part.shape[3:]), held) for part in cache.parts]
+    num_layers = len(cache.members[0].parts[0])
+    arrays = [np.zeros((num_layers, len(slots), cache.num_heads, width), held) for width in cache.widths]
     if len(slots):
         copy_tokens(cache, _loose_tokens(arrays, dtype, cache), slots, range(len(slots)))
     return arrays if layer is None else [array[0] for array in arrays]

@@ -1,4 +1,7 @@
-"""Number formats. Types that NumPy lacks are held as unsigned integers and named by a string."""
+"""Number formats. Types that NumPy lacks are held as unsigned integers and named by a string.
+
+An e2m1 number is held in a byte of its own. `pack` gives the bytes that a cache stores.
+"""
 
 import functools
 
@@ -6,10 +9,18 @@ import numpy as np
 
 CONVERTIBLE = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8")
 EIGHT_BIT = ("float8_e4m3fn", "float8_e5m2", "int8")
-LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
+SCALED = (*EIGHT_BIT, "e2m1")
+LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0, "e2m1": 6.0}
 SMALLEST_SCALE = np.float32(2.0**-126)
 
-_HELD_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_HELD_AS = {
+    "bfloat16": "uint16",
+    "float8_e4m3fn": "uint8",
+    "float8_e5m2": "uint8",
+    "float8_e8m0fnu": "uint8",
+    "e2m1": "uint8",
+}
+_E2M1_MAGNITUDES = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e5m2": 2}
 
 
@@ -40,6 +51,10 @@ def decode(stored, dtype):
         return np.asarray(stored.astype(np.uint32) << np.uint32(16)).view(np.float32)
     if dtype in _MANTISSA_BITS:
         return _fp8_values(dtype)[stored]
+    if dtype == "e2m1":
+        return np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES])[stored]
+    if dtype == "float8_e8m0fnu":
+        return np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)[stored]
     with np.errstate(all="ignore"):
         return stored.astype(np.float32)
 
@@ -50,28 +65,41 @@ def _encode_bfloat16(values):
     return np.where(np.isnan(values), 0x7FC0, upper + rounds_up).astype(np.uint16)
 
 
-def _encode_fp8(values, dtype):
-    grid = _fp8_values(dtype)[:128].astype(np.float64)
-    grid = grid[np.isfinite(grid)]
+def _nearest_code(values, magnitudes, nan_code):
+    """`magnitudes` are those of the codes without a sign."""
+    grid = magnitudes[np.isfinite(magnitudes)].astype(np.float64)
     midpoints = (grid[:-1] + grid[1:]) / 2
     size = np.abs(values).astype(np.float64)
     # The two searches differ only on a midpoint, where the even code wins.
     below, above = np.searchsorted(midpoints, size, "left"), np.searchsorted(midpoints, size, "right")
-    codes = np.where(below % 2 == 0, below, above) + 128 * np.signbit(values)
-    return np.where(np.isnan(values), 0x7F, codes).astype(np.uint8)
+    codes = np.where(below % 2 == 0, below, above) + len(magnitudes) * np.signbit(values)
+    return np.where(np.isnan(values), nan_code, codes).astype(np.uint8)
 
 
 def encode(values, dtype):
-    """Rounds float32 `values` to nearest even. 8-bit types saturate; the others overflow to infinity."""
+    """Rounds float32 `values` to nearest even. Scaled types saturate; the others overflow."""
     with np.errstate(all="ignore"):
         values = np.asarray(values, np.float32)
         if dtype == "bfloat16":
             return _encode_bfloat16(values)
         if dtype in _MANTISSA_BITS:
-            return _encode_fp8(values, dtype)
+            return _nearest_code(values, _fp8_values(dtype)[:128], 0x7F)
+        if dtype == "e2m1":
+            return _nearest_code(values, _E2M1_MAGNITUDES, 0)
+        if dtype == "float8_e8m0fnu":  # for powers of two
+            return np.where(np.isnan(values), 255, np.frexp(values)[1] + 126).astype(np.uint8)
         if dtype == "int8":
             return np.clip(np.rint(np.where(np.isnan(values), 0, values)), -128, 127).astype(np.int8)
         return values.astype(dtype)
+
+
+def pack(codes):
+    """Two e2m1 to a byte along the last axis, the even one in the low bits."""
+    return codes[..., 0::2] + 16 * codes[..., 1::2]
+
+
+def unpack(stored):
+    return np.stack([stored % 16, stored // 16], axis=-1).reshape(*stored.shape[:-1], 2 * stored.shape[-1])
 
 
 def quantize(values, dtype, scale):

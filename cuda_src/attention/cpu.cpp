@@ -96,9 +96,10 @@ struct PartialRows {
 // One thread's buffers.
 class Worker {
  public:
-  Worker(const AttentionProblem& problem, const CacheLayer& layer)
+  Worker(const AttentionProblem& problem, const CacheLayer& layer, const GroupedLayer& grouped)
       : problem_(problem),
         layer_(layer),
+        grouped_(grouped),
         queries_(kTileRows, problem.head_dim),
         parts_{{kTileKeys, problem.head_dim}, {kTileKeys, problem.value_dim}} {}
 
@@ -140,7 +141,7 @@ class Worker {
       for (int part = 0; part < 2; ++part) {
         // Scattered rows are too short for the processor to see them coming.
         const char* row = rows[part][count] = layer_.parts[part].address(block, token, tile.kv_head, 0);
-        int bytes = parts_[part].width * bytes_of(layer_.format.dtype);
+        int bytes = parts_[part].width * layer_.format.bits() / 8;
         for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
       }
       positions_[count] = key;
@@ -149,6 +150,12 @@ class Worker {
     }
     for (int i = 0; i < count; ++i) {
       for (int part = 0; part < 2; ++part) {
+        if (!layer_.format.is_basic()) {
+          const HeadIndex row{0, uint32_t(blocks[i]), uint32_t(tokens[i]), uint32_t(tile.kv_head)};
+          read_numbers(grouped_.parts[part], row, 0, part ? problem_.value_dim : problem_.head_dim,
+                       parts_[part][i]);
+          continue;
+        }
         const PartView& view = layer_.parts[part];
         const Axis& dims = view.axes[kDim];
         float scale = layer_.scale_of(part, blocks[i], tokens[i], tile.kv_head), *to = parts_[part][i];
@@ -192,6 +199,7 @@ class Worker {
 
   const AttentionProblem& problem_;
   const CacheLayer& layer_;
+  const GroupedLayer& grouped_;
   Matrix queries_, parts_[2];
   int first_key_, positions_[kTileKeys];
   uint32_t seen_[kTileRows];
@@ -214,6 +222,7 @@ void store_rows(const AttentionProblem& problem, const RowTile& tile, PartialRow
 void paged_attention(const AttentionCall& call) {
   AttentionProblem problem = describe_attention(call);
   CacheLayer layer = layer_of(call, host_view);
+  const GroupedLayer grouped = grouped_layer_of(call, host_view);
   int64_t units = problem.num_tiles(kTileRows) * problem.num_kv_heads;
   int64_t useful = std::min<int64_t>(kWantedTasks / units, problem.max_length / kMinSplitKeys);
   int splits = int(std::clamp<int64_t>(call.num_splits ? call.num_splits : useful, 1, kMaxSplits));
@@ -231,7 +240,7 @@ void paged_attention(const AttentionCall& call) {
     std::vector<RowTile> tiles(splits == 1 ? 0 : count);
     for (size_t i = 0; i < tiles.size(); ++i) tiles[i] = tile_of(first + i);
     parallel_for(count * splits, 1, [&](int64_t begin, int64_t end) {
-      Worker worker(problem, layer);
+      Worker worker(problem, layer, grouped);
       for (int64_t task = begin; task < end; ++task) {
         RowTile tile = splits == 1 ? tile_of(task) : tiles[task / splits];
         KeyRange keys = problem.has_ranges && tile.num_rows ? problem.hull_of(tile) : problem.keys_of(tile);

@@ -18,19 +18,17 @@ int64_t max_length_of(const AttentionCall& call) {
 
 void check_cache(const Cache& cache, const char* op) {
   if (cache.num_parts != 2) fail(ErrorKind::kValue, op, "cache must have keys and values, got keys alone");
-  if (!cache.format.is_basic())
-    fail(ErrorKind::kValue, op, "cache must have at most one float32 scale a head");
-  if (!is_convertible(cache.format.dtype)) {
-    fail(ErrorKind::kType, op, "cache must be float32, float16, bfloat16, fp8 or int8, got ",
+  if (!cache.format.has_numbers()) {
+    fail(ErrorKind::kType, op, "cache must be float32, float16, bfloat16, fp8, int8 or e2m1, got ",
          name_of(cache.format.dtype));
   }
   if (!cache.format.has_values()) {
-    fail(ErrorKind::kValue, op, "an int8 cache must have scales, got none");
+    fail(ErrorKind::kValue, op, "an ", name_of(cache.format.dtype), " cache must have scales, got none");
   }
-  for (const Part& part : cache.parts) {
-    if (part.axes[kDim].size < 1 || part.axes[kDim].size > kMaxHeadSize) {
+  for (int part = 0; part < 2; ++part) {
+    if (cache.width(part) < 1 || cache.width(part) > kMaxHeadSize) {
       fail(ErrorKind::kValue, op, "cache must have head sizes from 1 to ", kMaxHeadSize, ", got ",
-           part.axes[kDim].size);
+           cache.width(part));
     }
   }
   if (cache.size(kHead) < 1) fail(ErrorKind::kValue, op, "cache must have at least one head, got 0");
@@ -213,7 +211,7 @@ AttentionProblem describe_attention(const AttentionCall& call) {
   problem.num_kv_heads = int(cache.size(kHead));
   problem.num_blocks = int(std::min(cache.size(kBlock), kMaxIndex));
   problem.head_dim = int(cache.size(kDim));
-  problem.value_dim = int(cache.parts[1].axes[kDim].size);
+  problem.value_dim = int(cache.width(1));
   problem.max_length = int(max_length_of(call));
   problem.window = int(call.window ? std::min<int64_t>(call.window, INT32_MAX) : INT32_MAX);
   problem.group = FastDivmod::of(uint32_t(call.q.shape[call.q.ndim - 2] / cache.size(kHead)));

@@ -8,7 +8,7 @@
 #include "core/cache.h"
 #include "core/fast_divmod.h"
 #include "core/index_array.h"
-#include "core/number.h"
+#include "core/number_view.h"
 
 namespace kv {
 
@@ -333,6 +333,17 @@ CacheLayer layer_of(const AttentionCall& call, ViewOf view_of) {
     if (cache.format.has_scale_arrays()) layer.scales[part] = view_of(cache.scales[part], call.layer);
   }
   return layer;
+}
+
+// The same for a format that is not basic: four bits, or scales for groups or in a byte.
+struct GroupedLayer {
+  NumberView parts[2];
+};
+
+template <class ViewOf>
+GroupedLayer grouped_layer_of(const AttentionCall& call, ViewOf view_of) {
+  auto in_layer = [&](const Part& part) { return view_of(part, call.layer); };
+  return {{number_view(*call.cache, 0, in_layer), number_view(*call.cache, 1, in_layer)}};
 }
 
 }  // namespace kv

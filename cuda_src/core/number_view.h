@@ -7,7 +7,7 @@
 namespace kv {
 
 // One head of one token.
-struct RowIndex {
+struct HeadIndex {
   uint32_t layer, block, token, head;
 };
 
@@ -16,7 +16,7 @@ struct StaticScales {
   const char* at = nullptr;
   int64_t layer_bytes = 0, head_bytes = 0;
 
-  KV_HD float of(RowIndex row, const Format& format) const {
+  KV_HD float of(HeadIndex row, const Format& format) const {
     return at ? load_number(at + row.layer * layer_bytes + row.head * head_bytes, kFloat32) : format.scale;
   }
 };
@@ -34,7 +34,7 @@ struct NumberView {
     float static_scale;
   };
 
-  KV_HD Row row(RowIndex index) const {
+  KV_HD Row row(HeadIndex index) const {
     return {offset(numbers, index), format.has_token_scales() ? offset(scales, index) : Step{0, 0},
             static_scales.of(index, format)};
   }
@@ -90,7 +90,7 @@ struct NumberView {
   }
 
  private:
-  static KV_HD Step offset(const PartView& part, RowIndex index) {
+  static KV_HD Step offset(const PartView& part, HeadIndex index) {
     return part.axes[kLayer].offset(index.layer) + part.axes[kBlock].offset(index.block) +
            part.axes[kToken].offset(index.token) + part.axes[kHead].offset(index.head);
   }

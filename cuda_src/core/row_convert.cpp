@@ -83,7 +83,7 @@ KV_VECTORISED float largest_finite(const float* values, int64_t count) {
   return float_of(largest);
 }
 
-void read_numbers(const NumberView& view, RowIndex index, int64_t first, int64_t count, float* out) {
+void read_numbers(const NumberView& view, HeadIndex index, int64_t first, int64_t count, float* out) {
   const NumberView::Row row = view.row(index);
   const Axis& dims = view.numbers.axes[kDim];
   const int64_t end = first + count, group = view.format.has_token_scales() ? view.group.value : end;
@@ -100,7 +100,7 @@ void read_numbers(const NumberView& view, RowIndex index, int64_t first, int64_t
   }
 }
 
-void write_numbers(const NumberView& view, RowIndex index, int64_t first, int64_t count, const float* in) {
+void write_numbers(const NumberView& view, HeadIndex index, int64_t first, int64_t count, const float* in) {
   const NumberView::Row row = view.row(index);
   const Axis& dims = view.numbers.axes[kDim];
   const bool computes = view.format.has_token_scales(), packed = view.format.is_packed();

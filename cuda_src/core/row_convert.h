@@ -15,9 +15,9 @@ void encode_row(const float* in, float scale, char* out, int64_t stride_bytes, D
 float largest_finite(const float* values, int64_t count);
 
 // Numbers [first, first + count) of a row, times their scales.
-void read_numbers(const NumberView& view, RowIndex index, int64_t first, int64_t count, float* out);
+void read_numbers(const NumberView& view, HeadIndex index, int64_t first, int64_t count, float* out);
 
 // The inverse, which computes token scales. The numbers must be whole groups and whole elements.
-void write_numbers(const NumberView& view, RowIndex index, int64_t first, int64_t count, const float* in);
+void write_numbers(const NumberView& view, HeadIndex index, int64_t first, int64_t count, const float* in);
 
 }  // namespace kv::cpu

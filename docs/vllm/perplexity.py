@@ -1,4 +1,4 @@
-"""What an 8-bit host pool costs a model in perplexity. It needs torch and transformers, but no vLLM or GPU.
+"""What a quantised host pool costs a model in perplexity. It needs torch and transformers, but no vLLM or GPU.
 
     python docs/vllm/perplexity.py [--model NAME]
 
@@ -15,19 +15,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, PreT
 import pykvcore as kv
 
 PASSAGES, PASSAGE_TOKENS, TURN_TOKENS = 4, 1024, 128
+BOTH = ("keys", "values")
+POOLS = [("int8", BOTH), ("float8_e4m3fn", BOTH), ("nvfp4", BOTH), ("nvfp4", BOTH[:1]), ("nvfp4", BOTH[1:])]
 
 
-def offload_and_restore(history: DynamicCache, host_dtype: str) -> None:
-    """Passes the last turn through a pool. Each passage's turn is one block."""
-    turn = [[part[:, :, -TURN_TOKENS:] for part in (layer.keys, layer.values)] for layer in history.layers]
-    cache = kv.KVCache(turn, "layer kv block head token dim")
+def offload_and_restore(history: DynamicCache, host_dtype: str, parts: tuple[str, ...]) -> None:
+    """Passes the last turn's keys, values or both through a pool. Each passage's turn is one block."""
+    turn = [getattr(layer, part)[:, :, -TURN_TOKENS:] for layer in history.layers for part in parts]
+    cache = kv.KVCache(turn, "layer block head token dim")
     pool = cache.empty_like(dtype=host_dtype, scales="token")
     kv.copy_blocks(cache, pool, range(PASSAGES), range(PASSAGES))
     kv.copy_blocks(pool, cache, range(PASSAGES), range(PASSAGES))
 
 
 @torch.no_grad()
-def read(model: PreTrainedModel, tokens: torch.Tensor, host_dtype: str | None) -> tuple[float, torch.Tensor]:
+def read(
+    model: PreTrainedModel, tokens: torch.Tensor, host_dtype: str | None, parts: tuple[str, ...] = ()
+) -> tuple[float, torch.Tensor]:
     """The perplexity and the likeliest tokens, over all turns but the first, which has no history."""
     history, losses, likeliest = DynamicCache(), [], []
     for start in range(0, PASSAGE_TOKENS, TURN_TOKENS):
@@ -37,7 +41,7 @@ def read(model: PreTrainedModel, tokens: torch.Tensor, host_dtype: str | None) -
             losses.append(torch.nn.functional.cross_entropy(logits.flatten(0, 1), turn[:, 1:].flatten()))
             likeliest.append(logits.argmax(-1))
         if host_dtype:
-            offload_and_restore(history, host_dtype)
+            offload_and_restore(history, host_dtype, parts)
     return torch.stack(losses).mean().exp().item(), torch.stack(likeliest)
 
 
@@ -52,11 +56,12 @@ def main() -> None:
 
     exact, wanted = read(model, tokens, None)
     print(f"unchanged: perplexity {exact:.3f} over {wanted.numel()} tokens", flush=True)
-    for host_dtype in "int8", "float8_e4m3fn":
-        perplexity, likeliest = read(model, tokens, host_dtype)
+    for host_dtype, parts in POOLS:
+        perplexity, likeliest = read(model, tokens, host_dtype, parts)
         same = (likeliest == wanted).float().mean()
         print(
-            f"{host_dtype}: {perplexity:.3f} ({perplexity / exact - 1:+.2%}); same likeliest token {same:.1%}"
+            f"{host_dtype} {' and '.join(parts)}: {perplexity:.3f} ({perplexity / exact - 1:+.2%}); "
+            f"same likeliest token {same:.1%}"
         )
 
 

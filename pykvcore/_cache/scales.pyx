@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from pykvcore._cache.storage cimport Store, fill_part, import_arrays
 from pykvcore._core.arrays cimport Array, device_name, shape_of
-from pykvcore._core.dtypes cimport dtype_name, numpy_dtype
+from pykvcore._core.dtypes cimport dtype_name, numpy_dtype, real
 from pykvcore._core.kvcore cimport (
     ScaleRule, View, kBlock, kE2M1, kE4M3, kE8M0, kFloat32, kHead, kHost, kLargestMinScale, kLayer,
     kLiveScales, kSmallestScale, kStaticScales, kToken, kTokenScales, kUniformScale,
@@ -247,11 +247,7 @@ cdef int set_scale_rule(Cache* cache, object min_scale, object power_of_two, con
     if power_of_two is not None and not isinstance(power_of_two, (bool, np.bool_)):
         raise TypeError(f"{op}: power_of_two must be True or False; got {power_of_two!r}")
     if min_scale is not None:
-        if isinstance(min_scale, bool) or not isinstance(min_scale, numbers.Real):
-            raise TypeError(f"{op}: min_scale must be a float; got {min_scale!r}")
-        if not <double>kSmallestScale <= min_scale <= <double>kLargestMinScale:
-            raise ValueError(f"{op}: min_scale must be from 2**-126 to 2**127; got {min_scale}")
-        rule.min_scale = min_scale
+        rule.min_scale = real(min_scale, op, "min_scale", kSmallestScale, kLargestMinScale)
     rule.power_of_two = bool(power_of_two) or cache.format.scale_dtype == kE8M0
     if cache.format.scale_kind != kTokenScales and not rule.is_default():
         raise ValueError(

@@ -74,7 +74,9 @@ class _PoolSpec(CPUOffloadingSpec):
 
     def page(self, spec: KVCacheSpec) -> Page:
         widths = self._vector_widths(spec) if self.host_dtype else ()
-        return Page(spec.num_heads * spec.num_states, spec.state_content_size_bytes, widths)
+        return Page.of(
+            spec.num_heads * spec.num_states, spec.state_content_size_bytes, widths, self.host_dtype
+        )
 
     def _vector_widths(self, spec: KVCacheSpec) -> tuple[int, ...]:
         """The vectors in a cell that may be quantised; none unless it is known what the numbers are.

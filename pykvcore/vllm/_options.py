@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-HOST_DTYPES = ("int8", "float8_e4m3fn")
+HOST_DTYPES = ("int8", "float8_e4m3fn", "nvfp4")
 # vLLM reads and checks these itself.
 VLLM_OPTIONS = (
     "access_mode",

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pykvcore as kv
+from pykvcore._cache.allocation import NVFP4_GROUP
 
 # Under vLLM's logger, whose handler and level are the ones that a user sets.
 logger = logging.getLogger("vllm.pykvcore")
@@ -35,20 +36,32 @@ class Page:
     """How the pool keeps one block of one layer.
 
     A *cell* is one head of one token. With ``widths``, a cell holds one or two vectors of those widths, such
-    as a key and a value, and each becomes 8-bit numbers with a scale. Without, its bytes move unchanged.
+    as a key and a value, and each becomes 8-bit numbers with a scale, or NVFP4. Without, its bytes move
+    unchanged.
     """
 
     cells: int
     cell_bytes: int
     widths: tuple[int, ...] = ()
+    is_nvfp4: bool = False
+
+    @classmethod
+    def of(cls, cells: int, cell_bytes: int, widths: tuple[int, ...], host_dtype: str | None) -> "Page":
+        """Vectors that don't divide into NVFP4's groups stay as they are."""
+        is_nvfp4 = host_dtype == "nvfp4"
+        if not (host_dtype and widths) or (is_nvfp4 and any(width % NVFP4_GROUP for width in widths)):
+            return cls(cells, cell_bytes)
+        return cls(cells, cell_bytes, widths, is_nvfp4)
 
     @property
     def number_bytes(self) -> int:
-        return self.cells * (sum(self.widths) or self.cell_bytes)
+        return self.cells * (sum(self.widths) // (2 if self.is_nvfp4 else 1) or self.cell_bytes)
 
     @property
     def scale_bytes(self) -> int:
-        return self.cells * len(self.widths) * SCALE_BYTES
+        return self.cells * (
+            sum(self.widths) // NVFP4_GROUP if self.is_nvfp4 else len(self.widths) * SCALE_BYTES
+        )
 
     @property
     def host_bytes(self) -> int:
@@ -104,7 +117,8 @@ def _stack(arrays: list[Any], page: Page, num_blocks: int, rows: np.ndarray, hos
             f"tokens; got the shape {first.shape}"
         )
     has_values = len(page.widths) == 2
-    vectors, widths = "dim", {}
+    vectors = "dim"
+    widths: dict[str, Any] = {}
     if has_values:
         vectors, widths = "(kv dim)", dict(zip(("head_dim", "value_dim"), page.widths, strict=True))
     # The pieces of a block become the outer part of its token axis.
@@ -125,9 +139,16 @@ def _stack(arrays: list[Any], page: Page, num_blocks: int, rows: np.ndarray, hos
     if not page.widths:
         numbers = over_rows(0, content, f"uint{8 * page.cell_bytes // content}")
         return _Stack(device, kv.KVCache(numbers, f"{names} dim", dtype=device.dtype))
-    factors = over_rows(_aligned(len(arrays) * page.number_bytes), len(page.widths), "float32")
-    scales = kv.KVCache(factors, f"{names} kv") if has_values else kv.KVCache(factors[..., 0], names)
-    numbers = over_rows(0, content, "uint8")
+    scales_start = _aligned(len(arrays) * page.number_bytes)
+    if page.is_nvfp4:
+        host_dtype = "e2m1"
+        counts: dict[str, Any] = {name: width // NVFP4_GROUP for name, width in widths.items()}
+        factors = over_rows(scales_start, content // NVFP4_GROUP, "uint8")
+        scales = kv.KVCache(factors, f"{names} {vectors}", dtype="float8_e4m3fn", **counts)
+    else:
+        factors = over_rows(scales_start, len(page.widths), "float32")
+        scales = kv.KVCache(factors, f"{names} kv") if has_values else kv.KVCache(factors[..., 0], names)
+    numbers = over_rows(0, page.number_bytes // page.cells, "uint8")
     host = kv.KVCache(numbers, f"{names} {vectors}", dtype=host_dtype, scales=scales, **widths)
     return _Stack(device, host)
 

@@ -55,6 +55,23 @@ __device__ __forceinline__ void multiply_key(const CacheLayer& layer, const Gene
   });
 }
 
+__device__ __forceinline__ void multiply_key(const NumberView& keys, const GeneralShared& shared,
+                                             HeadIndex index, int head_dim,
+                                             double (&products)[kGeneralRows]) {
+  const NumberView::Row row = keys.row(index);
+#pragma unroll 1
+  for (int first = 0; first < head_dim; first += kRunTerms) {
+    float4 run = {};
+#pragma unroll 1
+    for (int dim = first; dim < min(first + kRunTerms, head_dim); ++dim)
+      add_scaled(run, shared.inputs.queries[dim], keys.load(row, dim));
+    products[0] += run.x;
+    products[1] += run.y;
+    products[2] += run.z;
+    products[3] += run.w;
+  }
+}
+
 template <class T, class Join>
 __device__ __forceinline__ T across_warp(T x, Join join) {
 #pragma unroll
@@ -62,8 +79,10 @@ __device__ __forceinline__ T across_warp(T x, Join join) {
   return x;
 }
 
-__global__ void __launch_bounds__(kGeneralWarps * 32)
-    attention_general(const __grid_constant__ PassParams params, const __grid_constant__ CacheLayer layer) {
+// A GroupedLayer's numbers come with their scales applied. A CacheLayer has a scale for each key and value.
+template <class Layer>
+__device__ __forceinline__ void attend(const PassParams& params, const Layer& layer) {
+  constexpr bool kGrouped = std::is_same_v<Layer, GroupedLayer>;
   const AttentionProblem& problem = params.problem;
   launch_dependents();
   TileWork work = find_tile(params, kGeneralRows, 32, 0);
@@ -79,10 +98,13 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
     const char* at = problem.q.at(problem.index_of(rows, row)) + dim * problem.q.dim_bytes;
     reinterpret_cast<float*>(shared.inputs.queries)[item] =
         row < rows.num_rows ? load_number(at, problem.q_dtype) : 0;
-    if (row == 0) shared.inputs.key_dims[dim] = layer.parts[0].axes[kDim].offset(dim);
+    if constexpr (!kGrouped) {
+      if (row == 0) shared.inputs.key_dims[dim] = layer.parts[0].axes[kDim].offset(dim);
+    }
   }
   for (int dim = threadIdx.x; dim < num_dims; dim += blockDim.x) {
-    shared.inputs.value_dims[dim] = layer.parts[1].axes[kDim].offset(first_dim + dim);
+    if constexpr (!kGrouped)
+      shared.inputs.value_dims[dim] = layer.parts[1].axes[kDim].offset(first_dim + dim);
   }
   if (problem.has_slopes && threadIdx.x < kGeneralRows)
     shared.inputs.slopes[threadIdx.x] = problem.slope_of(rows, min(int(threadIdx.x), rows.num_rows - 1));
@@ -109,7 +131,11 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
     double products[kGeneralRows] = {};
     float key_scale = 0, value_scale = 0;
     Step value = {};
-    if (block >= 0) {
+    if constexpr (kGrouped) {
+      const HeadIndex index{0, uint32_t(block), token, uint32_t(rows.kv_head)};
+      if (block >= 0) multiply_key(layer.parts[0], shared, index, problem.head_dim, products);
+      key_scale = value_scale = 1;
+    } else if (block >= 0) {
       Step at = token_offset(layer.parts[0], block, token, rows.kv_head);
       multiply_key(layer, shared, at, problem.head_dim, products);
       key_scale = layer.scale_of(0, block, token, rows.kv_head);
@@ -147,14 +173,24 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
         auto of_key = [&](auto x) { return __shfl_sync(kAllLanes, x, __ffs(left) - 1); };
         Step at = {of_key(value.bytes), of_key(value.entries)};
         float4 weight = {of_key(weights[0]), of_key(weights[1]), of_key(weights[2]), of_key(weights[3])};
-        with_number(layer.format.dtype, [&](auto number) {
+        if constexpr (kGrouped) {
+          const NumberView& values = layer.parts[1];
+          const auto row = values.row({0, uint32_t(of_key(block)), of_key(token), uint32_t(rows.kv_head)});
 #pragma unroll
           for (int i = 0; i < kLaneDims; ++i) {
-            if (lane + 32 * i >= num_dims) break;
-            const char* from = layer.parts[1].address(at + shared.inputs.value_dims[lane + 32 * i]);
-            add_scaled(run[i], weight, load_element(from, number));
+            if (lane + 32 * i < num_dims)
+              add_scaled(run[i], weight, values.load(row, first_dim + lane + 32 * i));
           }
-        });
+        } else {
+          with_number(layer.format.dtype, [&](auto number) {
+#pragma unroll
+            for (int i = 0; i < kLaneDims; ++i) {
+              if (lane + 32 * i >= num_dims) break;
+              const char* from = layer.parts[1].address(at + shared.inputs.value_dims[lane + 32 * i]);
+              add_scaled(run[i], weight, load_element(from, number));
+            }
+          });
+        }
       }
 #pragma unroll
       for (int i = 0; i < kLaneDims; ++i) add_scaled(acc[i], run[i], 1);
@@ -186,13 +222,31 @@ __global__ void __launch_bounds__(kGeneralWarps * 32)
                                      blockDim.x);
 }
 
+__global__ void __launch_bounds__(kGeneralWarps * 32)
+    attention_general(const __grid_constant__ PassParams params, const __grid_constant__ CacheLayer layer) {
+  attend(params, layer);
+}
+
+__global__ void __launch_bounds__(kGeneralWarps * 32)
+    attention_general_groups(const __grid_constant__ PassParams params,
+                             const __grid_constant__ GroupedLayer layer) {
+  attend(params, layer);
+}
+
+Grid general_grid(const PassParams& params) {
+  const AttentionProblem& problem = params.problem;
+  dim3 ctas(params.workers * problem.num_kv_heads, ceil_div(problem.value_dim, kGeneralDims));
+  return {ctas, kGeneralWarps * 32, sizeof(GeneralShared)};
+}
+
 }  // namespace
 
 void launch_general(const Launch& launch, const PassParams& params, const CacheLayer& layer) {
-  const AttentionProblem& problem = params.problem;
-  dim3 ctas(params.workers * problem.num_kv_heads, ceil_div(problem.value_dim, kGeneralDims));
-  launch_kernel(launch, kernel<attention_general>(), {ctas, kGeneralWarps * 32, sizeof(GeneralShared)},
-                params, layer);
+  launch_kernel(launch, kernel<attention_general>(), general_grid(params), params, layer);
+}
+
+void launch_general(const Launch& launch, const PassParams& params, const GroupedLayer& layer) {
+  launch_kernel(launch, kernel<attention_general_groups>(), general_grid(params), params, layer);
 }
 
 }  // namespace kv::cuda

@@ -109,8 +109,8 @@ void run_persistent(const Launch& launch, const AttentionSchedule& schedule, con
 
 void paged_attention(const AttentionCall& call, const AttentionSchedule& schedule, void* scratch,
                      Launch& launch) {
-  CacheLayer layer =
-      layer_of(call, [&](const Part& part, int64_t index) { return device_view(launch, part, index); });
+  auto view_of = [&](const Part& part, int64_t index) { return device_view(launch, part, index); };
+  CacheLayer layer = layer_of(call, view_of);
   TensorParams params{};
   params.problem = describe_attention(call);
   params.faults = fault_sink(launch);
@@ -120,7 +120,10 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   if (dim == 0) {
     explain_reason(launch, "tensor cores need ", schedule.obstacle);
     begin_pass(schedule.tiled, params, unused);
-    launch_general(launch, params, layer);
+    if (layer.format.is_basic())
+      launch_general(launch, params, layer);
+    else
+      launch_general(launch, params, grouped_layer_of(call, view_of));
     return merge_splits(launch, schedule.tiled, params);
   }
 

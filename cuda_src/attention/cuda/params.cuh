@@ -61,5 +61,6 @@ template <DType kType>
 void launch_prefill(const Launch& launch, const TensorParams& params, int dim);
 
 void launch_general(const Launch& launch, const PassParams& params, const CacheLayer& layer);
+void launch_general(const Launch& launch, const PassParams& params, const GroupedLayer& layer);
 
 }  // namespace kv::cuda

@@ -30,6 +30,7 @@ bool has_aligned_rows(const PartView& part, int bytes) {
 // What the tensor-core kernels need and the call lacks, or null.
 const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLayer& layer) {
   const Format& format = layer.format;
+  if (!format.is_basic()) return "numbers of 8 bits or more, and at most one float32 scale a head";
   if (!is_16bit_float(problem.q_dtype)) return "16-bit queries, or fp8 ones";
   if (!is_8bit(format.dtype) && (format.dtype != problem.q_dtype || format.is_scaled()))
     return "a cache of 8 bits, or of the queries' dtype";

@@ -33,7 +33,7 @@ struct LocatedRows {
 };
 static_assert(VectorSpans::kRowBytes == 2 * (sizeof(RowEnd) + sizeof(float)));
 
-__device__ __forceinline__ char* address_of(const LinearRows& rows, RowIndex row) {
+__device__ __forceinline__ char* address_of(const LinearRows& rows, HeadIndex row) {
   const uint32_t indices[] = {row.layer, row.block, row.token, row.head};
   int64_t bytes = rows.origin;
   int32_t entry = 0;

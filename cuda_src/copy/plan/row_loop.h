@@ -7,7 +7,7 @@
 namespace kv {
 
 struct RowPair {
-  RowIndex sides[2];
+  HeadIndex sides[2];
   bool zeros;  // there is no source
 };
 
@@ -40,7 +40,7 @@ struct RowLoop {
       return false;
     }
     auto place = [&](Role side) {
-      RowIndex index{layer, by_pair[side] ? pair - first_pairs[side] : uint32_t(ids[side]), token, head};
+      HeadIndex index{layer, by_pair[side] ? pair - first_pairs[side] : uint32_t(ids[side]), token, head};
       if (by_token && !by_pair[side]) index.token = block_sizes[side].take_digit(index.block);
       return index;
     };
