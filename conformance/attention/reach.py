@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from conformance.attention import test_merge, test_sparse
+from conformance.attention import test_group_scales, test_merge, test_sparse
 from conformance.attention.cases import problem
 
 WIDE_TYPES = {"kFloat16": {"dtype": "float16"}, "kBFloat16": {"dtype": "bfloat16"}}
@@ -17,6 +17,10 @@ def attend(backend, rng, rows=4, **options):
 
 def attend_with_fp8_queries(backend, rng):
     problem(rng, [300, 41], heads=(4, 1)).with_fp8_queries("float8_e4m3fn").run(backend)
+
+
+def attend_to_groups(backend, rng):
+    test_group_scales.quantised_problem(rng, "nvfp4", [300, 41]).run(backend)
 
 
 def shorten(backend, rng, width=100):
@@ -48,6 +52,7 @@ CASES = {
         for name, types in CACHE_TYPES.items()
         for shape, (dim, value_dim) in enumerate(PERSISTENT_DIMS)
     },
+    "attention_general_groups": attend_to_groups,
     "attention_general": partial(attend, dtype="float32"),
     "attention_widen_queries": attend_with_fp8_queries,
     "attention_merge_splits": partial(attend, rows=160, num_splits=2),

@@ -10,12 +10,15 @@ from conformance.harness.caches import (
     usual_scales,
     write_and_check,
 )
+from conformance.harness.formats import format_pair
 
 SRC_IDS, DST_IDS = [3, 0, -1, 4], [1, 4, 2, 0]
 # Two different types of each width, as a source's and a destination's.
 TYPES_BY_WIDTH = {1: ("float8_e4m3fn", "int8"), 2: ("float16", "bfloat16"), 4: ("float32", "float32")}
 WIDE_TYPES = {"kFloat16": "float16", "kBFloat16": "bfloat16"}
 BYTE_TYPES = {"kE4M3": "float8_e4m3fn", "kE5M2": "float8_e5m2", "kInt8": "int8"}
+
+FORMATS_BY_BITS = {4: ("nvfp4", "mxfp4"), 8: ("groups", "mxfp8"), 16: ("float16",) * 2, 32: ("float32",) * 2}
 
 
 def move(backend, rng, dtype="uint8", layout="trtllm", *, to=None, method="auto", max_sms=None, **sizes):
@@ -70,7 +73,22 @@ def write(backend, rng, dtype="float16", cache_dtype="float16", num_heads=4):
     write_and_check(target, tokens, dtype, slots, "cuda", layer=1, ids_on="cuda")
 
 
+def convert_rows(backend, rng, src_bits=16, dst_bits=4, *, to=None, layout="trtllm"):
+    src = format_pair(rng, backend.device, FORMATS_BY_BITS[src_bits][0], layout)
+    dst = format_pair(rng, to or backend.device, FORMATS_BY_BITS[dst_bits][1])
+    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
+
+
 CASES = {
+    "cpu rows": convert_rows,
+    "buffered": partial(convert_rows, to="cpu"),
+    "convert_row_scalars": partial(convert_rows, layout="split-keys"),
+    **{
+        f"convert_row_vectors<{src}, {dst}>": partial(convert_rows, src_bits=src, dst_bits=dst)
+        for src in FORMATS_BY_BITS
+        for dst in FORMATS_BY_BITS
+        if min(src, dst) <= 8
+    },
     "cpu runs": move,
     "cpu tiles": transpose,
     "cpu convert": convert,

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import math
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from conformance.harness.caches import (
     random_tokens,
     write_and_check,
 )
+from conformance.harness.formats import E4M3, E8M0, JoinedPair
 from conformance.harness.values import scrambled
 from conformance.oracle import copies, layouts, numbers
 
@@ -84,6 +86,41 @@ def random_pair(rng, device, sizes, dtype, converts):
     )
 
 
+def random_formatted_pair(rng, device, sizes, joins=True):
+    """Any format, and for a cache without values also a joined one."""
+    width, has_values = sizes["head_dim"], sizes["value_dim"] is not None
+    if not has_values and width > 1 and joins and rng.random() < 0.6:
+        cuts = {pick(rng, int(rng.integers(1, width)), width // 2, min(16, width - 1)) for _ in range(2)}
+        widths = np.diff([0, *sorted(cuts), width]).tolist()
+        return JoinedPair(
+            [random_formatted_pair(rng, device, sizes | {"head_dim": one}, False) for one in widths]
+        )
+    common = math.gcd(width, sizes["value_dim"] or width)
+    dtype = pick(rng, *numbers.CONVERTIBLE, *["e2m1"] * 3 * (common % 2 == 0))
+    unit, options = 2 if dtype == "e2m1" else 1, {}
+    if dtype in numbers.SCALED:
+        options = {"scales": pick(rng, "static", "token", "token", "token")}
+    if options.get("scales") == "token":
+        groups = [size for size in range(unit, common + 1, unit) if common % size == 0]
+        options |= {
+            "scale_group": pick(rng, None, *groups, *groups[-3:]),
+            "power_of_two": pick(rng, False, True),
+        }
+        options |= {"scale_dtype": pick(rng, "float32", E8M0, E4M3), "min_scale": pick(rng, 2.0**-126, 0.3)}
+        options["scales_of_scales"] = (
+            pick(rng, None, 0.7, "static") if options["scale_dtype"] == E4M3 else None
+        )
+    in_bytes = {
+        name: size and size // unit if name.endswith("_dim") else size for name, size in sizes.items()
+    }
+    layout = random_layout(rng, in_bytes)
+    while unit == 2 and not all(one.rstrip(")").endswith("dim") for one in np.ravel(layout.pattern)):
+        layout = random_layout(rng, in_bytes)
+    if rng.random() < 0.4:
+        options |= {"misalign": pick(rng, 0, 1, 4), "restride": pick(rng, None, scrambled(rng))}
+    return cache_pair(rng, device, layout, dtype, finite=True, **options, **sizes)
+
+
 def random_ids(rng, limit, count, wild):
     """Distinct ids and some -1, as the library gets them and as the oracle does."""
     ids = np.where(rng.random(count) < 0.15, -1, rng.permutation(limit)[:count])
@@ -92,16 +129,23 @@ def random_ids(rng, limit, count, wild):
     return np.where(spoilt, bad, ids).tolist(), np.where(spoilt, -1, ids).tolist()
 
 
-def check_one_copy(rng, backend, wild=False):
+def check_one_copy(rng, backend, wild=False, any_format=False):
+    def draw(device, dtype):
+        if any_format:
+            return random_formatted_pair(rng, device, sizes | {"num_blocks": pick(rng, 2, 4, 6)})
+        return random_pair(rng, device, sizes, dtype, converts)
+
     sizes, converts = random_sizes(rng), rng.random() < 0.5
+    if any_format and rng.random() < 0.6:
+        sizes |= {"head_dim": pick(rng, 32, 96, 128), "value_dim": pick(rng, None, None, 32, 96)}
     dtypes = [pick(rng, *numbers.CONVERTIBLE) for _ in range(2)]
     if not converts:
         dtypes = [pick(rng, "uint8", "bfloat16", "float32", "int64")] * 2
     by_token = rng.random() < 0.4
     places = rng.permutation([backend.device, random_place(rng, backend)]).tolist()
-    src = random_pair(rng, places[0], sizes, dtypes[0], converts)
+    src = draw(places[0], dtypes[0])
     sizes |= {"block_size": pick(rng, 1, 4, 6)} if by_token else {}
-    dst = random_pair(rng, places[1], sizes, dtypes[1], converts)
+    dst = draw(places[1], dtypes[1])
     limits = [one.sizes["num_blocks"] * (one.sizes["block_size"] if by_token else 1) for one in (src, dst)]
     count = rng.integers(1, min(limits) + 1)
     given, meant = zip(*(random_ids(rng, limit, count, wild) for limit in limits), strict=True)
@@ -146,6 +190,13 @@ def test_a_row_that_spans_a_list_of_arrays_has_one_scale(backend, other):
 def test_random_cache_copies(backend, rng, rounds, batch):
     for _ in range(CASES * rounds * (1 if backend.is_cuda else 5)):
         check_one_copy(rng, backend)
+        memory.recycle()
+
+
+@each_batch
+def test_random_copies_between_any_formats(backend, rng, rounds, batch):
+    for _ in range(CASES * rounds * 3):
+        check_one_copy(rng, backend, wild=backend.is_cuda and rng.random() < 0.2, any_format=True)
         memory.recycle()
 
 

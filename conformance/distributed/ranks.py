@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import pykvcore as kv
 from conformance.harness import Stream, caches, place
+from conformance.harness.formats import FORMATS, RecordPair
 from conformance.oracle import copies
 from pykvcore.distributed import _pipeline, _wire
 
@@ -61,6 +62,19 @@ class Side:
                 own.cache = own.build(scales=scales, live_scales=True)
                 scales.write(own.model.scales)
         return shards
+
+
+class Records(Side):
+    """Ranks that each hold the one head of an MLA model."""
+
+    def __init__(self, ranks, record):
+        super().__init__(ranks, [1] * len(ranks))
+        self.record = record
+
+    def shards(self, rng, heads, device):
+        return [
+            RecordPair(rng, device if rank == dist.get_rank() else "cpu", self.record) for rank in self.ranks
+        ]
 
 
 def transfer(device, heads, src, dst, *, gpu_ids=False, **options):
@@ -123,6 +137,13 @@ CASES = {
     ),
     "rescaled": one_to_one({"dtype": FP8, "scales": 0.3}, {"dtype": FP8}),
     "a long note": one_to_one({"num_layers": 40, "dtype": FP8, "scales": "static"}, {"num_layers": 40}),
+    "into NVFP4": (4, Side([0], [4]), Side([1, 2], [2, 2], **FORMATS["nvfp4-scaled"])),
+    "from NVFP4": one_to_one(FORMATS["nvfp4-scaled"], {"dtype": "int8", "scales": "token", "scale_group": 8}),
+    "NVFP4 kept": one_to_one(FORMATS["nvfp4"], FORMATS["nvfp4"]),
+    "by a scale rule": one_to_one({}, FORMATS["token-rule"]),
+    "records kept": (1, Records([0], "deepseek-v3.2"), Records([1, 2], "deepseek-v3.2")),
+    "into records": (1, Side([0], [1], layouts=["mla"], head_dim=512), Records([1], "deepseek-v4")),
+    "from records": (1, Records([0], "deepseek-indexer"), Side([1], [1], layouts=["mla"], head_dim=128)),
     "GPU to host": one_to_one({}, {"device": "cpu"}),
     "pinned to GPU": one_to_one({"device": "pinned"}),
 }  # fmt: skip

@@ -94,6 +94,40 @@ def test_each_vector_is_quantised_alone(backend, rng, host_dtype, layout, dtype,
     pool.close()
 
 
+@pytest.mark.parametrize(
+    ("layout", "heads", "widths", "pieces"),
+    [
+        *[(layout, 2, (64, 64), 1) for layout in LAYOUTS],
+        ("LBHNC", 1, (512, 64), 1),
+        ("BLHNC", 1, (512,), 1),
+        ("LBNHC", 2, (64, 64), 3),
+    ],
+)
+def test_an_nvfp4_pool(backend, rng, layout, heads, widths, pieces):
+    want = in_layout(random_values(rng, (3, BLOCKS * pieces, heads, 16, sum(widths)), "bfloat16"), layout)
+    cache, cells = backend.place(want, "bfloat16"), pieces * heads * 16
+    page = Page.of(cells, 2 * sum(widths), widths, "nvfp4")
+    pool = pool_for([[Layer(cache[layer], page) for layer in range(3)]], "nvfp4")
+    assert (
+        run(pool, pool.store, blocks([1], [8])).nbytes
+        == pool.rows.shape[1]
+        == 3 * cells * sum(widths) * 9 // 16
+    )
+    assert run(pool, pool.load, blocks([6], [8])).success
+    groups = numbers.decode(want[:, pieces : 2 * pieces], "bfloat16").reshape(-1, 16)
+    scales = numbers.decode(
+        numbers.encode(numbers.token_scale(groups, "e2m1"), "float8_e4m3fn"), "float8_e4m3fn"
+    )
+    kept = numbers.dequantize(numbers.quantize(groups, "e2m1", scales), "e2m1", scales)
+    want[:, 6 * pieces :] = numbers.encode(kept, "bfloat16").reshape(3, pieces, heads, 16, -1)
+    assert_same_bits(cache.read(), want, "bfloat16")
+    pool.close()
+
+
+def test_heads_that_do_not_divide_into_groups_stay_as_they_are():
+    assert Page.of(16, 160, (40, 40), "nvfp4") == Page.of(16, 160, (40, 40), None) == Page(16, 160)
+
+
 def test_groups_share_the_rows_and_only_attention_is_quantised(backend, rng):
     # Both groups lie over the same pages, as in a hybrid model. The state fills only a part of them.
     want = random_values(rng, (2, BLOCKS, 2, 16, 128), "bfloat16")

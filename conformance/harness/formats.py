@@ -8,6 +8,7 @@ from conformance.harness.caches import SIZES, cache_pair
 from conformance.oracle import copies, records
 
 E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
+NVFP4 = {"dtype": "e2m1", "scales": "token", "scale_group": 16, "scale_dtype": E4M3}
 # Options of `cache_pair`, by name.
 FORMATS = {
     "bfloat16": {"dtype": "bfloat16"},
@@ -19,12 +20,10 @@ FORMATS = {
     "groups": {"dtype": "int8", "scales": "token", "scale_group": 32},
     "mxfp8": {"dtype": "float8_e5m2", "scales": "token", "scale_group": 32, "scale_dtype": E8M0},
     "mxfp4": {"dtype": "e2m1", "scales": "token", "scale_group": 32, "scale_dtype": E8M0},
-    "nvfp4": {"dtype": "e2m1", "scales": "token", "scale_group": 16, "scale_dtype": E4M3},
-    "nvfp4-scaled": {
-        "dtype": "e2m1", "scales": "token", "scale_group": 16, "scale_dtype": E4M3, "scales_of_scales": "static",
-    },
+    "nvfp4": NVFP4,
+    "nvfp4-scaled": NVFP4 | {"scales_of_scales": "static"},
     "e2m1-static": {"dtype": "e2m1", "scales": 11.3},
-}  # fmt: skip
+}
 
 
 def format_pair(rng, device, name, layout="flashinfer", **options):

@@ -1,4 +1,4 @@
-"""What a quantised host pool costs a model in perplexity. It needs torch and transformers, but no vLLM or GPU.
+"""What a quantised host pool costs in perplexity. It needs torch and transformers, but no vLLM or GPU.
 
     python docs/vllm/perplexity.py [--model NAME]
 

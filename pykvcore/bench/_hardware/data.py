@@ -14,10 +14,16 @@ from pykvcore.bench import _probes
 from pykvcore.bench._hardware import driver
 
 # NumPy lacks these types, so they travel as their bits.
-BIT_PATTERNS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
+BIT_PATTERNS = {
+    "bfloat16": "uint16",
+    "float8_e4m3fn": "uint8",
+    "float8_e5m2": "uint8",
+    "float8_e8m0fnu": "uint8",
+    "e2m1": "uint8",
+}
+LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0, "e2m1": 6.0}
 # The bits of the mantissa, and the exponent of the least normal number.
-FP8_FORMATS = {"float8_e4m3fn": (3, -6), "float8_e5m2": (2, -14)}
+SMALL_FLOATS = {"float8_e4m3fn": (3, -6), "float8_e5m2": (2, -14), "e2m1": (1, 0)}
 NULL_STREAM = 0
 
 
@@ -112,7 +118,18 @@ def to_float32(stored: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "float8_e4m3fn":
         magnitudes = np.append(_e4m3_magnitudes(), np.float32("nan"))
         return np.concatenate([magnitudes, -magnitudes])[stored]
+    if dtype == "float8_e8m0fnu":
+        return np.asarray(np.ldexp(np.float32(1), stored.astype(np.int32) - 127))
+    if dtype == "e2m1":
+        magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+        codes = np.stack([stored & 15, stored >> 4], axis=-1).reshape(*stored.shape[:-1], -1)
+        return np.concatenate([magnitudes, -magnitudes])[codes]
     return stored.astype(np.float32)
+
+
+def next_power_of_two(values: np.ndarray) -> np.ndarray:
+    """Of normal, positive float32 numbers. A power of two stays."""
+    return np.asarray((values.view(np.uint32) + 0x7FFFFF) >> 23 << 23).view(np.float32)
 
 
 def from_float32(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -121,14 +138,19 @@ def from_float32(values: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "bfloat16":
         bits = values.view(np.uint32)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
-    if dtype in FP8_FORMATS:
-        mantissa_bits, least_exponent = FP8_FORMATS[dtype]
+    if dtype in SMALL_FLOATS:
+        mantissa_bits, least_exponent = SMALL_FLOATS[dtype]
         size = np.minimum(np.abs(values), np.float32(LARGEST[dtype]))
         # A code counts the steps in the binades below the number's, plus its size in steps of its own.
         exponent = np.frexp(np.maximum(size, np.float32(2.0**least_exponent)))[1] - 1
         steps = np.rint(np.ldexp(size, mantissa_bits - exponent)).astype(np.int32)
         code = ((exponent - least_exponent) << mantissa_bits) + steps
+        if dtype == "e2m1":
+            code += 8 * np.signbit(values)
+            return np.asarray(code[..., ::2] + 16 * code[..., 1::2], np.uint8)
         return (code + 128 * np.signbit(values)).astype(np.uint8)
+    if dtype == "float8_e8m0fnu":
+        return (values.view(np.uint32) >> 23).astype(np.uint8)
     if dtype == "int8":
         return np.clip(np.rint(values), -128, 127).astype(np.int8)
     return values.astype(np.dtype(dtype))

@@ -4,9 +4,9 @@ from functools import partial
 
 from pykvcore.bench._harness.family import Family, Row, Survey
 from pykvcore.bench._harness.targets import at_most_us, level_with, share_of_limit, speedup
-from pykvcore.bench.cache import _blocks, _calls, _conversions, _demo, _link, _writes
+from pykvcore.bench.cache import _blocks, _calls, _conversions, _demo, _link, _records, _writes
 from pykvcore.bench.cache._conversions import Copy
-from pykvcore.bench.cache._formats import Format, Sizes
+from pykvcore.bench.cache._formats import Format, Sizes, nvfp4
 from pykvcore.bench.cache._paged import BLOCK_SIZE, FP8
 
 
@@ -35,10 +35,15 @@ def _inline(name: str, work: str, src: Format, share: float) -> Row:
     return _copy(name, work, Copy(src, _CELLS, Sizes(), 512 * BLOCK_SIZE), share)
 
 
-def _records(name: str, record_bytes: int, tokens: int, share: float) -> Row:
+def _scattered(name: str, record_bytes: int, tokens: int, share: float) -> Row:
     form = Format("records", "uint8", block_size=64)
     copy = Copy(form, form, Sizes(heads=1, dim=record_bytes), tokens, "scattered tokens")
     return _copy(name, f"{tokens} scattered tokens of {record_bytes} bytes a layer", copy, share)
+
+
+def _write_mla(name: str, work: str, factor: float, *, quantised: bool) -> Row:
+    run = partial(_records.write, quantised=quantised)
+    return Row(name, f"32768 latents and rotary parts, {work}", "gpu", run, [speedup(factor)], in_turn=True)
 
 
 def _write_call(name: str, work: str, heads: int, scales: str | None) -> Row:
@@ -69,10 +74,14 @@ FAMILY = Family(
         _quantise("quantise-int8", "int8", Sizes(), 512, 0.90),
         _quantise("quantise-narrow", FP8, Sizes(heads=2, dim=64), 4096, 0.85),
         _quantise("quantise-80", FP8, Sizes(heads=4, dim=80), 2048, 0.85),
+        _copy("quantise-4", "512 blocks to NVFP4", Copy(Format(), nvfp4(), Sizes(), 512 * BLOCK_SIZE), 0.75),
+        _copy(
+            "dequantise-4", "512 blocks from NVFP4", Copy(nvfp4(), Format(), Sizes(), 512 * BLOCK_SIZE), 0.75
+        ),
         _inline("inline-copy", "512 blocks of cells that hold 128 int8 and their scale", _CELLS, 0.90),
         _inline("inline-quantise", "512 blocks, bfloat16 to such cells", Format("vLLM"), 0.70),
-        _records("records", 656, 32768, 0.80),
-        _records("records-132", 132, 131072, 0.60),
+        _scattered("records", 656, 32768, 0.80),
+        _scattered("records-132", 132, 131072, 0.60),
         _offload("offload", "256 blocks to pinned memory", 256, 8),
         _offload("offload-shard", "512 blocks of 1 head", 512, 1),
         _onload("onload", "256 blocks from pinned memory", 256, 8),
@@ -81,11 +90,15 @@ FAMILY = Family(
         Row("onload-layers", "256 blocks, submitted with layerwise=True", "wall", _calls.onload_layers),
         Row("submit-layers", "that submission alone", "host", _calls.submit_layers, [at_most_us(100)]),
         Row("offload-fp8", "256 blocks, quantised on the way", "wall", _link.offload_fp8),
+        Row("offload-4", "256 blocks, to NVFP4 on the way", "wall", _link.offload_nvfp4),
         Row("overlap", "a bf16 8192^3 product beside a running offload", "wall", _link.overlap),
         Row("write", "32768 tokens, one layer", "gpu", _writes.write, [share_of_limit(0.92), speedup(1)]),
         Row(
             "write-fp8", "32768 tokens, to e4m3", "gpu", _writes.write_fp8, [share_of_limit(0.85), speedup(1)]
         ),
+        _write_mla("write-mla", "as bfloat16", 4, quantised=False),
+        _write_mla("write-mla-656", "as 656-byte records", 1.4, quantised=True),
+        Row("read-mla", "32768 such records to bfloat16", "gpu", _records.read, [speedup(1)], in_turn=True),
         Row("write-call", "64 tokens, torch tensors, GPU slots", "host", _writes.write_call),
         _write_call("write-call-token", "to e4m3 with token scales", 8, "token"),
         _write_call("write-call-head", "to e4m3 with head scales", 8, "head"),

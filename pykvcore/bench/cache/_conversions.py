@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
 import pykvcore as kv
-from pykvcore.bench._hardware.data import LARGEST
 from pykvcore.bench._harness.family import Row
 from pykvcore.bench._harness.records import Verdict
 from pykvcore.bench._harness.survey import log_uniform
 from pykvcore.bench._harness.trial import Trial
-from pykvcore.bench.cache._formats import LAYOUTS, Format, Pool, Sizes, converted
+from pykvcore.bench.cache._formats import LAYOUTS, Format, Pool, Sizes, converted, nvfp4
 from pykvcore.bench.cache._paged import DTYPE, FP8
 
 SAMPLED_TOKENS, SAMPLED_BYSTANDERS = 96, 32
 SURVEY_BYTES, CPU_SURVEY_BYTES = (200_000_000, 2_000_000_000), (2_000_000, 20_000_000)  # read plus written
 SPLIT_KEYS_FACTOR = 2
+BYTE_TYPES = (FP8, "float8_e5m2", "int8")
+# The dtype, the group and the scales' dtype: NVFP4, MXFP4, MXFP8, and float32 scales.
+GROUPED = (
+    ("e2m1", 16, FP8),
+    ("e2m1", 32, "float8_e8m0fnu"),
+    (FP8, 32, "float8_e8m0fnu"),
+    (FP8, 64, "float32"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,17 +56,17 @@ class Copy:
 class Workload:
     """The pools of a copy, its call, and a bit-for-bit check of sampled tokens."""
 
-    def __init__(self, copy: Copy, trial: Trial) -> None:
+    def __init__(self, copy: Copy, trial: Trial, *, to_host: bool = False) -> None:
         self.src, self.dst = (
-            Pool(trial, form, copy.sizes, 2 * -(-copy.tokens // form.block_size))
-            for form in (copy.src, copy.dst)
+            Pool(trial, form, copy.sizes, 2 * -(-copy.tokens // form.block_size), pinned=pinned)
+            for form, pinned in ((copy.src, False), (copy.dst, to_host))
         )
         src_slots, dst_slots = (_all_slots(trial, pool, copy.unit) for pool in (self.src, self.dst))
         indices = [slots[: copy.tokens] for slots in (src_slots, dst_slots)]
         if copy.unit == "blocks":
             indices = [slots[:: copy.src.block_size] // copy.src.block_size for slots in indices]
         operation = kv.copy_blocks if copy.unit == "blocks" else kv.copy_tokens
-        placed = map(trial.upload, indices)
+        placed = indices if to_host else map(trial.upload, indices)
         self.call = partial(operation, self.src.cache, self.dst.cache, *placed, stream=trial.stream)
 
         def samples(count: int, first: int, stop: int) -> np.ndarray:
@@ -97,6 +104,15 @@ def run(copy: Copy, trial: Trial) -> None:
     work.check(trial)
 
 
+def offload_nvfp4(trial: Trial, blocks: int) -> float:
+    """To a pinned pool whose blocks are one run each, as `empty_like` makes it. Returns the time."""
+    copy = Copy(Format(), nvfp4("host"), Sizes(), blocks * Format.block_size)
+    work = Workload(copy, trial, to_host=True)
+    time_us = trial.time(work.call, nbytes=copy.tokens * copy.dst.token_bytes(copy.sizes), limit="link-down")
+    work.check(trial)
+    return time_us
+
+
 def cpu_convert(trial: Trial) -> None:
     copies = [
         Copy(Format(layout), Format(layout, FP8, "static"), Sizes(), 512)
@@ -112,7 +128,10 @@ def cpu_convert(trial: Trial) -> None:
 
 
 def draw(rng: np.random.Generator, index: int, on_gpu: bool) -> Row:
-    """In equal parts: quantising, dequantising, and bfloat16 on both sides."""
+    """In equal parts: quantising, dequantising, and bfloat16 on both sides.
+
+    Of the conversions without split keys, a third have scales for groups.
+    """
     sizes = Sizes(
         heads=int(rng.integers(1, 9)), dim=16 * int(rng.integers(4, 17)), layers=32 if on_gpu else 2
     )
@@ -123,10 +142,14 @@ def draw(rng: np.random.Generator, index: int, on_gpu: bool) -> Row:
     layouts = rng.choice(list(LAYOUTS), 2).tolist()
     forms = [Format(layout, DTYPE, None, size) for layout, size in zip(layouts, block_sizes, strict=True)]
     if (narrow := index % 3) < len(forms):
-        dtype = str(rng.choice(list(LARGEST)))
+        dtype = str(rng.choice(BYTE_TYPES))
         forms[narrow] = Format(
             layouts[narrow], dtype, "token" if rng.integers(2) else "static", block_sizes[narrow]
         )
+        if index // 3 % 3 == 0 and "split keys" not in layouts:
+            dtype, group, scale_dtype = GROUPED[rng.integers(len(GROUPED))]
+            sizes = replace(sizes, dim=sizes.dim // group * group)
+            forms[narrow] = Format(layouts[narrow], dtype, "token", block_sizes[narrow], group, scale_dtype)
     nbytes = log_uniform(rng, *(SURVEY_BYTES if on_gpu else CPU_SURVEY_BYTES))
     step = block_sizes[0] if unit == "blocks" else 1
     tokens = step * -(-nbytes // (step * sum(form.token_bytes(sizes) for form in forms)))

@@ -13,11 +13,11 @@ import pykvcore as kv
 from pykvcore.bench._hardware.timers import Call
 from pykvcore.bench._harness.records import Verdict
 from pykvcore.bench._harness.trial import Trial
-from pykvcore.bench.cache import _block_peers, _paged
+from pykvcore.bench.cache import _block_peers, _conversions, _paged
 from pykvcore.bench.cache._paged import BlockMove, usual
 
 OFFLOAD_BLOCKS, OFFLOAD_SMS, ONLOAD_SMS = 256, 4, 8
-FP8_GAIN = 1.85
+FP8_GAIN, NVFP4_GAIN = 1.85, 3.2
 METHODS = ("auto", "kernel", "dma")
 PRODUCT_SIZE, PRODUCTS, OVERLAP_ROUNDS, OVERLAP_POINTS = 8192, 96, 5, 3
 IDLE_STREAM = 0
@@ -56,9 +56,17 @@ def offload_fp8(trial: Trial) -> None:
     time_us = trial.time(_copy(trial, move), nbytes=move.read_bytes // 2, limit="link-down")
     trial.check("sampled blocks", move.arrived())
     trial.variant(f"max_sms={OFFLOAD_SMS}", _copy(trial, move, max_sms=OFFLOAD_SMS))
-    plain = BlockMove(trial, src, [usual(trial, "host")], OFFLOAD_BLOCKS)
+    _compare_with_offload(trial, time_us, FP8_GAIN)
+
+
+def offload_nvfp4(trial: Trial) -> None:
+    _compare_with_offload(trial, _conversions.offload_nvfp4(trial, OFFLOAD_BLOCKS), NVFP4_GAIN)
+
+
+def _compare_with_offload(trial: Trial, time_us: float, wanted: float) -> None:
+    plain = BlockMove(trial, usual(trial, "source"), [usual(trial, "host")], OFFLOAD_BLOCKS)
     gain = trial.measure(_copy(trial, plain, max_sms=OFFLOAD_SMS)) / time_us
-    trial.result.targets.append(Verdict(f"{FP8_GAIN}x offload", f"{gain:.3f}x", gain >= FP8_GAIN))
+    trial.result.targets.append(Verdict(f"{wanted}x offload", f"{gain:.3f}x", gain >= wanted))
 
 
 def _beside_offloads(copies: Any, move: BlockMove, method: str, products: Call) -> tuple[float, float | None]:
