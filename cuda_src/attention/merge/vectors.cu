@@ -162,13 +162,10 @@ bool try_merge_vectors(const MergePlan& plan, Launch& launch) {
 
   unsigned row_lanes = 1;
   while (row_lanes < 32 && 16 * row_lanes < job.row_bytes) row_lanes *= 2;
-  unsigned cta_rows = kThreads / row_lanes;
-  if (const char* threads = getenv("KV_MERGE_THREADS")) cta_rows = atoi(threads) / row_lanes;  // TUNING
+  const unsigned cta_rows = kThreads / row_lanes;
   const auto* chosen =
       shape.num_partials <= kBatch ? kernel_for<true>(shape.dtype) : kernel_for<false>(shape.dtype);
-  launch_kernel(launch, chosen,
-                {ceil_div(job.num_rows, cta_rows), dim3(row_lanes, cta_rows), 0, !getenv("KV_PDL")},
-                job);  // TUNING
+  launch_kernel(launch, chosen, {ceil_div(job.num_rows, cta_rows), dim3(row_lanes, cta_rows), 0, true}, job);
   return true;
 }
 

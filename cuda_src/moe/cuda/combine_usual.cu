@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxTopk = 10;
 constexpr int kThreads = 128;
-constexpr int kMaxThreads = 256;
+constexpr int kMaxThreads = 512;
 
 // The threads that must fit on an SM. Ten loads in flight need more than 64 registers.
 constexpr int resident_threads(int topk) { return topk < 10 ? 1024 : 768; }
@@ -102,7 +102,6 @@ bool is_usual(const CombineJob& job) {
 }  // namespace
 
 bool try_usual_combine(const CombineJob& job, Launch& launch) {
-  if (tuning("KV_OLD", 0)) return false;  // TUNING
   if (!is_usual(job)) {
     explain_reason(launch, "the fastest combine takes up to ", kMaxGridRows, " tokens with top 1 to ",
                    kMaxTopk, ", aligned 16-bit rows of ", kMinRowBytes,
@@ -127,8 +126,7 @@ bool try_usual_combine(const CombineJob& job, Launch& launch) {
   const int64_t row_threads = ceil_div<int64_t>(row_bytes / 16, vectors_at_once(topk));
   const int64_t waves =
       ceil_div<int64_t>(tokens * row_threads, device_info(launch.device).num_sms * resident_threads(topk));
-  int64_t passes = waves == 2 && row_threads > 2 * kThreads ? 2 : 1;
-  passes = tuning("KV_P", passes);  // TUNING
+  const int64_t passes = waves == 2 && row_threads > 2 * kThreads ? 2 : 1;
   const Grid grid = even_grid(tokens, ceil_div(row_threads, passes), passes == 2 ? kMaxThreads : kThreads);
   constexpr auto kTopks = std::make_integer_sequence<int, kMaxTopk>();
   launch_kernel(

@@ -114,7 +114,6 @@ __global__ void __launch_bounds__(1024)
 
 bool try_usual_dispatch(const DispatchJob& job, const Scatter& scatter, int64_t padding_ctas,
                         Launch& launch) {
-  if (tuning("KV_OLD", 0)) return false;  // TUNING
   const View &x = job.x, &rows = job.rows;
   const int64_t tokens = x.shape[0], row_bytes = x.shape[1] * x.itemsize;
   if (!has_usual_rows(x) || !has_usual_rows(rows) || row_bytes < kMinRowBytes ||
@@ -123,8 +122,7 @@ bool try_usual_dispatch(const DispatchJob& job, const Scatter& scatter, int64_t 
                    " bytes or more, and contiguous int32 routes");
     return false;
   }
-  int vectors = scatter.topk == 1 ? 2 : 1;
-  vectors = tuning("KV_P", vectors);  // TUNING
+  const int vectors = scatter.topk == 1 ? 2 : 1;
   Grid grid = even_grid(tokens, ceil_div<int64_t>(row_bytes / 16, vectors), kThreads);
   const int64_t padding_grid_rows = ceil_div<int64_t>(padding_ctas, grid.ctas.x);
   if (tokens + padding_grid_rows > kMaxGridRows) {

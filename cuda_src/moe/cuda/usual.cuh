@@ -3,8 +3,6 @@
 // picks a token, and the CTAs along x share its row.
 #pragma once
 
-#include <cstdlib>  // TUNING
-
 #include "device/launch.cuh"
 #include "moe/plan.h"
 
@@ -24,15 +22,10 @@ inline bool is_dense(const View& view, DType type) {
   return view.dtype == type && view.is_contiguous() && uint64_t(view.data) % view.itemsize == 0;
 }
 
-inline int tuning(const char* name, int usual) {
-  return getenv(name) ? atoi(getenv(name)) : usual;
-}  // TUNING
-
 // CTAs of whole warps that divide `row_threads` evenly, for each of `rows` rows.
 inline Grid even_grid(int64_t rows, int64_t row_threads, int64_t most_threads) {
-  most_threads = tuning("KV_T", most_threads);  // TUNING
   const int64_t ctas = ceil_div(row_threads, most_threads), warps = ceil_div(row_threads, 32 * ctas);
-  return {dim3(unsigned(ctas), unsigned(rows)), unsigned(32 * warps), 0, bool(tuning("KV_PDL", 1))};
+  return {dim3(unsigned(ctas), unsigned(rows)), unsigned(32 * warps), 0, true};
 }
 
 // Returns false if the call needs the general kernel.
