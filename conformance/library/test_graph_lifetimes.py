@@ -1,4 +1,4 @@
-"""A CUDA graph keeps whatever the library allocated for its calls, and lets it go with the graph."""
+"""A CUDA graph can go on using whatever the library allocated for its calls."""
 
 import gc
 import time
@@ -45,8 +45,7 @@ def test_attention_over_a_dropped_cache_with_head_scales(cuda, rng, stream):
     arguments = made.arguments(cuda)
     with capture(stream) as graph:
         kv.paged_attention(**arguments, stream=stream)
-    results = arguments["out"]
-    del arguments
+    results, _arrays = arguments["out"], arguments.pop("cache").arrays
     _others = reuse_freed_memory(rng)
     graph.replay()
     made.check(*map(cuda.read, results))
@@ -71,13 +70,23 @@ def test_a_result_that_only_the_graph_uses(cuda, rng, stream):
         assert_same_bits(dst.read(), data[::-1])
 
 
-def test_destroying_the_graph_lets_go(cuda, stream):
+def test_a_graph_does_not_hold_its_arguments(cuda, stream):
+    """That would slow every replay."""
     src, dst = cuda.place(np.arange(4)), kv.empty(4, "int64", device="cuda")
     with capture(stream) as graph:
         kv.copy(src, dst, stream=stream)
-    graph.replay()
     alive = weakref.ref(dst)
     del dst
+    assert alive() is None
+    graph.close()
+
+
+def test_destroying_the_graph_lets_go_of_its_results(cuda, stream):
+    src, rows = cuda.place(np.arange(4).reshape(2, 2)), cuda.indices([1, 0])
+    with capture(stream) as graph:
+        alive = weakref.ref(kv.moe.shuffle_rows(src, rows, stream=stream))
+    graph.replay()
+    assert alive() is not None
     graph.close()
     # The driver tells of it from a thread of its own.
     deadline = time.monotonic() + 10

@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "runtime/device.h"
 
@@ -46,8 +47,14 @@ void CUDART_CB leave_for_collection(void* pointer) {
 // Gives what the launch holds to the graph that its stream is capturing. Returns whether `owner` was kept.
 bool hold_for_graph(Launch& launch, void* owner) {
   RelaxedCapture relaxed;
-  auto hold = std::make_unique<GraphHold>(GraphHold{std::move(launch.held), nullptr});
-  launch.held.clear();
+  auto hold = std::make_unique<GraphHold>();
+  for (const std::shared_ptr<const void>& memory : std::exchange(launch.held, {})) {
+    if (TableDeleter* table = std::get_deleter<TableDeleter>(memory))
+      table->is_captured = true;
+    else
+      hold->held.push_back(memory);
+  }
+  if (!owner && hold->held.empty()) return false;
   cudaStreamCaptureStatus status;
   cudaGraph_t graph;
   check(cudaStreamGetCaptureInfo(cudaStream_t(launch.stream), &status, nullptr, &graph), launch.op,

@@ -51,7 +51,7 @@ std::shared_ptr<const void> mirror(const Storage& storage, int device, const cha
   void* address;
   check(cudaMallocFromPoolAsync(&address, bytes, cudaMemPool_t(memory_pool(device)), stream), op,
         "allocating a cache's table");
-  std::shared_ptr<void> owned(address, [device](void* dropped) { discard_pooled(device, dropped); });
+  std::shared_ptr<void> owned(address, TableDeleter{device});
   check(cudaMemcpyAsync(address, data, bytes, cudaMemcpyHostToDevice, stream), op,
         "uploading a cache's table");
   check(cudaStreamSynchronize(stream), op, "uploading a cache's table");

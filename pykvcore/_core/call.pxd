@@ -32,6 +32,7 @@ cdef class Call:
     cdef list torch_owners  # held unless the call runs on torch's current stream
     cdef list cupy_owners
     cdef list foreign  # GPU arrays whose producer has yet to be told the stream
+    cdef list allocated  # results that are kv.Arrays
     cdef list fresh  # results that publish() converts
     cdef list peers  # the (GPU, handle) of each other stream that a copy between GPUs is in order with
 

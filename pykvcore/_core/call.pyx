@@ -333,6 +333,7 @@ cdef class Call:
             array = np.empty(sizes, numpy_dtype(dtype))
         if array is None:
             array = allocate(ndim, shape, dtype, device, False, self.launch.op)
+            self.allocated = [*(self.allocated or ()), array]
             if self.library == JAX:
                 self.fresh = [*(self.fresh or ()), array]
         self.take(array, "the result", view, True, False)
@@ -355,6 +356,9 @@ cdef class Call:
             held = [*(held or ()), *self.torch_owners]
         if self.cupy_owners is not None and not self.on_cupy_stream:
             held = [*(held or ()), *self.cupy_owners]
+        # Whoever keeps a graph keeps the arguments. Results may be known to nobody else.
+        if held is not None and is_capturing(self.launch):
+            held = self.allocated
         return finish_launch(self.launch, None if held is None else _with_storages(held))
 
     cdef int finish_with_copy(self, const View* src, const View* dst) except -1:
