@@ -16,7 +16,7 @@ struct FastExp2 {
 
 using RowState = SoftmaxState<FastExp2>;
 
-// On tensor cores row_max may lag this far behind the largest score, which spares most tiles a rescaling of
+// With mma row_max may lag this far behind the largest score, which spares most tiles a rescaling of
 // `acc`.
 constexpr float kRescaleThreshold = 4;
 
@@ -133,10 +133,12 @@ struct RowShare {
     }
   }
 
+  template <bool kIsKnownPacked = false>
   __device__ __forceinline__ void store_result(const PassParams& params, RowIndex index,
                                                int first_dim) const {
     const AttentionProblem& problem = params.problem;
-    float factor = problem.finish_row(index, {state.row_max, state.row_sum}, first_dim + dim == 0);
+    float factor =
+        problem.finish_row(index, {state.row_max, state.row_sum}, first_dim + dim == 0 && dims > 0);
     char* to = problem.out.at(index) + (first_dim + dim) * problem.out.dim_bytes;
     auto each_run = [&](auto visit) {
 #pragma unroll
@@ -150,7 +152,7 @@ struct RowShare {
                                                       encode_pair<type.value>(x.z, x.w)};
       });
     };
-    if (params.packed_out)
+    if (kIsKnownPacked || params.packed_out)
       return problem.dtype == kBFloat16 ? store_packed(TypeTag<kBFloat16>{})
                                         : store_packed(TypeTag<kFloat16>{});
     each_run([&](int offset, float4 x) {

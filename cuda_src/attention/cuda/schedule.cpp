@@ -16,6 +16,11 @@ constexpr int kStartRounds = 4;  // what starting and ending a sequence costs, i
 // Reads that leave L2 first spare it the writing back of other kernels' data, but stream a little slower.
 constexpr double kMaxEvictFirstBytes = 384 << 20;
 
+int tuned(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}
+
 bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
 
 // Whether every token's row starts at a multiple of `bytes`, at an address linear in block, token and head.
@@ -121,14 +126,14 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   config.team_shift = __builtin_ctz(team_warps);
   config.columns = FastDivmod::of(problem.num_kv_heads / cta_heads);
   config.start_cost = kStartRounds * team_warps;
-  config.min_quota = call.num_splits ? 1 : kMinSplitKeys / 2 / ring.tile_keys;
+  config.min_quota = call.num_splits ? 1 : tuned("KV_MINQ", 128) / ring.tile_keys;
   config.granule_shift = __builtin_ctz(ring.tile_keys);
   double key_bytes =
       double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->format.itemsize;
   config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
 
   int workers = std::clamp<int>(ctas / config.columns.value, 1, kMaxSplits);
-  int useful = std::clamp(keys / (kMinSplitKeys / 2), 1, kMaxSplits);
+  int useful = std::clamp(keys / tuned("KV_MINQ", 128), 1, kMaxSplits);
   int partial_rows = std::min(config.warp_rows, rows_of_longest(problem));
   // The kernel adds up the costs in 32 bits.
   auto total_cost = [&] {
@@ -184,11 +189,6 @@ const char* persistent_obstacle(const AttentionCall& call, const AttentionProble
   return nullptr;
 }
 
-int tuned(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}
-
 void schedule_persistent(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu,
                          AttentionSchedule& schedule) {
   sm90::WorkPlan& work = schedule.work;
@@ -206,8 +206,8 @@ void schedule_persistent(const AttentionCall& call, const AttentionProblem& prob
   work.ctas = work.cuts_items ? gpu.num_sms : std::min(gpu.num_sms, work.num_items);
   work.rounds = FastDivmod::of(ceil_div(work.num_items, work.ctas));
   work.costs[0] = {
-      .fixed = tuned("KV_F0", 6), .per_tile = tuned("KV_T0", 6), .least_tiles = tuned("KV_L0", 1)};
-  work.costs[1] = {.fixed = tuned("KV_F1", 10), .per_tile = 8, .least_tiles = tuned("KV_L1", 2)};
+      .fixed = tuned("KV_F0", 8), .per_tile = tuned("KV_T0", 6), .least_tiles = tuned("KV_L0", 1)};
+  work.costs[1] = {.fixed = tuned("KV_F1", 20), .per_tile = 8, .least_tiles = tuned("KV_L1", 2)};
   work.least_share_factor = tuned("KV_SHARE", 17) / 10.f;
   work.per_cta = 1. / work.ctas;
   work.distinct_items = FastDivmod::of(uint32_t(distinct_items(call, problem)));

@@ -1,6 +1,6 @@
 #include "copy/cuda/batch.h"
 
-#include <cstdlib>  // TUNING
+#include <cstdlib>                                                                 // TUNING
 static int knob(const char* n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }  // TUNING
 #include <numeric>
 

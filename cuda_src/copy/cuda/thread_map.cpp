@@ -5,7 +5,7 @@
 #include "copy/cuda/params.h"
 #include "copy/cuda/vectors.h"
 
-#include <cstdlib>  // TUNING
+#include <cstdlib>                                                                 // TUNING
 static int knob(const char* n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }  // TUNING
 
 namespace kv::cuda {
@@ -66,7 +66,8 @@ void visit_source_gaps_soon(ThreadMap& map) {
   while (place < move.axes.size() && (place < first_free || bytes < knob("KV_NEAR", 0)))
     bytes *= move.axes[place++].size;
   for (int index = place; index < move.axes.size(); ++index) {
-    if (!move.axes[index].pairs && move.distance(move.axes[index], kSrc) < kNearBytes) move.axes.move_to(index, place++);
+    if (!move.axes[index].pairs && move.distance(move.axes[index], kSrc) < kNearBytes)
+      move.axes.move_to(index, place++);
   }
 }
 

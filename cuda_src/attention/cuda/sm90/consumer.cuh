@@ -2,27 +2,31 @@
 //
 // It starts one tile's scores and the previous tile's sums together, and weighs the scores while the sums are
 // made. Where both warpgroups have rows they take turns at starting products, so that one weighs while the
-// other multiplies.
+// other multiplies. Items of up to 64 rows go to each in turn, so that one ends an item while the other has
+// begun the next.
 #pragma once
 
 #include "attention/cuda/sm90/epilogue.cuh"
 #include "attention/cuda/sm90/softmax.cuh"
 #include "device/widen.cuh"
 
+#ifndef KV_SPARE
+#define KV_SPARE 128
+#endif
 namespace kv::cuda::sm90 {
 
 template <DType kCache, class Shared>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Params& params, Shared& shared, int group)
-      : params_(params), shared_(shared), group_(group) {
+      : params_(params), shared_(shared), group_(group), takes_short_(group == 0) {
     if (group == 1) pass_turn();
   }
 
   // Starts the copy of an item's queries. Two lanes take a row; missing rows and dims are zeros.
   __device__ __forceinline__ void load_queries(const Item& item) const {
     const AttentionProblem& problem = params_.problem;
-    const RowTile rows = own_rows(item);
+    const RowTile rows = own_rows(item, own_half(item));
     if (rows.num_rows == 0 || item.keys.size() <= 0) return;
     const int row = threadIdx.x % 128 / 2, odd = threadIdx.x % 2;
     const char* from = problem.q.at(problem.index_of(rows, min(row, rows.num_rows - 1))) + odd * 16;
@@ -35,8 +39,10 @@ class Consumer {
 
   // The item's queries must be on their way. Starts those of `next`, unless it is null.
   __device__ __forceinline__ void run(const Item& item, const Item* next) {
-    const int num_tiles = warp_uniform(item.num_tiles(kKeys)), num_rows = warp_uniform(item.tile.num_rows);
-    if (num_rows <= group_ * kWarpgroupRows) {
+    const int num_tiles = warp_uniform(item.num_tiles(kKeys)), half = own_half(item);
+    const bool is_full = warp_uniform(item.tile.num_rows) > kWarpgroupRows;
+    if (!is_full && num_tiles > 0) takes_short_ ^= 1;
+    if (!is_full && half == 1) {
       if (next) load_queries(*next);
       return skip(num_tiles);
     }
@@ -44,32 +50,39 @@ class Consumer {
     if (item.num_splits > 1)
       prefetch_to_l2(
           reinterpret_cast<const char*>(params_.workspace.arrivals + item.base_partial * kConsumerWarps));
-    Softmax<kKeys> softmax(params_, own_rows(item), item.keys, item.tile);
+    RowSoftmax softmax(params_, own_rows(item, half), item.keys, item.tile);
     Sums acc = {};
     if (num_tiles > 0)
-      attend(softmax, acc, warp_uniform(item.first_key()), num_tiles,
-             num_rows > kWarpgroupRows && !(params_.plan.tune & 1), next);
+      attend(softmax, acc, warp_uniform(item.first_key()), num_tiles, is_full, next);
     else if (next)
       load_queries(*next);
-    Epilogue<kCache, Shared::kValueDim>(params_, own_rows(item), softmax.states, acc)
-        .run(item, group_, shared_.arrival_tag);
+    Epilogue<kCache, Shared::kValueDim>(params_, own_rows(item, half), softmax.states, acc)
+        .run(item, half, shared_.arrival_tag);
   }
 
  private:
   static constexpr int kKeys = Shared::kKeys, kQueryPanelBytes = kWarpgroupRows * kSwizzleBytes;
   static constexpr DType kType = is_8bit(kCache) ? kFloat16 : kCache;  // of the products
-  using Scores = typename Softmax<kKeys>::Scores;
-  using Weights = uint4[kKeys / 16];
+  // A second set of weights lets the next be made while products still read the last.
+  static constexpr bool kHasSpareWeights = Shared::kValueDim <= KV_SPARE;
+  using RowSoftmax = Softmax<kType, kKeys>;
+  using Scores = typename RowSoftmax::Scores;
+  using Weights = typename RowSoftmax::Weights;
   using Sums = float[Shared::kValueDim / 8][4];
   using Place = RingPlace<Shared::kStages>;
 
-  __device__ __forceinline__ RowTile own_rows(const Item& item) const {
-    return AttentionProblem::narrow(item.tile, group_ * kWarpgroupRows, kWarpgroupRows);
+  // Which 64 rows of the next item are this warpgroup's.
+  __device__ __forceinline__ int own_half(const Item& item) const {
+    return warp_uniform(item.tile.num_rows) > kWarpgroupRows ? group_ : 1 - takes_short_;
+  }
+
+  static __device__ __forceinline__ RowTile own_rows(const Item& item, int half) {
+    return AttentionProblem::narrow(item.tile, half * kWarpgroupRows, kWarpgroupRows);
   }
 
   __device__ __forceinline__ void prefetch_queries(const Item& item) const {
     const AttentionProblem& problem = params_.problem;
-    const RowTile rows = own_rows(item);
+    const RowTile rows = own_rows(item, own_half(item));
     const int row = threadIdx.x % 128 / 2;
     if (row >= rows.num_rows) return;
     const char* query = problem.q.at(problem.index_of(rows, row));
@@ -85,7 +98,7 @@ class Consumer {
   }
 
   // Turns bfloat16 queries into float16, each row scaled by the power of two that keeps it in range.
-  __device__ __forceinline__ void narrow_queries(Softmax<kKeys>& softmax) const {
+  __device__ __forceinline__ void narrow_queries(RowSoftmax& softmax) const {
     uint4 chunks[Shared::kKeyDim / 16];
     uint32_t largest = 0;
 #pragma unroll
@@ -117,21 +130,17 @@ class Consumer {
     shared_.barriers[part][place.stage].full.wait(place.parity);
   }
 
-  __device__ __forceinline__ void release(int part, Place place) const {
-    if (threadIdx.x % 32 == 0) shared_.barriers[part][place.stage].empty.arrive();
+  // A warpgroup that has an item to itself also releases for the other.
+  __device__ __forceinline__ void release(int part, Place place, bool is_shared) const {
+    if (threadIdx.x % 32 == 0) shared_.barriers[part][place.stage].empty.arrive(is_shared ? 1 : 2);
   }
 
-  // Without rows, a warpgroup only keeps in step with the ring.
+  // Passes over the other warpgroup's tiles once it has got the last. A barrier's parity can't tell laps
+  // apart.
   __device__ __forceinline__ void skip(int num_tiles) {
-#pragma unroll 1
-    for (; num_tiles > 0; --num_tiles, place_.advance()) {
-#pragma unroll
-      for (int part = 0; part < 2; ++part) {
-        acquire(part, place_);
-        __syncwarp();
-        release(part, place_);
-      }
-    }
+    if (num_tiles == 0) return;
+    place_.advance(num_tiles);
+    named_barrier_sync(kHandoverBarrier + group_, 256);
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores, Place place) const {
@@ -162,22 +171,23 @@ class Consumer {
     wgmma_commit();
   }
 
-  static __device__ __forceinline__ void pack(const Scores& scores, Weights& weights) {
+  // With kCopies it adds blockIdx.y, which is 0. Otherwise ptxas would give both sets the same registers, and
+  // then wait for each product.
+  template <bool kCopies>
+  static __device__ __forceinline__ void hand_over(const Weights& fresh, Weights& weights) {
+    const uint32_t zero = kCopies ? blockIdx.y : 0;
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      const float *a = scores[2 * step], *b = scores[2 * step + 1];
-      uint4& packed = weights[step];
-      packed = {encode_pair<kType>(a[0], a[1]), encode_pair<kType>(a[2], a[3]),
-                encode_pair<kType>(b[0], b[1]), encode_pair<kType>(b[2], b[3])};
-      asm volatile("" : "+r"(packed.x), "+r"(packed.y), "+r"(packed.z), "+r"(packed.w));
+      const uint4 from = fresh[step];
+      uint4& to = weights[step] = {from.x + zero, from.y + zero, from.z + zero, from.w + zero};
+      asm volatile("" : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w));
     }
   }
 
-  __device__ __forceinline__ void attend(Softmax<kKeys>& softmax, Sums& acc, int key, int num_tiles,
+  __device__ __forceinline__ void attend(RowSoftmax& softmax, Sums& acc, int key, int num_tiles,
                                          bool takes_turns, const Item* next) {
     Scores scores;
-    Weights weights;
-    float rescale[2];
+    Weights weights, fresh;
     cp_async_wait<0>();
     if (is_8bit(kCache) && params_.problem.dtype == kBFloat16) narrow_queries(softmax);
     fence_proxy_async();
@@ -191,9 +201,10 @@ class Consumer {
     uint32_t present = shared_.present[place_.stage];
     wgmma_wait<0>();
     fence_registers(scores);
-    release(0, place_);
-    softmax.weigh(scores, key, present, rescale);
-    pack(scores, weights);
+    release(0, place_, takes_turns);
+    softmax.prepare(scores, key, present);
+    softmax.weigh_first(scores, fresh);
+    hand_over<false>(fresh, weights);
     fence_registers(acc);
 
 #pragma unroll 1
@@ -214,37 +225,43 @@ class Consumer {
       // Weigh the scores while the sums are made.
       wgmma_wait<1>();
       fence_registers(scores);
-      release(0, place_);
-      const bool rescales = softmax.weigh(scores, key, present, rescale);
-      fence_registers(scores);
-      // With a wait of its own in the branch, the other stays behind the weighing, where ptxas would not
-      // leave it.
-      if (rescales) {
+      release(0, place_, takes_turns);
+      softmax.prepare(scores, key, present);
+      if constexpr (!kHasSpareWeights) {
         wgmma_wait<0>();
-        fence_registers(acc);
+        release(1, previous, takes_turns);
+      }
+      float rescale[2];
+      const bool rescales = softmax.weigh(scores, fresh, rescale);
+      if constexpr (kHasSpareWeights) {
+        wgmma_wait<0>();
+        release(1, previous, takes_turns);
+      }
+      fence_registers(acc);
+      hand_over<kHasSpareWeights>(fresh, weights);
+      if (__builtin_expect(rescales, 0)) {
 #pragma unroll
         for (int i = 0; i < Shared::kValueDim / 2; ++i) acc[i / 4][i % 4] *= rescale[i % 4 / 2];
       }
-      wgmma_wait<0>();
-      release(1, previous);
-      pack(scores, weights);
       fence_registers(acc);
     }
 
     // The last sums, beside which the next queries come.
     acquire(1, place_);
     start_sums(acc, weights, place_);
+    if (!takes_turns) named_barrier_arrive(kHandoverBarrier + 1 - group_, 256);
     sync_warpgroup();
     if (next) load_queries(*next);
     wgmma_wait<0>();
     fence_registers(acc);
-    release(1, place_);
+    release(1, place_, takes_turns);
     place_.advance();
   }
 
   const Params& params_;
   Shared& shared_;
   const int group_;
+  int takes_short_;  // 1 if the next item of up to 64 rows is this warpgroup's
   Place place_;
 };
 

@@ -13,77 +13,56 @@ class Epilogue {
                                       float (&acc)[kDim / 8][4])
       : params_(params), rows_(rows), states_(states), acc_(acc) {}
 
+  // The rows are the item's from 64 * group on.
   __device__ __forceinline__ void run(const Item& item, int group, const uint64_t& tag) {
     if (warp_uniform(own_row(0)) >= rows_.num_rows) return;
 #pragma unroll
     for (RowState& state : states_) state.row_sum = quad_sum(state.row_sum);
     const int num_splits = warp_uniform(item.num_splits);
-    if (num_splits > 1) {
-      const bool is_first_lane = threadIdx.x % 32 == 0;
-      Arrival arrival;
-      if (is_first_lane)
-        arrival.open(params_.workspace, item.base_partial * kConsumerWarps + threadIdx.x / 32 - 4);
-      store_partial(item, group);
-      arrival.claim(tag);
-      __syncwarp();
-      if (!__any_sync(kAllLanes, is_first_lane && arrival.is_last(num_splits))) return;
-      __syncwarp();
-      join_partials(item, group, num_splits);
-    }
-    store_results();
+    if (num_splits == 1) return store_results();
+    const bool is_first_lane = threadIdx.x % 32 == 0;
+    Arrival arrival;
+    if (is_first_lane)
+      arrival.open(params_.workspace, item.base_partial * kConsumerWarps + 4 * group + threadIdx.x / 32 % 4);
+    store_partial(item, group);
+    arrival.claim(tag);
+    __syncwarp();
+    if (!__any_sync(kAllLanes, is_first_lane && arrival.is_last(num_splits))) return;
+    __syncwarp();
+    merge_partials(item, group, num_splits);
   }
 
  private:
-  // A partial keeps each lane's four sums of every 16 dims together.
-  __device__ __forceinline__ float* partial_row(const Item& item, int split, int group, int half) const {
-    const int partial = item.base_partial + (split ? split : params_.first_partial_offset);
-    return params_.workspace.row(partial, group * kWarpgroupRows + min(own_row(half), rows_.num_rows - 1));
-  }
-
-  static __device__ __forceinline__ float4* own_sums(float* row, int step) {
-    return reinterpret_cast<float4*>(row + kRowHeaderFloats + 16 * step) + threadIdx.x % 4;
-  }
+  // As many as the registers hold, now that nothing else is in them.
+  static constexpr int kSplitsInFlight = kDim > 128 ? 2 : 512 / kDim;
 
   __device__ __forceinline__ void store_partial(const Item& item, int group) const {
+    const int partial = item.base_partial + (item.split ? item.split : params_.first_partial_offset);
+    const float value_scale = is_8bit(kCache) ? params_.head_scale(1, rows_.kv_head) : 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (own_row(half) >= rows_.num_rows) continue;
-      float* row = partial_row(item, item.split, group, half);
-      if (threadIdx.x % 4 == 0)
-        *reinterpret_cast<float2*>(row) = {states_[half].row_max, states_[half].row_sum};
+      float2* row =
+          reinterpret_cast<float2*>(params_.workspace.row(partial, group * kWarpgroupRows + own_row(half)));
+      if (threadIdx.x % 4 == 0) *row = {states_[half].row_max, states_[half].row_sum};
+      row += kRowHeaderFloats / 2 + threadIdx.x % 4;
 #pragma unroll
-      for (int step = 0; step < kDim / 16; ++step) {
-        const float *a = &acc_[2 * step][2 * half], *b = &acc_[2 * step + 1][2 * half];
-        *own_sums(row, step) = {a[0], a[1], b[0], b[1]};
-      }
+      for (int step = 0; step < kDim / 8; ++step)
+        row[4 * step] = {acc_[step][2 * half] * value_scale, acc_[step][2 * half + 1] * value_scale};
     }
   }
 
-  // In the order of their keys, this warp's own among them.
-  __device__ __forceinline__ void join_partials(const Item& item, int group, int num_splits) {
-    states_[0] = states_[1] = {};
-#pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) acc_[i / 4][i % 4] = 0;
+  // In the order of their keys, this warp's own among them. Lanes without a row store none of their results.
+  __device__ __forceinline__ void merge_partials(const Item& item, int group, int num_splits) const {
+    const Splits splits = Splits::of_partials(
+        params_.workspace, item.base_partial + params_.first_partial_offset, item.base_partial, num_splits);
 #pragma unroll 1
-    for (int split = 0; split < num_splits; ++split) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float* row = partial_row(item, split, group, half);
-        const float2 header = __ldcg(reinterpret_cast<const float2*>(row));
-        float4 terms[kDim / 16];
-#pragma unroll
-        for (int step = 0; step < kDim / 16; ++step) terms[step] = __ldcg(own_sums(row, step));
-        const float rescale = states_[half].raise_max(fmaxf(states_[half].row_max, header.x));
-        const float weight = states_[half].add(RowState{header.x, header.y});
-#pragma unroll
-        for (int step = 0; step < kDim / 16; ++step) {
-          float *a = &acc_[2 * step][2 * half], *b = &acc_[2 * step + 1][2 * half];
-          a[0] = fmaf(terms[step].x, weight, a[0] * rescale);
-          a[1] = fmaf(terms[step].y, weight, a[1] * rescale);
-          b[0] = fmaf(terms[step].z, weight, b[0] * rescale);
-          b[1] = fmaf(terms[step].w, weight, b[1] * rescale);
-        }
-      }
+    for (int half = 0; half < 2 && warp_uniform(own_row(half) < rows_.num_rows); ++half) {
+      const int row = min(own_row(half), rows_.num_rows - 1);
+      RowShare<kDim, 4> share{group * kWarpgroupRows + row, int(threadIdx.x % 4 * 4),
+                              row == own_row(half) ? params_.problem.value_dim : 0};
+      share.template join<kSplitsInFlight>(splits);
+      share.template store_result<true>(params_, params_.problem.index_of(rows_, row), 0);
     }
   }
 

@@ -51,7 +51,7 @@ __device__ __forceinline__ uint32_t seen_in_box(const AttentionProblem& problem,
 template <int kKeys>
 class RowModifiers {
  public:
-  // `tile` is the item's, in shared memory. Consumer warp w has its rows from 16 * w on.
+  // `tile` is the item's, in shared memory.
   __device__ __forceinline__ explicit RowModifiers(const RowTile& tile) : tile_(tile) {}
 
   __device__ __forceinline__ void add_alibi(const AttentionProblem& problem, int first_key,
@@ -90,8 +90,10 @@ class RowModifiers {
   }
 
  private:
+  // A short item's rows may be either warpgroup's.
   __device__ __forceinline__ int warp_row(int row) const {
-    return min(int(threadIdx.x / 32 - 4) * 16 + row, tile_.num_rows - 1);
+    const int warp = tile_.num_rows > kWarpgroupRows ? threadIdx.x / 32 - 4 : threadIdx.x / 32 % 4;
+    return min(warp * 16 + row, tile_.num_rows - 1);
   }
 
   // From the lane that has looked up one of this lane's two rows.

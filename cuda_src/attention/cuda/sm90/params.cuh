@@ -77,9 +77,20 @@ struct RingPlace {
     stage = 0;
     parity ^= 1;
   }
+
+  __device__ __forceinline__ void advance(unsigned count) {
+    count += stage;
+    stage = count % kStages;
+    parity ^= count / kStages % 2;
+  }
 };
 
 // Named barriers. Those of a warpgroup are numbered from the first's.
-enum Barrier : int { kWholeCta = 0, kQueriesBarrier = 1, kTurnBarrier = kQueriesBarrier + kConsumerGroups };
+enum Barrier : int {
+  kWholeCta = 0,
+  kQueriesBarrier = 1,
+  kTurnBarrier = kQueriesBarrier + kConsumerGroups,
+  kHandoverBarrier = kTurnBarrier + kConsumerGroups,
+};
 
 }  // namespace kv::cuda::sm90

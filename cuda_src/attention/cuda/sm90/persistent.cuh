@@ -43,7 +43,6 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Tiles = Shared<kShape>;
   auto& shared = *dynamic_shared<CtaShared<kShape>>();
-  const AttentionProblem& problem = params.problem;
   const int warp = warp_uniform(threadIdx.x / 32);
   constexpr bool kBytes = is_8bit(kCache);
 
@@ -63,17 +62,13 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
   launch_dependents();
 
   // Find this CTA's share.
-  if (threadIdx.x < problem.batch) {
-    prefetch_to_l2(problem.lens.at(0, threadIdx.x));
-    if (problem.ragged) prefetch_to_l2(problem.offsets.at(threadIdx.x));
-  }
   const uint64_t ticket = threadIdx.x == 0 ? take_ticket(params.workspace) : 0;
+  report_bad_offsets(params, threadIdx.x, kThreads);  // which also brings all offsets and lengths into L1
   const WorkLine<Tiles::kKeys> line(params);
   static_assert(sizeof shared.keys + sizeof shared.values >= kMaxDistinctItems * sizeof(int));
   line.find_share(reinterpret_cast<int*>(shared.keys), shared.share);
   if (threadIdx.x == 0) shared.arrival_tag = launch_tag(params.workspace, ticket);
 
-  if (params.plan.tune & 2) return;
   if (warp < 4) {
     setmaxnreg_dec<kProducerRegisters<kShape>>();
     auto produce = [&](auto role, bool has_work) {
@@ -88,7 +83,6 @@ __global__ void __launch_bounds__(kThreads, 1) attention_persistent(const __grid
       produce(Widener<Tiles>(params, shared, warp - 1), true);
     else
       produce(Loader<Tiles, kBytes>(params, shared, warp == 0, kBytes || warp == 1), warp < 2);
-    if (blockIdx.x == gridDim.x - 1) report_bad_offsets(params, threadIdx.x, 128);
   } else {
     setmaxnreg_inc<kConsumerRegisters<kShape>>();
     Consumer<kCache, Tiles> consumer(params, shared, warp / 4 - 1);

@@ -29,17 +29,22 @@ class Loader {
     const int length = item.tile.length;
     const char* table_row = problem.table.at(head, item.tile.sequence, 0);
     auto look_up = [&](int key) -> int64_t {
-      if (lane >= kBoxes || key >= keys.end) return -1;
+      if (lane >= kLookupTiles * kBoxes || key >= keys.end) return -1;
       return problem.table.load_at(table_row + problem.block_size.quotient(key) * problem.table.strides[2]);
     };
     if (keys.size() <= 0) return;
-    int key = item.first_key() + lane * kBoxKeys;
-    int64_t next_id = look_up(key);
+    int key = item.first_key() + lane * kBoxKeys, blocks, looked_up = 0;
+    int64_t next_ids = look_up(key);
 #pragma unroll 1
     for (int tiles = warp_uniform(item.num_tiles(Shared::kKeys)); tiles > 0;
-         --tiles, key += Shared::kKeys, place_.advance()) {
-      const int block = params_.faults.checked(kBadBlockId, next_id, problem.num_blocks);
-      next_id = look_up(key + Shared::kKeys);
+         --tiles, --looked_up, key += Shared::kKeys, place_.advance()) {
+      if (looked_up == 0) {
+        blocks = params_.faults.checked(kBadBlockId, next_ids, problem.num_blocks);
+        next_ids = look_up(key + kLookupTiles * Shared::kKeys);
+        looked_up = kLookupTiles;
+      }
+      const int block = lane < kBoxes ? blocks : -1;
+      blocks = __shfl_down_sync(kAllLanes, blocks, kBoxes);
       uint32_t column = key;
       const int token = problem.block_size.take_digit(column);
 
@@ -70,6 +75,8 @@ class Loader {
 
  private:
   static constexpr int kBoxes = Shared::kKeys / kBoxKeys;
+  static constexpr int kLookupTiles =
+      32 / kBoxes;  // whose blocks are looked up together, that many tiles ahead
 
   static constexpr __host__ __device__ int panels_loaded(int part) {
     return ceil_div(Shared::panels_of(part), kBytes ? 2 : 1);
@@ -165,21 +172,28 @@ class Widener {
     const int row = lane / 8 ^ (lane & 4 ? 5 : 0), quarter = lane % 4;
     StageBarriers& barriers = shared_.barriers[kPart][place_.stage];
     barriers.landed.wait(place_.parity);
+    auto chunk = [&](int run, int panel, int index) -> uint4& {
+      char* own_row = shared_.tile(kPart, place_.stage) + (8 * run + row) * kSwizzleBytes;
+      return *reinterpret_cast<uint4*>(own_row + panel * Shared::kPanelBytes + (index ^ row) * 16);
+    };
+    uint4 bytes[kPanels];
+    auto load = [&](int run, int panel) {
+      bytes[panel] = chunk(run, raw_panel(panel / 2, kPanels), panel % 2 * 4 + quarter);
+    };
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) load(run_, panel);
+
+    // Each run's bytes are loaded while the one before it is widened.
 #pragma unroll 1
     for (; run_ < kRuns; run_ += kWideningWarps) {
-      char* own_row = shared_.tile(kPart, place_.stage) + (8 * run_ + row) * kSwizzleBytes;
-      auto chunk = [&](int panel, int index) -> uint4& {
-        return *reinterpret_cast<uint4*>(own_row + panel * Shared::kPanelBytes + (index ^ row) * 16);
-      };
-      uint4 bytes[kPanels];
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel)
-        bytes[panel] = chunk(raw_panel(panel / 2, kPanels), panel % 2 * 4 + quarter);
       __syncwarp();
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        chunk(panel, 2 * quarter) = widen<kFormat>(bytes[panel].x, bytes[panel].y);
-        chunk(panel, 2 * quarter + 1) = widen<kFormat>(bytes[panel].z, bytes[panel].w);
+        const uint4 low = widen<kFormat>(bytes[panel].x, bytes[panel].y),
+                    high = widen<kFormat>(bytes[panel].z, bytes[panel].w);
+        if (run_ + kWideningWarps < kRuns) load(run_ + kWideningWarps, panel);
+        chunk(run_, panel, 2 * quarter) = low;
+        chunk(run_, panel, 2 * quarter + 1) = high;
       }
     }
     run_ -= kRuns;

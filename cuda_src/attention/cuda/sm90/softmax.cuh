@@ -13,10 +13,11 @@ __device__ __forceinline__ int own_row(int half) {
   return threadIdx.x % 128 / 32 * 16 + half * 8 + threadIdx.x % 32 / 4;
 }
 
-template <int kKeys>
+template <DType kType, int kKeys>
 class Softmax {
  public:
   using Scores = float[kKeys / 8][4];
+  using Weights = uint4[kKeys / 16];  // pairs of kType, as wgmma takes them
 
   RowState states[2];  // each row_sum is the lane's own until the end
 
@@ -45,59 +46,51 @@ class Softmax {
         __any_sync(kAllLanes, scales_first_ || !(fminf(factors_[0], factors_[1]) > kSmallestFoldedFactor));
   }
 
-  // From the products of the tile that starts at `first_key` to weights. Returns whether the sums of values
-  // must be multiplied by `rescale`.
-  __device__ __forceinline__ bool weigh(Scores& scores, int first_key, uint32_t present,
-                                        float (&rescale)[2]) {
+  // Readies the products of the tile that starts at `first_key` for weighing.
+  __device__ __forceinline__ void prepare(Scores& scores, int first_key, uint32_t present) const {
     // Usually the factor is folded into the exponent's subtraction, and the mask is not needed.
+    const bool masks = present != kAllKeys || first_key < common_.begin || first_key + kKeys > common_.end;
+    if (__builtin_expect(!__any_sync(kAllLanes, scales_first_ | masks), 1)) return;
     if (scales_first_) {
       scale(scores);
       if (params_.problem.has_slopes) modifiers_.add_alibi(params_.problem, first_key, scores);
     }
-    if (present != kAllKeys || first_key < common_.begin || first_key + kKeys > common_.end)
-      mask(scores, first_key, present);
+    if (masks) mask(scores, first_key, present);
+  }
 
-    // Raise row_max only if a score has outgrown it by much.
-    float largest[2];
+  __device__ __forceinline__ void weigh_first(Scores& scores, Weights& weights) {
+    float rescale[2], sums[2];
+    raise_max(scores, rescale);
+    exponentiate(scores, weights, sums);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float pair[2] = {scores[0][2 * half], scores[0][2 * half + 1]};
-#pragma unroll
-      for (int i = 2; i < kKeys / 4; ++i) pair[i % 2] = fmaxf(pair[i % 2], scores[i / 2][2 * half + i % 2]);
-      largest[half] = __fmul_rn(fmaxf(pair[0], pair[1]), folded_factor(half));
-    }
-    const bool outgrown = __any_sync(
-        kAllLanes, fmaxf(largest[0] - states[0].row_max, largest[1] - states[1].row_max) > kRescaleThreshold);
-    if (outgrown) {
-      bool is_huge = false;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float new_max = quad_max(fmaxf(largest[half], states[half].row_max));
-        rescale[half] = states[half].raise_max(new_max);
-        is_huge |= fabsf(new_max) > kLargestFoldedScore && new_max != kEmptyRowMax;
-      }
-      if (!scales_first_ && __any_sync(kAllLanes, is_huge)) {
-        scale(scores);
-        scales_first_ = true;
-      }
-    }
+    for (int half = 0; half < 2; ++half) states[half].row_sum = sums[half];
+  }
 
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float pair[2] = {states[half].row_sum, 0};
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        score = fast_exp2(fmaf(score, folded_factor(half), -states[half].row_max));
-        pair[i % 2] += score;
-      }
-      states[half].row_sum = pair[0] + pair[1];
+  // Returns whether the sums of values must be multiplied by `rescale`.
+  //
+  // Most tiles need no search for their largest score: they are weighed by row_max as it stands, and only
+  // if their weights' sum shows that a score has outgrown that by much, it is raised and they are weighed
+  // again.
+  __device__ __forceinline__ bool weigh(Scores& scores, Weights& weights, float (&rescale)[2]) {
+    float sums[2];
+    bool is_raised = false;
+#pragma unroll 1
+    while (true) {
+      exponentiate(scores, weights, sums);
+      if (__builtin_expect(!__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > kLargestSum), 1) || is_raised)
+        break;
+      raise_max(scores, rescale);
+      is_raised = true;
     }
-    return outgrown;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) states[half].row_sum += sums[half];
+    return is_raised;
   }
 
  private:
   static constexpr uint32_t kAllKeys = uint32_t((uint64_t{1} << kKeys / 4) - 1);
+  // Of a lane's weights for one row and tile, which are at most 1 each after row_max has been raised.
+  static constexpr float kLargestSum = 128;
   // A folded score is not rounded, as row_max was. Past this size they could differ by enough to matter.
   static constexpr float kLargestFoldedScore = 1024;
 
@@ -108,6 +101,47 @@ class Softmax {
     return scales_first_ ? 1 : factors_[half];
   }
 
+  __device__ __forceinline__ void raise_max(Scores& scores, float (&rescale)[2]) {
+    constexpr int kChains = 4;
+    bool is_huge = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float chains[kChains];
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const float score = scores[i / 2][2 * half + i % 2];
+        chains[i % kChains] = i < kChains ? score : fmaxf(chains[i % kChains], score);
+      }
+      const float largest = fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3]));
+      const float new_max = quad_max(fmaxf(__fmul_rn(largest, folded_factor(half)), states[half].row_max));
+      rescale[half] = states[half].raise_max(new_max);
+      is_huge |= fabsf(new_max) > kLargestFoldedScore && new_max != kEmptyRowMax;
+    }
+    // There is no soft cap, or the scores would have been scaled already.
+    if (__builtin_expect(!scales_first_ && __any_sync(kAllLanes, is_huge), 0)) {
+      multiply(scores);
+      scales_first_ = true;
+    }
+  }
+
+  __device__ __forceinline__ void exponentiate(const Scores& scores, Weights& weights,
+                                               float (&sums)[2]) const {
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int half = i % 2;
+        const float* pair = &scores[2 * step + i / 2][2 * half];
+        const float first = fast_exp2(fmaf(pair[0], folded_factor(half), -states[half].row_max)),
+                    second = fast_exp2(fmaf(pair[1], folded_factor(half), -states[half].row_max));
+        sums[half] = step == 0 && i < 2 ? first + second : sums[half] + (first + second);
+        pairs[i] = encode_pair<kType>(first, second);
+      }
+      weights[step] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+
   // The mask of the lane's keys that come before `key`, which counts from the tile's first.
   static __device__ __forceinline__ uint32_t keys_before(int key) {
     key = min(max(key, 0), kKeys);
@@ -115,11 +149,15 @@ class Softmax {
     return __funnelshift_lc(~0u, 0, count);
   }
 
-  __device__ __forceinline__ void scale(Scores& scores) const {
-    const float cap = params_.problem.cap_factor;
+  __device__ __forceinline__ void multiply(Scores& scores) const {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i)
       scores[i / 4][i % 4] = __fmul_rn(scores[i / 4][i % 4], factors_[i % 4 / 2]);
+  }
+
+  __device__ __forceinline__ void scale(Scores& scores) const {
+    const float cap = params_.problem.cap_factor;
+    multiply(scores);
     if (cap == 0) return;
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = cap * fast_tanh(scores[i / 4][i % 4]);

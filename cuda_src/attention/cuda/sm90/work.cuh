@@ -96,7 +96,9 @@ class WorkLine {
     uint32_t column = begin.place;
     const int round = plan_.rounds.take_digit(column),
               to_first_round = round ? plan_.rounds.value - round : 0;
-    const int turn = to_first_round < count ? to_first_round : 0;
+    const int turn = plan_.tune & 4 && end.key_tile > 0 ? count - 1
+                     : to_first_round < count           ? to_first_round
+                                                        : 0;
     int listed = 0;
 #pragma unroll 1
     for (; next < count && listed + 32 <= kListedItems; next += 32) {
