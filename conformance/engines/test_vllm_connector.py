@@ -25,7 +25,7 @@ BLOCKS = 12
         ({}, "cpu_bytes_to_use must be the pool's size in bytes, as a number; got None"),
         ({"cpu_bytes_to_use": "64GB"}, "cpu_bytes_to_use must .* got '64GB'"),
         ({"cpu_bytes_to_use": -1}, "cpu_bytes_to_use must .* got -1"),
-        ({"cpu_bytes_to_use": 1e9, "host_dtype": "fp8"}, "'int8' or 'float8_e4m3fn', or left out; got 'fp8'"),
+        ({"cpu_bytes_to_use": 1e9, "host_dtype": "fp8"}, "host_dtype must be 'int8' .* left out; got 'fp8'"),
         ({"cpu_bytes_to_use": 1e9, "host_type": "int8"}, r"'host_type' \(did you mean 'host_dtype'\?\)"),
         ({"cpu_bytes_to_use": 1e9, "spec_name": "TieringOffloadingSpec"}, "unsupported option 'spec_name'"),
     ],

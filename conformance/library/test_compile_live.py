@@ -106,9 +106,9 @@ def test_a_cuda_graph_reads_live_scales_afresh(cuda):
 
 
 def test_a_compiled_step_over_bytes(torch, backend):
-    def make(dtype, width, **options):
+    def make(stored, width, **options):
         shape = (2, BLOCKS, TOKENS, HEADS, DIM * width)
-        layers = [torch.zeros(shape, dtype=dtype, device=backend.device) for _ in range(LAYERS)]
+        layers = [torch.zeros(shape, dtype=stored, device=backend.device) for _ in range(LAYERS)]
         return kv.torch.KVCache(layers, LAYOUT, **options)
 
     step = torch.compile(decode_step, fullgraph=True, backend="aot_eager")
