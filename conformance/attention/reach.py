@@ -55,7 +55,7 @@ CASES = {
     "attention_general_groups": attend_to_groups,
     "attention_general": partial(attend, dtype="float32"),
     "attention_widen_queries": attend_with_fp8_queries,
-    "attention_merge_splits": partial(attend, rows=160, num_splits=2),
+    "attention_merge_splits": partial(attend, rows=160, block_size=8, num_splits=2),
     **{
         f"merge_vectors<{name}, {one_batch}>": partial(merge, shape=(count, 5, 64), dtype=dtype)
         for name, dtype in (("kFloat32", "float32"), ("kFloat16", "float16"), ("kBFloat16", "bfloat16"))

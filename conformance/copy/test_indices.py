@@ -154,6 +154,8 @@ def caches_for(rng, shape, device="cuda", **sizes):
 @pytest.mark.parametrize("operation", ["copy_blocks", "copy_tokens"])
 def test_bad_gpu_indices_are_skipped_and_reported(cuda, rng, operation, shape):
     kernel, src, dst = caches_for(rng, shape)
+    if (operation, shape) == ("copy_tokens", "split-keys"):
+        kernel = "copy_vectors"  # a token's values lie apart there
     bad = [TWO_SIDED[operation], *WILD]
     for src_ids, dst_ids in (([3, *bad], [1] + [0] * len(bad)), ([2] + [0] * len(bad), [4, *bad])):
         placed = [cuda.indices(ids, "int64") for ids in (src_ids, dst_ids)]

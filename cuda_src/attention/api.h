@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/launch.h"
 #include "attention/cuda/schedule.h"
+#include "core/launch.h"
 
 namespace kv {
 

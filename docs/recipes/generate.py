@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-import os
+import itertools
 
 import torch
 from paged_llama import load, own_tokens
@@ -27,7 +27,7 @@ def main():
     model.set_attn_implementation("pykvcore")
 
     # The prompts' common prefix is computed once, and waits on the host.
-    shared = len(os.path.commonprefix(prompts))
+    shared = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False)))
     ids, mask = batch(prompts, shared, model.device)
     prefix = PagedCache(model.config)
     model(ids[:1, :shared], past_key_values=prefix)

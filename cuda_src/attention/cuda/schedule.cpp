@@ -8,6 +8,7 @@ namespace kv {
 namespace {
 
 constexpr int kMinSplitKeys = 256;        // fewer are not worth a merge
+constexpr int kMinDecodeSplitKeys = 128;  // in the decode kernel, which merges without another launch
 constexpr int kStaticSharedBytes = 1024;  // of the decode kernel, with the padding after them
 constexpr int kTiledCtasPerSm = 2;
 constexpr int kMinWorkers = 16;  // with fewer for each head, whole workers fill the SMs badly
@@ -15,11 +16,8 @@ constexpr int kMaxBalancedEntries = 1 << 24;
 constexpr int kStartRounds = 4;  // what starting and ending a sequence costs, in tiles for each warp
 // Reads that leave L2 first spare it the writing back of other kernels' data, but stream a little slower.
 constexpr double kMaxEvictFirstBytes = 384 << 20;
-
-int tuned(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}
+// A batch that reads less is over before the persistent kernel would have repaid its start.
+constexpr double kMaxRereadBytes = 32 << 20;
 
 bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
 
@@ -126,14 +124,14 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   config.team_shift = __builtin_ctz(team_warps);
   config.columns = FastDivmod::of(problem.num_kv_heads / cta_heads);
   config.start_cost = kStartRounds * team_warps;
-  config.min_quota = call.num_splits ? 1 : tuned("KV_MINQ", 128) / ring.tile_keys;
+  config.min_quota = call.num_splits ? 1 : kMinDecodeSplitKeys / ring.tile_keys;
   config.granule_shift = __builtin_ctz(ring.tile_keys);
   double key_bytes =
       double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->format.itemsize;
   config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
 
   int workers = std::clamp<int>(ctas / config.columns.value, 1, kMaxSplits);
-  int useful = std::clamp(keys / tuned("KV_MINQ", 128), 1, kMaxSplits);
+  int useful = std::clamp(keys / kMinDecodeSplitKeys, 1, kMaxSplits);
   int partial_rows = std::min(config.warp_rows, rows_of_longest(problem));
   // The kernel adds up the costs in 32 bits.
   auto total_cost = [&] {
@@ -202,16 +200,11 @@ void schedule_persistent(const AttentionCall& call, const AttentionProblem& prob
   work.num_items = int(tiles * splits * problem.num_kv_heads);
   work.items_per_head = FastDivmod::of(uint32_t(tiles * splits));
   work.fixed_splits = FastDivmod::of(splits);
-  work.cuts_items = !call.num_splits && keys > tuned("KV_WHOLE", 512);
+  work.cuts_items = !call.num_splits && keys > sm90::kMostUncutKeys;
   work.ctas = work.cuts_items ? gpu.num_sms : std::min(gpu.num_sms, work.num_items);
   work.rounds = FastDivmod::of(ceil_div(work.num_items, work.ctas));
-  work.costs[0] = {
-      .fixed = tuned("KV_F0", 8), .per_tile = tuned("KV_T0", 6), .least_tiles = tuned("KV_L0", 1)};
-  work.costs[1] = {.fixed = tuned("KV_F1", 20), .per_tile = 8, .least_tiles = tuned("KV_L1", 2)};
-  work.least_share_factor = tuned("KV_SHARE", 17) / 10.f;
   work.per_cta = 1. / work.ctas;
   work.distinct_items = FastDivmod::of(uint32_t(distinct_items(call, problem)));
-  work.tune = tuned("KV_TUNE", 0);
   schedule.persistent = {
       work.ctas, work.cuts_items ? 0 : splits, std::min(sm90::kTileRows, rows_of_longest(problem)),
       sm90::kTileShapes[work.shape].value_dim, work.cuts_items ? work.ctas : work.num_items};
@@ -227,8 +220,6 @@ bool decode_takes_all(const AttentionProblem& problem, int most_rows, DecodeConf
   const int usual_rows = config.equal_queries * group;
   config.warp_rows = usual_rows <= 16 ? 16 : most_rows;
   const int64_t tiles = problem.num_tiles(config.warp_rows);
-  int force = tuned("KV_KERNEL", 0);
-  if (force == 2) return false;
   if (may_be_equal && usual_rows <= most_rows && (!problem.ragged || tiles <= kMaxBalancedEntries)) {
     config.entries = problem.ragged ? DecodeEntries::kEqualSequences : DecodeEntries::kShortSequences;
     return true;
@@ -237,8 +228,8 @@ bool decode_takes_all(const AttentionProblem& problem, int most_rows, DecodeConf
   config.entries = DecodeEntries::kRowTiles;
   const double bytes_read =
       double(tiles) * problem.num_kv_heads * problem.max_length * 2 * (problem.head_dim + problem.value_dim);
-  return force == 3 || (problem.ragged && problem.num_queries < problem.batch && group <= most_rows) ||
-         bytes_read <= tuned("KV_SMALL", 32) * 1048576.;
+  return (problem.ragged && problem.num_queries < problem.batch && group <= most_rows) ||
+         bytes_read <= kMaxRereadBytes;
 }
 
 void schedule_tensor_cores(const AttentionCall& call, const AttentionProblem& problem,

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/launch.h"
 #include "attention/sparse_table/plan.h"
+#include "core/launch.h"
 
 namespace kv::cuda {
 

@@ -1,17 +1,12 @@
 #include "copy/cuda/batch.h"
 
-#include <cstdlib>                                                                 // TUNING
-static int knob(const char* n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }  // TUNING
-#include <numeric>
-
 namespace kv::cuda {
 namespace {
 
 // The fewest teams that make a CTA large enough, and leave little of its last warp idle.
 uint32_t fullest_teams(uint32_t team_threads) {
-  const uint32_t align = knob("KV_ALIGN", 1), step = align / std::gcd(team_threads, align);
-  uint32_t teams = ceil_div<uint32_t>(knob("KV_THREADS", kBatchThreads), team_threads * step) * step;
-  while (teams * team_threads < kGoodWarpUse * (ceil_div(teams * team_threads, 32u) * 32)) teams += step;
+  uint32_t teams = ceil_div<uint32_t>(kBatchThreads, team_threads);
+  while (teams * team_threads < kGoodWarpUse * (ceil_div(teams * team_threads, 32u) * 32)) ++teams;
   return teams;
 }
 

@@ -106,7 +106,10 @@ class Launcher {
 
   Batch batch_for(const ThreadMap& map) const {
     Batch batch = batch_of(map, is_bounded());
-    batch.streams = map.reads_whole_rows() && is_large_and_local(map.plan.move, map.item_bytes());
+    // A copy that narrows its numbers loses 5% by it.
+    const Move& move = map.plan.move;
+    batch.streams = map.reads_whole_rows() && is_large_and_local(move, map.item_bytes()) &&
+                    move.element_bytes(kSrc) <= move.element_bytes(kDst);
     return batch;
   }
 

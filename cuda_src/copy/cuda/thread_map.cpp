@@ -5,9 +5,6 @@
 #include "copy/cuda/params.h"
 #include "copy/cuda/vectors.h"
 
-#include <cstdlib>                                                                 // TUNING
-static int knob(const char* n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }  // TUNING
-
 namespace kv::cuda {
 namespace {
 
@@ -33,7 +30,6 @@ bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
 
 // Goes through the pairs a patch at a time, if a later axis steps between their items.
 void visit_pairs_in_patches(ThreadMap& map) {
-  const int64_t kPatchPairs = knob("KV_PAIRS", cuda::kPatchPairs);  // TUNING
   Move& move = map.plan.move;
   int index = 0;
   while (index < move.axes.size() && !move.axes[index].pairs) ++index;
@@ -56,21 +52,6 @@ void visit_pairs_in_patches(ThreadMap& map) {
   move.axes.push_back(patches);
 }
 
-// The destination's order may skip pieces of the source, such as the values between keys. Their axis then
-// comes as early as leaves the destination long runs, so that each cache line is read from memory only once.
-void visit_source_gaps_soon(ThreadMap& map) {
-  Move& move = map.plan.move;
-  const int first_free = std::max(map.vectors.num_line_axes + map.vectors.interleaved, 1);
-  int place = 0;
-  int64_t bytes = map.item_bytes();
-  while (place < move.axes.size() && (place < first_free || bytes < knob("KV_NEAR", 0)))
-    bytes *= move.axes[place++].size;
-  for (int index = place; index < move.axes.size(); ++index) {
-    if (!move.axes[index].pairs && move.distance(move.axes[index], kSrc) < kNearBytes)
-      move.axes.move_to(index, place++);
-  }
-}
-
 // Plans a move so that its axes count the kernel's items.
 void plan_items(const Move& original, bool bounded, ThreadMap& map) {
   // Across the link, the host's side decides the order: its transactions are the scarce ones.
@@ -86,10 +67,7 @@ void plan_items(const Move& original, bool bounded, ThreadMap& map) {
              plan.run_bytes > plan.width_bytes) {
     move.axes.insert(0, {plan.run_bytes / plan.width_bytes, {{plan.width_bytes}, {plan.width_bytes}}});
   }
-  if (bounded) return;
-  visit_pairs_in_patches(map);
-  if (knob("KV_NEAR", 0) && lead == kDst && (map.vectors.num_line_axes || plan.shape == Shape::kRuns))
-    visit_source_gaps_soon(map);
+  if (!bounded) visit_pairs_in_patches(map);
 }
 
 bool stays_in_group(const Move& move, const MoveAxis& axis) { return move.computes_scales() && axis.in_row; }
@@ -170,8 +148,7 @@ bool prefers_lines(const Plan& plan, const GroupShape& shape) {
       run.steps[kDst].bytes != plan.width_bytes || run.tokens) {
     return false;
   }
-  if (int forced = knob("KV_LINES", 0)) return forced > 0;  // TUNING
-  return plan.width_bytes < 16 || shape.use < kGoodUse;
+  return plan.width_bytes < 16 || shape.use < kGoodRunUse;
 }
 
 void choose_group(ThreadMap& map, bool bounded) {
@@ -240,7 +217,6 @@ int ThreadMap::item_bytes() const {
 
 bool ThreadMap::reads_whole_rows() const {
   const int num_row_axes = num_short + 1 - (vectors.line_rows > 1);
-  if (knob("KV_NOSTREAM", 0)) return false;  // TUNING
   return num_row_axes == 1 && plan.move.axes[0].steps[kSrc].bytes == item_bytes() && item_bytes() <= 16 &&
          !vectors.interleaved && !vectors.in_words[kSrc] && plan.move.work != Work::kScalesOnly;
 }
@@ -259,7 +235,6 @@ Batch batch_of(const ThreadMap& map, bool bounded) {
   shape.line_rows = std::max(map.vectors.line_rows, 1);
   shape.interleaved = map.vectors.interleaved;
   if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = kBatchRounds;
-  shape.rounds = move.work != Work::kBytes ? knob("KV_ROUNDS", shape.rounds) : 1;  // TUNING
   shape.bounded = bounded;
   Batch batch = make_batch(shape);
   for (int index = 0; index <= map.num_short; ++index) {

@@ -59,6 +59,8 @@ constexpr int kWarpBits = 5;
 constexpr int kFewestGroupBits = 3;
 // A shape that keeps this share of its threads and turns busy is taken without looking further.
 constexpr double kGoodUse = 0.8;
+// Below this share, a large copy of runs is faster as lines.
+constexpr double kGoodRunUse = 0.9;
 // Where the sides' orders differ, two sectors of one side are visited at a time.
 constexpr int64_t kPatchBytes = 64, kPatchItems = 16;
 

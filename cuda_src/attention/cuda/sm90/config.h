@@ -38,6 +38,16 @@ struct ItemCost {
   int least_tiles;  // that are worth a split of their own
 };
 
+// For an item whose rows fill at most one warpgroup, and for one that has rows for both.
+KV_HD constexpr ItemCost item_cost(bool is_full) {
+  return {.fixed = is_full ? 20 : 8, .per_tile = is_full ? 8 : 6, .least_tiles = is_full ? 2 : 1};
+}
+
+// A share is at least this times the root of the largest item's cost: more splits would take longer to merge.
+constexpr float kLeastShareFactor = 1.7f;
+// If no item can have more keys than this, none is cut.
+constexpr int kMostUncutKeys = 512;
+
 // What the host works out about the division of a call among the CTAs; see work.cuh.
 struct WorkPlan {
   int shape;  // in kTileShapes
@@ -46,13 +56,10 @@ struct WorkPlan {
   int decode_rows;  // sequences of up to this many rows are left to the decode kernel
   int num_items;
   FastDivmod items_per_head;
-  FastDivmod distinct_items;        // that of one head, if all heads have the same lengths
-  FastDivmod fixed_splits;          // the caller's num_splits, or 1
-  FastDivmod rounds;                // the items of each CTA, if all cost the same
-  bool cuts_items;                  // whether a CTA's share may end inside an item
-  ItemCost costs[kConsumerGroups];  // by the number of warpgroups that have rows, less one
-  float least_share_factor;  // times the root of the largest cost; more splits would take longer to merge
-  int tune;
+  FastDivmod distinct_items;  // that of one head, if all heads have the same lengths
+  FastDivmod fixed_splits;    // the caller's num_splits, or 1
+  FastDivmod rounds;          // the items of each CTA, if all cost the same
+  bool cuts_items;            // whether a CTA's share may end inside an item
 };
 
 }  // namespace kv::sm90

@@ -10,9 +10,6 @@
 #include "attention/cuda/sm90/softmax.cuh"
 #include "device/widen.cuh"
 
-#ifndef KV_SPARE
-#define KV_SPARE 128
-#endif
 namespace kv::cuda::sm90 {
 
 template <DType kCache, class Shared>
@@ -64,7 +61,7 @@ class Consumer {
   static constexpr int kKeys = Shared::kKeys, kQueryPanelBytes = kWarpgroupRows * kSwizzleBytes;
   static constexpr DType kType = is_8bit(kCache) ? kFloat16 : kCache;  // of the products
   // A second set of weights lets the next be made while products still read the last.
-  static constexpr bool kHasSpareWeights = Shared::kValueDim <= KV_SPARE;
+  static constexpr bool kHasSpareWeights = Shared::kValueDim <= 128;
   using RowSoftmax = Softmax<kType, kKeys>;
   using Scores = typename RowSoftmax::Scores;
   using Weights = typename RowSoftmax::Weights;

@@ -69,7 +69,7 @@ class WorkLine {
         __shfl_sync(kAllLanes, through_warp, warp) - scratch.warp_costs[warp] + through_lane - own;
     largest = __reduce_max_sync(kAllLanes, has_warp ? scratch.warp_largest[lane] : 0);
     const int least_share =
-        max(int(plan_.least_share_factor * __fsqrt_rz(float(largest))), plan_.costs[1].per_tile);
+        max(int(kLeastShareFactor * __fsqrt_rz(float(largest))), item_cost(true).per_tile);
     const int64_t share = max(int64_t(double(total) * plan_.per_cta) + 1, int64_t(least_share));
 
     // The thread whose run has an end of the share goes through that run again.
@@ -96,9 +96,7 @@ class WorkLine {
     uint32_t column = begin.place;
     const int round = plan_.rounds.take_digit(column),
               to_first_round = round ? plan_.rounds.value - round : 0;
-    const int turn = plan_.tune & 4 && end.key_tile > 0 ? count - 1
-                     : to_first_round < count           ? to_first_round
-                                                        : 0;
+    const int turn = to_first_round < count ? to_first_round : 0;
     int listed = 0;
 #pragma unroll 1
     for (; next < count && listed + 32 <= kListedItems; next += 32) {
@@ -147,7 +145,7 @@ class WorkLine {
   // An item's weight is twice its cost, plus one if both warpgroups have rows.
   __device__ __forceinline__ int weight_of(const Item& item) const {
     const bool is_full = item.tile.num_rows > kWarpgroupRows;
-    const ItemCost& rates = plan_.costs[is_full];
+    const ItemCost rates = item_cost(is_full);
     return item.tile.num_rows ? 2 * (rates.fixed + rates.per_tile * item.num_tiles(kKeys)) + is_full : 0;
   }
 
@@ -156,7 +154,7 @@ class WorkLine {
   // For the share of `cta`, which starts `offset` into an item's cost. Near either end of the item, the cut
   // moves there.
   __device__ __forceinline__ Cut cut_item(int weight, int place, int offset, unsigned share, int cta) const {
-    const ItemCost& rates = plan_.costs[weight & 1];
+    const ItemCost rates = item_cost(weight & 1);
     const int cost = cost_of(weight), margin = rates.fixed / 2 + rates.least_tiles * rates.per_tile;
     if (!plan_.cuts_items || offset < margin || offset > cost - margin) return {place + (2 * offset > cost)};
     const int earlier_cuts = (offset - margin) / share, later_cuts = (cost - margin - offset) / share;
