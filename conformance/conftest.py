@@ -44,7 +44,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_terminal_summary(terminalreporter):
-    skipped = [report for report in terminalreporter.stats.get("skipped", ()) if "gpu" in report.keywords]
+    # A module that is skipped whole has a report without keywords.
+    reports = terminalreporter.stats.get("skipped", ())
+    skipped = [report for report in reports if report.when != "collect" and "gpu" in report.keywords]
     if skipped and gpu.why_unavailable():
         terminalreporter.write_line(
             f"{len(skipped)} CUDA cases did not run: {gpu.why_unavailable()}. --require-gpu makes them fail.",
