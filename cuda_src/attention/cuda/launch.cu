@@ -139,6 +139,8 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   params.config = schedule.config;
   params.plain_runs = params.problem.block_size.value % 16 == 0 && params.problem.head_dim == dim &&
                       params.problem.value_dim == dim && !layer.format.has_token_scales();
+  params.plain_scores =
+      !layer.format.has_token_scales() && params.problem.cap_factor == 0 && !params.problem.has_slopes;
   if (params.problem.head_dim != dim || params.problem.value_dim != dim)
     explain_reason(launch, "heads are padded to ", dim, " numbers");
   bool is_bf16 = params.problem.q_dtype == kBFloat16;

@@ -43,7 +43,8 @@ struct TensorParams : PassParams {
   TokenRows parts[2], scales[2];
   Format format;
   DecodeConfig config;
-  bool plain_runs;  // blocks are multiples of 16 tokens, with no padded dims and no token scales
+  bool plain_runs;    // blocks are multiples of 16 tokens, with no padded dims and no token scales
+  bool plain_scores;  // no token scales, cap or ALiBi: one branch a tile skips all three
 
   // The part of a number's scale that is the same for all tokens.
   __device__ __forceinline__ float head_scale(int part, int head) const {

@@ -264,10 +264,12 @@ struct WarpAttention {
     each_row([&](int strip, int half) {
       each_score(scores, strip, half, [&](float& score, int) { score *= factor[strip][half]; });
     });
-    if (has_token_scales()) each([&](float& score, int key) { score *= tile.scales[0][own_key + key]; });
-    if (problem.cap_factor != 0)
-      each([&](float& score, int) { score = problem.cap_factor * fast_tanh(score); });
-    if (rarely(problem.has_slopes)) add_alibi(first_key, rows, scores);
+    if (!params.plain_scores) {
+      if (has_token_scales()) each([&](float& score, int key) { score *= tile.scales[0][own_key + key]; });
+      if (problem.cap_factor != 0)
+        each([&](float& score, int) { score = problem.cap_factor * fast_tanh(score); });
+      if (rarely(problem.has_slopes)) add_alibi(first_key, rows, scores);
+    }
 
     uint64_t present = tile.present & bits_below(kKeys);
     if (present == bits_below(kKeys) && common.covers(first_key, kKeys)) return;
