@@ -1,7 +1,7 @@
 """KVCache: a description of existing arrays, checked once so that calls are cheap."""
 
 import numpy as np
-from libc.stdint cimport uint64_t
+from libc.stdint cimport INT64_MAX, uint64_t
 from libc.string cimport memcpy
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
@@ -300,7 +300,7 @@ cdef class KVCache:
             if count != 1:
                 raise ValueError(f"{op}: layer is needed for a cache of {count} layers; got None")
             return 0
-        cdef int64_t index = integer(layer, op, "layer", 1 - 2**63, 2**63 - 1)
+        cdef int64_t index = integer(layer, op, "layer", -INT64_MAX, INT64_MAX)
         if not -count <= index < count:
             raise IndexError(f"{op}: layer must be from {-count} to {count - 1}; got {index}")
         return index + count if index < 0 else index

@@ -20,6 +20,10 @@ cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
     const int kMaxDevices
 
 
+cdef extern from "Python.h":
+    void raise_set_error "PyErr_Occurred"() except *
+
+
 cdef dict _LIBRARIES = {"numpy": NUMPY, "torch": TORCH, "cupy": CUPY, "jax": JAX, "jaxlib": JAX}
 cdef dict _library_of_type = {}
 cdef object _torch_type = None  # spares the commonest type a lookup
@@ -218,6 +222,16 @@ cdef int _refuse_lazy(const char* op, const char* name) except -1:
     )
 
 
+cdef int _refuse_undescribed(const char* op, const char* name) except -1:
+    """Rewords the error that torch has set. A `try` round its call would slow every import."""
+    try:
+        raise_set_error()
+    except (RuntimeError, BufferError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise TypeError(f"{op}: {name} must be a strided tensor with memory; torch says: {reason}") from None
+    raise SystemError(f"{op}: torch failed to describe {name}, and gave no reason")
+
+
 cdef object _import_torch(object tensor, const char* op, const char* name, View* view, Origin* origin):
     cdef dl.DLTensor described
     # A lazy negation or conjugate changes a tensor's values but not its bytes.
@@ -225,11 +239,8 @@ cdef object _import_torch(object tensor, const char* op, const char* name, View*
         _refuse_lazy(op, name)
     if not _torch_api:
         return _import_dlpack(tensor.detach(), op, name, view, origin, None)
-    try:
-        _torch_api.dltensor_from_py_object_no_sync(<void*>tensor, &described)
-    except (RuntimeError, BufferError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise TypeError(f"{op}: {name} must be a strided tensor with memory; torch says: {reason}") from None
+    if _torch_api.dltensor_from_py_object_no_sync(<void*>tensor, &described):
+        _refuse_undescribed(op, name)
     _read_tensor(&described, TORCH, view, op, name)
     if described.dtype.code == dl.CODE_COMPLEX and tensor.is_conj():
         _refuse_lazy(op, name)

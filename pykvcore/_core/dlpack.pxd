@@ -64,5 +64,5 @@ cdef struct DLPackExchangeAPI:
     void* managed_tensor_allocator
     void* managed_tensor_from_py_object_no_sync
     void* managed_tensor_to_py_object_no_sync
-    int (*dltensor_from_py_object_no_sync)(void* array, DLTensor* out) except -1
+    int (*dltensor_from_py_object_no_sync)(void* array, DLTensor* out) noexcept  # -1, with an error set
     int (*current_work_stream)(int32_t device_type, int32_t device_id, void** out) except -1

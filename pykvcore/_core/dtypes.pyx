@@ -1,6 +1,7 @@
 """The table of element types, and the arguments that name a type or a number."""
 
 import numpy as np
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyNumber_Index
 
 from pykvcore._core.kvcore cimport kFirstOpaque, raise_error
@@ -120,9 +121,11 @@ cdef int64_t integer(object value, const char* op, const char* name, int64_t low
             value = PyNumber_Index(value)
         except TypeError:
             raise TypeError(f"{op}: {name} must be an integer; got {value!r}") from None
-    if not low <= value <= high:
+    cdef int overflows
+    cdef int64_t number = PyLong_AsLongLongAndOverflow(value, &overflows)
+    if overflows or not low <= number <= high:
         raise ValueError(f"{op}: {name} must be from {low} to {high}; got {value}")
-    return value
+    return number
 
 
 cdef double real(object value, const char* op, const char* name, double low, double high) except? -1:
