@@ -1,5 +1,7 @@
 from typing import Any, Self, final
 
+from pykvcore._core.call import MACHINE as MACHINE
+
 @final
 class OnDevice:
     def __init__(self, device: int) -> None: ...
