@@ -170,11 +170,18 @@ def test_between_two_gpus(rng, method):
 
 @pytest.mark.sanitize
 @each(CROSSINGS)
-@pytest.mark.parametrize(("host_layout", "host_dtype"), [("trtllm", "float16"), ("lmcache", "float8_e4m3fn")])
-def test_large_copies_to_long_host_runs(rng, places, host_layout, host_dtype):
+@pytest.mark.parametrize(
+    ("host_layout", "host_dtype", "scales"),
+    [
+        ("trtllm", "float16", None),
+        ("lmcache", "float8_e4m3fn", "static"),
+        ("lmcache", "float8_e4m3fn", "token"),
+        ("trtllm", "int8", "token"),
+    ],
+)
+def test_large_copies_to_long_host_runs(rng, places, host_layout, host_dtype, scales):
     """From 4 MiB on, "auto" packs on the GPU and crosses the link by DMA."""
     sizes = {"num_layers": 4, "num_blocks": 36, "block_size": 16, "num_heads": 8, "head_dim": 128}
-    scales = "static" if host_dtype != "float16" else None
     src, dst = (
         cache_pair(rng, device, "dynamo", finite=True, **sizes)
         if device == "cuda"

@@ -128,9 +128,6 @@ const char* Router::dma_obstacle(const Move& move) const {
   auto joins_parts = [](const MoveAxis& axis) { return axis.joins_parts; };
   if (!move.operands[host].storage && std::any_of(move.axes.begin(), move.axes.end(), joins_parts))
     return "a cache on the host's side";
-  const Operand& host_scales = move.operands[kSrcScale + host];
-  if (host_scales.present && !host_scales.is_constant())
-    return "no conversion with token scales on the host's side";
   if (move.count() * move.element_bytes(host) < kLargeCopyBytes) return "a copy of 4 MiB or more";
   if (cuda::is_capturing(launch_)) return "a stream that is not being captured";
   if (has_dma_runs(move)) return nullptr;

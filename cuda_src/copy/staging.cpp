@@ -13,6 +13,7 @@ constexpr int64_t kBufferBytes = 16 << 20;
 // Each packing kernel may have to wait for a matrix product to end, so there should be few.
 constexpr int64_t kPackBytes = 128 << 20;
 constexpr int64_t kAlignBytes = 256;
+constexpr int kScaleSms = 8;
 
 const Route kStagedRoute("staged"), kPackedRoute("packed");
 
@@ -165,6 +166,8 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
   Role host = move.operands[kSrc].device == kHost ? kSrc : kDst;
   move.sort_axes(host);
   move.operands[host].staged = true;
+  const int scales = kSrcScale + host;
+  move.operands[scales].staged = move.operands[scales].present && !move.operands[scales].is_constant();
   if (!buffer.data) {
     buffer.bytes = std::min(kPackBytes, staged_bytes(move));
     try {
@@ -181,7 +184,14 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
   for_each_slice(launch, move, buffer.bytes, [&](Move slice) {
     int turn = buffer.link_stream ? buffer.turns++ % 2 : 0;
     std::optional<Event>& free = buffer.free[turn];
-    Move across = redirect(slice, host, buffer.data + turn * buffer.bytes, launch.device);
+    char* const start = buffer.data + turn * buffer.bytes;
+    // The host's scales lie in runs too short for the copy engines, so a brief kernel moves them.
+    std::optional<Move> scales_across;
+    if (slice.operands[scales].staged)
+      scales_across = redirect(slice, scales, start + staged_bytes(slice, host), launch.device);
+    const bool writes_scales = is_written(slice, scales);
+    if (scales_across && !writes_scales) run_kernels(launch, &*scales_across, 1, ids, kScaleSms);
+    Move across = redirect(slice, host, start, launch.device);
     if (host == kSrc && free) {
       Launch on_link{launch.op, launch.device, buffer.link_stream};
       free->hold_back(on_link.stream);
@@ -191,6 +201,7 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
       run_dma(launch, across, ids);
     }
     run_kernels(launch, &slice, 1, ids, 0);
+    if (scales_across && writes_scales) run_kernels(launch, &*scales_across, 1, ids, kScaleSms);
     if (host == kDst) run_dma(launch, across, ids);
     if (free) free->record(launch.stream);
   });
