@@ -28,7 +28,8 @@ QWEN3_8B = {
     "head_dim": 128,
     "max_position_embeddings": 40960,
 }
-STEPS, WARM_UP_STEPS = 16, 3
+# The host decides a step's time, and its speed drifts, so the contenders take turns.
+ROUNDS, STEPS, WARM_UP_STEPS = 3, 10, 2
 # Keys this large make a few of them decide each result, so that a wrong one shows in the logits.
 KEY_SCALE = 2.0
 # A sequence's logits may lie this far from the peer's, as a share of their norm. Unrelated ones lie at 1.4.
@@ -45,7 +46,7 @@ class Work:
 
 @dataclass
 class Run:
-    step_us: float
+    step_us: list[float]
     logits: Any  # [step, sequence, vocabulary]
     cache_bytes: int
 
@@ -109,7 +110,7 @@ def _generate(torch: Any, model: Any, work: Work, *, paged: bool) -> Run:
         return_dict_in_generate=True,
     )
     nbytes = cache.nbytes if paged else sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    return Run(1e6 * statistics.median(np.diff(times)[WARM_UP_STEPS:]), torch.stack(output.logits), nbytes)
+    return Run(list(1e6 * np.diff(times)[WARM_UP_STEPS:]), torch.stack(output.logits), nbytes)
 
 
 def _run(work: Work, trial: Trial) -> None:
@@ -123,12 +124,17 @@ def _run(work: Work, trial: Trial) -> None:
         return _model(torch, trial.device)
 
     model = trial.session.shared(__name__, load)
+    steps: dict[bool, list[float]] = {True: [], False: []}
+    runs = {}
     with torch.no_grad():
-        ours, theirs = (_generate(torch, model, work, paged=paged) for paged in (True, False))
-    trial.peers.release_memory()
+        for paged in [True, False] * ROUNDS:
+            runs[paged] = _generate(torch, model, work, paged=paged)
+            steps[paged] += runs[paged].step_us
+            trial.peers.release_memory()
+    ours, theirs = runs[True], runs[False]
     error = float(((ours.logits - theirs.logits).norm(dim=-1) / theirs.logits.norm(dim=-1)).max())
-    trial.result.time_us = ours.step_us
-    trial.result.peers.append(Rival("sdpa", theirs.step_us))
+    trial.result.time_us = statistics.median(steps[True])
+    trial.result.peers.append(Rival("sdpa", statistics.median(steps[False])))
     trial.check("logits", error <= MOST_ERROR)
     trial.note("error", round(error, 4))
     trial.note("cache GiB", round(ours.cache_bytes / GIB, 2))

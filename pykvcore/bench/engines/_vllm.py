@@ -114,7 +114,9 @@ def _measure_pools(trial: Trial, work: Offloading) -> dict[str, dict[str, Any]]:
     with _engines(trial, settings, len(settings) * work.pool_bytes) as engines:
         for pool, ask in zip(work.pools, engines, strict=True):
             cold = [ask("logprobs", [prompt], 1)[0] for prompt in prompts]
-            times, cached = zip(*ask("first_tokens", [prompts[i] for i in order]), strict=True)
+            # The first request without log-probabilities compiles vLLM's sampler, and is not timed.
+            _, *runs = ask("first_tokens", [prompts[i] for i in (-1, *order)])
+            times, cached = zip(*runs, strict=True)
             restored, (restored_tokens,) = ask("logprobs", [prompts[order[-2]]], 1)
             measured[pool] = {
                 "times": times,
