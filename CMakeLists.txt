@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(pykvcore LANGUAGES CXX)
 
 set(PYKVCORE_CUDA_ARCHS "" CACHE STRING
-    "GPU architectures, such as \"80;90\"; the last also gets PTX. Default: the GPUs present, else 80;90")
+    "GPU architectures, such as \"80;90\". Default: the GPUs present, else 80;90")
 option(PYKVCORE_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})

@@ -41,7 +41,12 @@ list(GET archs 0 oldest)
 if(oldest LESS 80)
   message(FATAL_ERROR "pykvcore needs sm_80 or newer; got sm_${oldest}")
 endif()
-list(GET archs -1 newest)
+# Later GPUs run PTX. That of sm_90a would not do, and one more pass for it takes a quarter of the build.
+set(portable ${archs})
+if(oldest LESS 90)
+  list(REMOVE_ITEM portable 90)
+endif()
+list(GET portable -1 newest)
 # Prefill uses Hopper's own instructions, which only sm_90a has.
 list(TRANSFORM archs REPLACE "^90$" "90a")
 list(TRANSFORM archs APPEND "-real")
