@@ -19,8 +19,8 @@ def attend_with_fp8_queries(backend, rng):
     problem(rng, [300, 41], heads=(4, 1)).with_fp8_queries("float8_e4m3fn").run(backend)
 
 
-def attend_to_groups(backend, rng):
-    test_group_scales.quantised_problem(rng, "nvfp4", [300, 41]).run(backend)
+def attend_to_groups(backend, rng, name="mxfp4", rows=4, **options):
+    test_group_scales.quantised_problem(rng, name, [300, 41], rows // 4, heads=(4, 1), **options).run(backend)
 
 
 def shorten(backend, rng, width=100):
@@ -39,6 +39,10 @@ CASES = {
         f"attention_decode<{name}, {dim}, {rows}>": partial(attend, rows=rows, dim=dim, **types)
         for name, types in CACHE_TYPES.items()
         for dim, rows in ((64, 16), (64, 32), (128, 16), (128, 32), (256, 16))
+    },
+    **{
+        f"attention_decode<kE2M1, {dim}, {rows}>": partial(attend_to_groups, name="nvfp4", rows=rows, dim=dim)
+        for dim, rows in ((128, 16), (128, 32), (256, 16))
     },
     **{
         f"attention_prefill<{name}, {dim}>": partial(attend, rows=160, dim=dim, block_size=8, **types)

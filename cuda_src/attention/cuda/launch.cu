@@ -148,6 +148,8 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
     begin_pass(schedule.decode, params, unused);
     count_replays(launch, schedule.decode, params.workspace);
     auto launch_wide = is_bf16 ? launch_decode<kBFloat16> : launch_decode<kFloat16>;
+    if (layer.format.is_packed())
+      return launch_decode_nvfp4(launch, params, grouped_layer_of(call, view_of), dim);
     (is_8bit(layer.format.dtype) ? launch_decode<kInt8> : launch_wide)(launch, params, dim);
   }
   if (schedule.tiled.workers) {

@@ -56,6 +56,8 @@ struct TensorParams : PassParams {
 // kCache is float16, bfloat16, or int8 for all the 8-bit types.
 template <DType kCache>
 void launch_decode(const Launch& launch, const TensorParams& params, int dim);
+void launch_decode_nvfp4(const Launch& launch, const TensorParams& params, const GroupedLayer& layer,
+                         int dim);
 
 // kType is that of the queries.
 template <DType kType>

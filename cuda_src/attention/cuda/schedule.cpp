@@ -33,9 +33,11 @@ bool has_aligned_rows(const PartView& part, int bytes) {
 // What the tensor-core kernels need and the call lacks, or null.
 const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLayer& layer) {
   const Format& format = layer.format;
-  if (!format.is_basic()) return "numbers of 8 bits or more, and at most one float32 scale a head";
+  const bool is_nvfp4 = format.is_packed() && format.scale_dtype == kE4M3;
+  if (!format.is_basic() && !is_nvfp4)
+    return "NVFP4, or numbers of 8 bits or more with at most one float32 scale a head";
   if (!is_16bit_float(problem.q_dtype)) return "16-bit queries, or fp8 ones";
-  if (!is_8bit(format.dtype) && (format.dtype != problem.q_dtype || format.is_scaled()))
+  if (format.bits() > 8 && (format.dtype != problem.q_dtype || format.is_scaled()))
     return "a cache of 8 bits, or of the queries' dtype";
   const RowArray& q = problem.q;
   if (q.dim_bytes != 2 || !is_multiple(q.data, 4) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 4)
@@ -43,7 +45,11 @@ const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLay
   for (int part = 0; part < 2; ++part) {
     const Axis& dim = layer.parts[part].axes[kDim];
     if (!dim.is_strided() || dim.step.bytes != format.itemsize) return "contiguous keys and values";
-    if (dim.size > kMaxTensorDim || dim.size * format.itemsize % 16 != 0)
+    const Axis& groups = layer.scales[part].axes[kDim];
+    if (is_nvfp4 &&
+        (dim.size != 8 * groups.size || groups.size % 4 || !groups.is_strided() || groups.step.bytes != 1))
+      return "NVFP4 heads of a multiple of 64 numbers, with contiguous scales for groups of 16";
+    if (dim.size << is_nvfp4 > kMaxTensorDim || dim.size * format.itemsize % 16 != 0)
       return "heads of up to 256 numbers and a multiple of 16 bytes";
     if (!has_aligned_rows(layer.parts[part], 16))
       return "a layer in one array, with no split axis and heads aligned to 16 bytes";
@@ -96,7 +102,7 @@ int without_idle(int workers, int sequences) {
 void schedule_decode(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu,
                      AttentionSchedule& schedule) {
   DecodeConfig& config = schedule.config;
-  DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->format.itemsize);
+  DecodeRing ring = decode_ring(schedule.tensor_dim, config.warp_rows, call.cache->format.bits());
   int sm_warps = std::min(kMaxDecodeWarps, (gpu.max_shared_bytes - kStaticSharedBytes) / ring.bytes);
   config.num_row_tiles = int(problem.num_tiles(config.warp_rows));
   config.num_entries = config.entries == DecodeEntries::kRowTiles         ? config.num_row_tiles
@@ -127,7 +133,7 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   config.min_quota = call.num_splits ? 1 : kMinDecodeSplitKeys / ring.tile_keys;
   config.granule_shift = __builtin_ctz(ring.tile_keys);
   double key_bytes =
-      double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->format.itemsize;
+      double(problem.num_kv_heads) * (problem.head_dim + problem.value_dim) * call.cache->format.bits() / 8;
   config.evicts_first = key_bytes * keys * problem.batch <= kMaxEvictFirstBytes;
 
   int workers = std::clamp<int>(ctas / config.columns.value, 1, kMaxSplits);
@@ -235,11 +241,17 @@ bool decode_takes_all(const AttentionProblem& problem, int most_rows, DecodeConf
 void schedule_tensor_cores(const AttentionCall& call, const AttentionProblem& problem,
                            const CacheLayer& layer, GpuShape gpu, AttentionSchedule& schedule) {
   const int widest = std::max(problem.head_dim, problem.value_dim);
-  schedule.tensor_dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
+  schedule.tensor_dim = widest <= 64 && !layer.format.is_packed() ? 64 : widest <= 128 ? 128 : 256;
   const int most_rows = max_warp_rows(schedule.tensor_dim), longest = rows_of_longest(problem);
   DecodeConfig& config = schedule.config;
   if (!call.num_splits && decode_takes_all(problem, most_rows, config))
     return schedule_decode(call, problem, gpu, schedule);
+  // No other kernel reads NVFP4.
+  if (layer.format.is_packed()) {
+    config.entries = DecodeEntries::kRowTiles;
+    if (call.num_splits) config.warp_rows = problem.group.value <= 16 ? 16 : most_rows;
+    return schedule_decode(call, problem, gpu, schedule);
+  }
 
   // Otherwise the decode kernel takes the short sequences, and another the rest. With num_splits, which one
   // takes a sequence depends on its own rows alone. Without, the persistent kernel takes them all.

@@ -29,11 +29,15 @@ struct DecodeRing {
   int tile_keys, stages, bytes;
 };
 
-constexpr DecodeRing decode_ring(int dim, int warp_rows, int itemsize) {
-  int tile_keys = dim * itemsize <= 128 && dim * warp_rows < 4096 ? 32 : 16;
-  int data_bytes = 2 * tile_keys * dim * itemsize, stages = data_bytes >= 8192 ? 2 : 5;
+// The words of token scales that a key has. NVFP4, the one format of four bits here, has a byte for 16
+// numbers.
+constexpr int scale_words(int dim, int bits) { return bits == 4 ? dim / 64 : 1; }
+
+constexpr DecodeRing decode_ring(int dim, int warp_rows, int bits) {
+  int tile_keys = dim * bits <= 1024 && dim * warp_rows < 4096 ? 32 : 16;
+  int data_bytes = tile_keys * dim * bits / 4, stages = data_bytes >= 8192 ? 2 : data_bytes >= 4096 ? 5 : 7;
   // Besides the data, a stage has scales, a mask and a table entry for each lane.
-  return {tile_keys, stages, stages * (data_bytes + tile_keys * 8 + 128 + 32 * 8)};
+  return {tile_keys, stages, stages * (data_bytes + tile_keys * 8 * scale_words(dim, bits) + 128 + 32 * 8)};
 }
 
 // One kernel's grid is [worker, kv_head]. A worker that takes only some of its rows' keys leaves partial sums

@@ -17,7 +17,7 @@ from pykvcore.bench._harness.survey import log_uniform
 from pykvcore.bench._harness.targets import speedup
 from pykvcore.bench._harness.trial import Trial
 from pykvcore.bench.attention import _masks, _merge, _peers
-from pykvcore.bench.attention._workload import BLOCK_SIZE, FP8, Sequences, Shape, Workload
+from pykvcore.bench.attention._workload import BLOCK_SIZE, FP8, NVFP4, Sequences, Shape, Workload
 
 MEAN_SPEEDUP = 1.10
 LIST_TABLE_SHAPE, LIST_FACTOR = (256, 2048), 1.5
@@ -37,6 +37,15 @@ def run(shape: Shape, trial: Trial, *, with_peer: bool = True) -> None:
         _peers.add(work)
     if many_queries and shape.dense:
         trial.variant("query_offsets", work.call(dense=False), check=partial(work.is_right, work.out))
+
+
+def run_nvfp4(trial: Trial) -> None:
+    works = [Workload(replace(FP8_SHAPE, cache_dtype=dtype), trial) for dtype in (NVFP4, FP8)]
+    ours, fp8 = (work.call(dense=True) for work in works)
+    trial.time(ours, nbytes=works[0].key_bytes, limit="read")
+    trial.check("out", works[0].is_right(works[0].out))
+    time_us, fp8_us = trial.measure_in_turn(ours, fp8)
+    trial.result.targets.append(Verdict("1x decode-fp8", f"{fp8_us / time_us:.3f}x", time_us <= fp8_us))
 
 
 def run_lists(trial: Trial) -> None:
@@ -129,6 +138,7 @@ DECODE_SHAPES = {
     "shard": dense(64, 8192, heads=8, kv_heads=1),
     "speculative": dense(32, 8192, 4, heads=64),
 }
+FP8_SHAPE = dense(64, 8192, cache_dtype=FP8)
 TWO_PROMPTS = Sequences(2, 4096, None)
 CPU_SHAPE = dense(8, 2048)
 
@@ -136,7 +146,8 @@ FAMILY = Family(
     "attention",
     [
         *(row(name, shape, speedup(1)) for name, shape in DECODE_SHAPES.items()),
-        row("decode-fp8", dense(64, 8192, cache_dtype=FP8), fp8_target),
+        row("decode-fp8", FP8_SHAPE, fp8_target),
+        Row("decode-4", str(replace(FP8_SHAPE, cache_dtype=NVFP4)), "gpu", run_nvfp4),
         row("chunk", dense(4, 8192, 512), speedup(1)),
         row("prefill", dense(2, 8192, 8192), speedup(1.03)),
         row("prefill-64", with_offsets(TWO_PROMPTS, heads=64, dim=64), speedup(1)),

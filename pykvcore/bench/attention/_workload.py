@@ -14,6 +14,8 @@ from pykvcore.bench._harness.trial import Trial
 
 BLOCK_SIZE = 16
 FP8, FP8_SCALE = "float8_e4m3fn", 0.5
+NVFP4, NVFP4_GROUP = "nvfp4", 16
+LAYOUT = "kv block token head dim"
 TOLERANCE = 0.01  # of the result's norm
 
 
@@ -55,7 +57,7 @@ class Shape:
 
     def __str__(self) -> str:
         work = f"{' and '.join(map(str, self.groups))}, {self.heads}/{self.kv_heads} heads of {self.dim}"
-        return work + (", e4m3" if self.cache_dtype == FP8 else "")
+        return work + {FP8: ", e4m3", NVFP4: ", NVFP4"}.get(self.cache_dtype, "")
 
 
 class Workload:
@@ -72,9 +74,16 @@ class Workload:
         num_blocks = int(counts.sum())
         self.table = np.zeros((len(counts), counts.max()), np.int32)
         self.table[np.arange(counts.max()) < counts[:, None]] = trial.shuffled(num_blocks, num_blocks)
-        self.pool = trial.random((2, num_blocks, BLOCK_SIZE, shape.kv_heads, shape.dim), shape.cache_dtype)
-        self.scale = FP8_SCALE if shape.cache_dtype == FP8 else None
-        self.cache = kv.KVCache(self.pool, "kv block token head dim", scales=self.scale)
+        self.scale = None if shape.cache_dtype == "bfloat16" else FP8_SCALE
+        heads = 2, num_blocks, BLOCK_SIZE, shape.kv_heads
+        if shape.cache_dtype == NVFP4:
+            self.pool = trial.random((*heads, shape.dim // 2), "uint8")
+            self.group_scales = trial.random((*heads, shape.dim // NVFP4_GROUP), FP8)
+            scales = kv.KVCache(self.group_scales, LAYOUT, scales=self.scale)
+            self.cache = kv.KVCache(self.pool, LAYOUT, dtype="e2m1", scales=scales)
+        else:
+            self.pool, self.group_scales = trial.random((*heads, shape.dim), shape.cache_dtype), None
+            self.cache = kv.KVCache(self.pool, LAYOUT, scales=self.scale)
         self.q = trial.random((int(self.offsets[-1]), shape.heads, shape.dim), "bfloat16")
         self.out = trial.random(self.q.shape, "bfloat16")
         self.indices = trial.upload(self.table), trial.upload(self.lens)
@@ -93,7 +102,7 @@ class Workload:
     @property
     def key_bytes(self) -> int:
         """Of all the keys and values, read once."""
-        return 2 * int(self.lens.sum()) * self.shape.kv_heads * self.shape.dim * (1 if self.scale else 2)
+        return int(self.lens.sum()) * self.cache.block_bytes // BLOCK_SIZE
 
     @property
     def flops(self) -> int:
@@ -116,16 +125,22 @@ class Workload:
         ranked = enumerate(sorted(sequences), 1)
         return [self._sample(sequence, -rank % self.shape.kv_heads) for rank, sequence in ranked]
 
+    def _numbers(self, where: tuple[Any, ...]) -> np.ndarray:
+        """Some heads of the pool, without the static scale."""
+        stored = download_rows(self.pool, *where)
+        if self.group_scales is None:
+            return to_float32(stored, self.pool.dtype)
+        scales = to_float32(download_rows(self.group_scales, *where), FP8)
+        return np.asarray(to_float32(stored, "e2m1") * scales.repeat(NVFP4_GROUP, -1))
+
     def _sample(self, sequence: int, kv_head: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The first, middle and last query, the heads of one KV head, and their results by NumPy."""
         length, count = int(self.lens[sequence]), int(self.query_counts[sequence])
         queries, group = np.unique([0, count // 2, count - 1]), self.shape.heads // self.shape.kv_heads
         rows, heads = self.offsets[sequence] + queries, kv_head * group + np.arange(group)
         columns, tokens = np.divmod(np.arange(length), BLOCK_SIZE)
-        stored = download_rows(
-            self.pool, np.arange(2)[:, None], self.table[sequence, columns], tokens, kv_head
-        )
-        keys, values = to_float32(stored, self.pool.dtype)
+        where = np.arange(2)[:, None], self.table[sequence, columns], tokens, kv_head
+        keys, values = self._numbers(where)
         q, scale = to_float32(download_rows(self.q, rows[:, None], heads), "bfloat16"), self.scale or 1.0
         hidden = np.arange(length) > (length - count + queries)[:, None, None]
         if self.tree is not None:

@@ -13,11 +13,10 @@ namespace kv::cuda {
 
 template <DType kCache, int kDim, int kRows>
 struct DecodeWarp {
-  static constexpr bool kBytes = is_8bit(kCache);
-  static constexpr int kItemsize = bytes_of(kCache);
-  static constexpr int kKeys = decode_ring(kDim, kRows, kItemsize).tile_keys;
-  static constexpr int kStages = decode_ring(kDim, kRows, kItemsize).stages;
-  using Attention = WarpAttention<kBytes ? kFloat16 : kCache, kDim, kRows, kKeys, kBytes>;
+  static constexpr int kBits = kCache == kE2M1 ? 4 : 8 * bytes_of(kCache);
+  static constexpr int kKeys = decode_ring(kDim, kRows, kBits).tile_keys;
+  static constexpr int kStages = decode_ring(kDim, kRows, kBits).stages;
+  using Attention = WarpAttention<kBits == 16 ? kCache : kFloat16, kDim, kRows, kKeys, kBits>;
 
   union Shared {
     struct {
@@ -26,7 +25,7 @@ struct DecodeWarp {
     } ring;
     PartialRows<kRows, kDim> acc;
   };
-  static_assert(sizeof(Shared) == decode_ring(kDim, kRows, kItemsize).bytes);
+  static_assert(sizeof(Shared) == decode_ring(kDim, kRows, kBits).bytes);
 
   // Of every `stride` keys, takes the tile that starts `offset` keys in. Leaves the sums in `shared`.
   static __device__ __forceinline__ void run(const TensorParams& params, const RowTile& rows, KeyRange keys,
@@ -50,7 +49,7 @@ struct DecodeWarp {
       if (stage == 0) __syncthreads();
       auto& tile = shared.ring.tiles[stage];
       if (key >= begin && key < keys.end) {
-        if (kBytes && key == begin && params.problem.q_dtype == kBFloat16) attention.narrow_queries(queries);
+        if (key == begin) attention.match_queries(queries);
         cp_async_wait<kStages - 1>();
         __syncwarp();
         attention.attend(tile, key, rows, [&](int strip, int step) { return queries[strip][step]; });
@@ -60,7 +59,7 @@ struct DecodeWarp {
         TableEntries& entries = shared.ring.entries[stage];
         if (rarely(params.problem.has_masks) && !attention.common.covers(key + lap, kKeys))
           loader.drop_unseen(params.problem, rows, key + lap, entries);
-        loader.template load<kDim, kItemsize>(tile, 0, key + lap, entries, params.config.evicts_first);
+        loader.template load<kDim, kBits>(tile, 0, key + lap, entries, params.config.evicts_first);
         loader.look_up(entries, key + 2 * lap);
       }
       cp_async_commit();
@@ -70,9 +69,12 @@ struct DecodeWarp {
   }
 };
 
+template <DType kCache>
+using DecodeParams = std::conditional_t<kCache == kE2M1, Nvfp4Params, TensorParams>;
+
 template <DType kCache, int kDim, int kRows>
 __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
-    attention_decode(const __grid_constant__ TensorParams params) {
+    attention_decode(const __grid_constant__ DecodeParams<kCache> params) {
   using Warp = DecodeWarp<kCache, kDim, kRows>;
   const DecodeConfig& config = params.config;
   const Workspace& workspace = params.workspace;
@@ -123,7 +125,7 @@ __global__ void __launch_bounds__(kMaxDecodeWarps * 32, 1)
 }
 
 template <DType kCache, int kDim, int kRows>
-void launch_decode_shape(const Launch& launch, const TensorParams& params) {
+void launch_decode_shape(const Launch& launch, const DecodeParams<kCache>& params) {
   const DecodeConfig& config = params.config;
   size_t shared_bytes = config.warps * sizeof(typename DecodeWarp<kCache, kDim, kRows>::Shared);
   Grid grid{params.workers * config.columns.value, config.warps * 32u, shared_bytes};

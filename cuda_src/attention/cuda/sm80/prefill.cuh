@@ -12,7 +12,7 @@ namespace kv::cuda {
 template <DType kType, int kDim>
 struct PrefillCta {
   static constexpr int kWarpRows = max_warp_rows(kDim), kKeys = prefill_tile_keys(kDim);
-  using Attention = WarpAttention<kType, kDim, kWarpRows, kKeys, false>;
+  using Attention = WarpAttention<kType, kDim, kWarpRows, kKeys, 16>;
 
   using QueryPanels = Panels<2 * kDim, kPrefillWarps * kWarpRows>;
 
@@ -90,9 +90,9 @@ __global__ void __launch_bounds__(kPrefillWarps * 32, 2)
       if (rarely(problem.has_masks) && !sure.covers(ahead + first_row, kWarpKeys))
         loader.drop_unseen(problem, work.tile, ahead + first_row, entries);
       if (widens)
-        loader.template load<kDim, 1>(next_tile, first_row, ahead + first_row, entries);
+        loader.template load<kDim, 8>(next_tile, first_row, ahead + first_row, entries);
       else
-        loader.template load<kDim, 2>(next_tile, first_row, ahead + first_row, entries);
+        loader.template load<kDim, 16>(next_tile, first_row, ahead + first_row, entries);
       loader.look_up(entries, ahead + kKeys + first_row);
     }
     cp_async_commit();

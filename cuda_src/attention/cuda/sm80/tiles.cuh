@@ -33,13 +33,19 @@ struct Panels {
 
 // A key that is absent (past the end, in a masked block, or hidden from all rows) has zeros, whatever its
 // slot holds.
-template <int kRowBytes_, int kKeys_>
+template <int kRowBytes_, int kKeys_, int kScaleWords_>
 struct alignas(128) KeyTile : Panels<kRowBytes_, kKeys_> {
   static constexpr int kRowBytes = kRowBytes_, kKeys = kKeys_, kPartBytes = kRowBytes * kKeys;
+  static constexpr int kScaleWords = kScaleWords_;
 
-  char rows[2][kPartBytes];  // keys, then values
-  float scales[2][kKeys];    // token scales only
-  uint64_t present;          // a bit for each key; the higher bits are undefined
+  char rows[2][kPartBytes];              // keys, then values
+  float scales[2][kKeys * kScaleWords];  // token scales only; of NVFP4, four in a word
+  uint64_t present;                      // a bit for each key; the higher bits are undefined
+};
+
+// With NVFP4, `format` and `scales` describe the static scale alone.
+struct Nvfp4Params : TensorParams {
+  TokenRows group_scales[2];
 };
 
 // Where each lane of a warp receives a table entry.
@@ -90,11 +96,11 @@ struct TileLoader {
   }
 
   // Starts the copies into rows `first_row` on, once look_up()'s have arrived. Where the tile's elements are
-  // wider than the cache's kItemsize, each chunk lands in the first of the two that widen_rows() then fills.
-  template <int kDim, int kItemsize, class Tile>
+  // wider than the cache's kBits, each chunk lands in the first of the two that widen_rows() then fills.
+  template <int kDim, int kBits, class Tile>
   __device__ __forceinline__ void load(Tile& tile, int first_row, int first_key, const TableEntries& entries,
                                        bool evict_first = false) const {
-    constexpr int kChunks = kDim * kItemsize / 16, kSpread = Tile::kRowBytes / (kDim * kItemsize);
+    constexpr int kChunks = kDim * kBits / 128, kSpread = Tile::kRowBytes / (16 * kChunks);
     constexpr int kRowLanes = kChunks < 8 ? kChunks : 8, kRowsAtOnce = 32 / kRowLanes;
     const AttentionProblem& problem = params.problem;
     int lane = threadIdx.x % 32;
@@ -114,7 +120,8 @@ struct TileLoader {
       return places[rows % 8 / 4] + (part * Tile::kPartBytes + rows / 8 * 8 * Tile::kPitch);
     };
     // Usually the keys are one run in one block, and each lane knows its own addresses.
-    if (kWarpKeys == 16 && kSpread == 1 && params.plain_runs && present == kAllLanes && first_key % 16 == 0) {
+    if (kWarpKeys == 16 && kSpread == 1 && kBits > 4 && params.plain_runs && present == kAllLanes &&
+        first_key % 16 == 0) {
       auto copy_run = [&](auto evicts_first) {
 #pragma unroll
         for (int part = 0; part < 2; ++part) {
@@ -135,7 +142,7 @@ struct TileLoader {
 #pragma unroll 1
     for (int part = 0; part < 2; ++part) {
       auto source = reinterpret_cast<uint64_t>(params.parts[part].at(block, token, kv_head));
-      int chunks = (part ? problem.value_dim : problem.head_dim) * kItemsize / 16;
+      int chunks = (part ? problem.value_dim : problem.head_dim) * kBits / 128;
 #pragma unroll
       for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
         auto from =
@@ -147,7 +154,15 @@ struct TileLoader {
           cp_async_16(Tile::advance(to, chunk * kSpread), from + chunk * 16,
                       has_row && chunk + own_chunk < chunks);
       }
-      if (kItemsize == 1 && params.format.has_token_scales() && lane < kWarpKeys) {
+      if constexpr (kBits == 4) {
+        const char* from =
+            static_cast<const Nvfp4Params&>(params).group_scales[part].at(block, token, kv_head);
+        const uint32_t to = shared_address(&tile.scales[part][lane * Tile::kScaleWords]);
+#pragma unroll
+        for (int word = 0; word < Tile::kScaleWords && lane < kWarpKeys; ++word)
+          cp_async_word<4>(to + 4 * word, from + 4 * word, is_present && 2 * word < chunks);
+      }
+      if (kBits == 8 && params.format.has_token_scales() && lane < kWarpKeys) {
         cp_async_word<4>(shared_address(&tile.scales[part][first_row + lane]),
                          params.scales[part].at(block, token, kv_head), is_present);
       }

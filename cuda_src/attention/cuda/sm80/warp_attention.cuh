@@ -3,17 +3,20 @@
 // Rows come in strips of 16. As mma lays them out, lane i holds rows i / 4 and i / 4 + 8 of each strip, and
 // of every 8 keys or dims the pair from 2 * (i % 4). Tiles of 8-bit numbers are widened to float16 in
 // registers; a lane then has four neighbouring dims of every 16, and queries and sums follow that order.
+// nvfp4.cuh has the order of four bits.
 #pragma once
 
 #include "attention/cuda/epilogue.cuh"
+#include "attention/cuda/sm80/nvfp4.cuh"
 #include "attention/cuda/sm80/tiles.cuh"
 #include "device/ptx_sm90.cuh"
 
 namespace kv::cuda {
 
-template <DType kType, int kDim, int kRows, int kKeys, bool kBytes>
+template <DType kType, int kDim, int kRows, int kKeys, int kBits>
 struct WarpAttention {
-  using Tile = KeyTile<kDim*(kBytes ? 1 : 2), kKeys>;
+  using Tile = KeyTile<kDim * kBits / 8, kKeys, scale_words(kDim, kBits)>;
+  static constexpr bool kBytes = kBits == 8, kNvfp4 = kBits == 4;
   static constexpr int kStrips = kRows / 16, kSteps = kDim / 16;
   using Queries = uint4[kStrips][kSteps];
   using Scores = float[kStrips][kKeys / 8][4];
@@ -39,20 +42,23 @@ struct WarpAttention {
           rows, {__reduce_max_sync(kAllLanes, own.begin), __reduce_min_sync(kAllLanes, own.end)});
     }
     if (rarely(problem.has_slopes) && rows.num_rows) lane_slope = problem.slope_of(rows, lane_row(rows));
-    float score_factor = problem.score_factor * params.head_scale(0, rows.kv_head);
+    float score_factor = problem.score_factor * unit_of(0, rows);
     each_row([&](int strip, int half) { factor[strip][half] = score_factor; });
   }
 
   // Reads the queries through the packed row mapping. Missing rows and dims are zeros.
   __device__ __forceinline__ void load_queries(const RowTile& rows, Queries& queries) const {
     const AttentionProblem& problem = params.problem;
-    int own_dim = threadIdx.x % 4 * (kBytes ? 4 : 2);
+    int own_dim = threadIdx.x % 4 * (32 / kBits);
     each_row([&](int strip, int half) {
       auto each_pair = [&](auto pair_at) {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          (half ? queries[strip][step].y : queries[strip][step].x) = pair_at(step * 16);
-          (half ? queries[strip][step].w : queries[strip][step].z) = pair_at(step * 16 + (kBytes ? 2 : 8));
+          const int first = kNvfp4 ? step / 2 * 32 + step % 2 * 2 : step * 16, gap = kNvfp4   ? 4
+                                                                                     : kBytes ? 2
+                                                                                              : 8;
+          (half ? queries[strip][step].y : queries[strip][step].x) = pair_at(first);
+          (half ? queries[strip][step].w : queries[strip][step].z) = pair_at(first + gap);
         }
       };
       each_pair([](int) { return 0; });
@@ -64,6 +70,17 @@ struct WarpAttention {
       else
         each_pair([&](int dim) { return own_dim + dim < problem.head_dim ? from[dim / 2] : 0; });
     });
+  }
+
+  // Gives loaded queries the type and the order of widened keys.
+  __device__ __forceinline__ void match_queries(Queries& queries) {
+    if (kBits < 16 && params.problem.q_dtype == kBFloat16) narrow_queries(queries);
+#pragma unroll
+    for (int i = 0; kNvfp4 && i < kStrips * kSteps; ++i) {
+      uint4& q = queries[i / kSteps][i % kSteps];
+      q = {__byte_perm(q.x, q.z, 0x5410), __byte_perm(q.y, q.w, 0x5410), __byte_perm(q.x, q.z, 0x7632),
+           __byte_perm(q.y, q.w, 0x7632)};
+    }
   }
 
   // Turns bfloat16 queries into float16, each row scaled by the power of two that keeps it in range.
@@ -92,7 +109,10 @@ struct WarpAttention {
   __device__ __forceinline__ void attend(const Tile& tile, int first_key, const RowTile& rows, Query query) {
     const KeyBits lane_seen = seen_by_lane_row(first_key, rows);
     Scores scores = {};
-    with_format([&](auto format) { multiply_keys<format.value>(tile, query, scores); });
+    if constexpr (kNvfp4)
+      multiply_nvfp4_keys(tile, query, scores);
+    else
+      with_format([&](auto format) { multiply_keys<format.value>(tile, query, scores); });
     adjust(tile, first_key, rows, lane_seen, scores);
     weigh(tile, scores);
     with_format([&](auto format) { multiply_values<format.value>(tile, scores); });
@@ -146,7 +166,7 @@ struct WarpAttention {
   }
 
   __device__ __forceinline__ void stash(const RowTile& rows, PartialRows<kRows, kDim>& to) const {
-    float unit = params.head_scale(1, rows.kv_head);
+    float unit = unit_of(1, rows);
     if (has_token_scales()) unit = float_of((scale_exponent - kUnitShift) << 23);
     int quarter = threadIdx.x % 4;
     each_row([&](int strip, int half) {
@@ -161,7 +181,11 @@ struct WarpAttention {
       for (int step = 0; step < kSteps; ++step) {
         const float *a = &acc[strip][2 * step][2 * half], *b = &acc[strip][2 * step + 1][2 * half];
         float* at = &to.rows[row].acc[16 * step];
-        if constexpr (kBytes) {
+        if constexpr (kNvfp4) {
+          auto sum = [&](int i) { return acc[strip][step / 2 * 4 + i][2 * half + step % 2] * unit; };
+          reinterpret_cast<float4*>(at - step % 2 * 16)[2 * quarter + step % 2] = {sum(0), sum(1), sum(2),
+                                                                                   sum(3)};
+        } else if constexpr (kBytes) {
           reinterpret_cast<float4*>(at)[quarter] = {a[0] * unit, b[0] * unit, a[1] * unit, b[1] * unit};
         } else {
           reinterpret_cast<float2*>(at)[quarter] = {a[0] * unit, a[1] * unit};
@@ -191,6 +215,11 @@ struct WarpAttention {
       with_byte_format(params.format.dtype, visit);
     else
       visit(TypeTag<kType>{});
+  }
+
+  // What a number of a tile stands for, apart from its token scale.
+  __device__ __forceinline__ float unit_of(int part, const RowTile& rows) const {
+    return params.head_scale(part, rows.kv_head) * (kNvfp4 ? kNvfp4Unit : 1);
   }
 
   static __device__ __forceinline__ int own_row(int strip, int half) {
@@ -348,6 +377,10 @@ struct WarpAttention {
       uint4 p[kStrips];
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) p[strip] = pack_weights(weights, strip, keys);
+      if constexpr (kNvfp4) {
+        multiply_nvfp4_values(tile, keys, p, acc);
+        continue;
+      }
       auto multiply = [&](int eighth, uint32_t b0, uint32_t b1) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip)
