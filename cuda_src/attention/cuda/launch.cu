@@ -137,10 +137,10 @@ void paged_attention(const AttentionCall& call, const AttentionSchedule& schedul
   if (schedule.obstacle) explain_reason(launch, "the persistent kernel needs ", schedule.obstacle);
 
   params.config = schedule.config;
+  const bool has_token_scales = layer.format.has_token_scales() && !layer.format.is_packed();
   params.plain_runs = params.problem.block_size.value % 16 == 0 && params.problem.head_dim == dim &&
-                      params.problem.value_dim == dim && !layer.format.has_token_scales();
-  params.plain_scores =
-      !layer.format.has_token_scales() && params.problem.cap_factor == 0 && !params.problem.has_slopes;
+                      params.problem.value_dim == dim && !has_token_scales;
+  params.plain_scores = !has_token_scales && params.problem.cap_factor == 0 && !params.problem.has_slopes;
   if (params.problem.head_dim != dim || params.problem.value_dim != dim)
     explain_reason(launch, "heads are padded to ", dim, " numbers");
   bool is_bf16 = params.problem.q_dtype == kBFloat16;

@@ -12,14 +12,19 @@ namespace kv::cuda {
 // product with any e4m3 scale is exact there.
 constexpr float kNvfp4Unit = 1 << 14;
 
+// The top bit of each byte from `signs`, and the rest from `others`. The compiler would make it two steps.
+__device__ __forceinline__ uint32_t with_signs(uint32_t signs, uint32_t others) {
+  asm("lop3.b32 %0, %0, %1, 0x80808080, 0xe4;" : "+r"(signs) : "r"(others));
+  return signs;
+}
+
 // Numbers i and i + 4 of a word, times a pair of scales, for each i.
 __device__ __forceinline__ uint4 widen_nvfp4(uint32_t word, uint32_t scales) {
-  constexpr uint32_t kSigns = 0x80808080, kMagnitudes = 0x0e0e0e0e, kMinusZeros = 0x80008000;
-  const uint32_t even = (word << 4 & kSigns) | (word << 1 & kMagnitudes);
-  const uint32_t odd = (word & kSigns) | (word >> 3 & kMagnitudes);
-  const uint2 a = widen_bytes<kE5M2, true>(even), b = widen_bytes<kE5M2, true>(odd);
-  auto scaled = [scales](uint32_t pair) { return fma_halves(pair, scales, kMinusZeros); };
-  return {scaled(a.x), scaled(b.x), scaled(a.y), scaled(b.y)};
+  constexpr uint32_t kNumbers = 0x8e008e00, kMinusZeros = 0x80008000;
+  // Each byte gets a number's sign and, three bits lower than before, its magnitude.
+  const uint32_t even = with_signs(word << 4, word << 1), odd = with_signs(word, word >> 3);
+  auto scaled = [scales](uint32_t bytes) { return fma_halves(bytes & kNumbers, scales, kMinusZeros); };
+  return {scaled(even << 8), scaled(odd << 8), scaled(even), scaled(odd)};
 }
 
 // The four scales of one key's 64 numbers from `64 * word` on.

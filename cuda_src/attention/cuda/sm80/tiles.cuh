@@ -119,24 +119,39 @@ struct TileLoader {
     auto place_of = [&](int part, int rows) {
       return places[rows % 8 / 4] + (part * Tile::kPartBytes + rows / 8 * 8 * Tile::kPitch);
     };
-    // Usually the keys are one run in one block, and each lane knows its own addresses.
-    if (kWarpKeys == 16 && kSpread == 1 && kBits > 4 && params.plain_runs && present == kAllLanes &&
-        first_key % 16 == 0) {
-      auto copy_run = [&](auto evicts_first) {
+    auto copy_group_scales = [&](int part, uint32_t block, int words) {
+      const char* from = static_cast<const Nvfp4Params&>(params).group_scales[part].at(block, token, kv_head);
+      const uint32_t to = shared_address(&tile.scales[part][lane * Tile::kScaleWords]);
 #pragma unroll
-        for (int part = 0; part < 2; ++part) {
-          const char* from = params.parts[part].at(id, token / 16 * 16 + own_row, kv_head) + own_chunk * 16;
+      for (int word = 0; word < Tile::kScaleWords && lane < kWarpKeys; ++word)
+        cp_async_word<4>(to + 4 * word, from + 4 * word, word < words);
+    };
+    // Usually every 16 keys are a run in one block, and each lane works out its own addresses.
+    if (kWarpKeys >= 16 && kSpread == 1 && params.plain_runs && present == kAllLanes && first_key % 16 == 0) {
+      auto copy_runs = [&](auto evicts_first) {
 #pragma unroll
-          for (int rows = 0; rows < kWarpKeys; rows += kRowsAtOnce) {
+        for (int run = 0; run < kWarpKeys; run += 16) {
+          auto of_run = [&](uint32_t own) {
+            return kWarpKeys == 16 ? own : __shfl_sync(kAllLanes, own, run);
+          };
+          const uint32_t block = of_run(id), first_token = of_run(token) / 16 * 16 + own_row;
 #pragma unroll
-            for (int chunk = 0; chunk < kChunks; chunk += kRowLanes)
-              cp_async_16<evicts_first.value>(Tile::advance(place_of(part, rows), chunk), from + chunk * 16,
-                                              true);
-            from += kRowsAtOnce * params.parts[part].token_bytes;
+          for (int part = 0; part < 2; ++part) {
+            const char* from = params.parts[part].at(block, first_token, kv_head) + own_chunk * 16;
+#pragma unroll
+            for (int rows = run; rows < run + 16; rows += kRowsAtOnce) {
+#pragma unroll
+              for (int chunk = 0; chunk < kChunks; chunk += kRowLanes)
+                cp_async_16<evicts_first.value>(Tile::advance(place_of(part, rows), chunk), from + chunk * 16,
+                                                true);
+              from += kRowsAtOnce * params.parts[part].token_bytes;
+            }
           }
         }
       };
-      return evict_first ? copy_run(std::true_type{}) : copy_run(std::false_type{});
+#pragma unroll
+      for (int part = 0; kBits == 4 && part < 2; ++part) copy_group_scales(part, id, Tile::kScaleWords);
+      return evict_first ? copy_runs(std::true_type{}) : copy_runs(std::false_type{});
     }
     int block = max(params.faults.checked(kBadBlockId, id, problem.num_blocks), 0);
 #pragma unroll 1
@@ -154,14 +169,7 @@ struct TileLoader {
           cp_async_16(Tile::advance(to, chunk * kSpread), from + chunk * 16,
                       has_row && chunk + own_chunk < chunks);
       }
-      if constexpr (kBits == 4) {
-        const char* from =
-            static_cast<const Nvfp4Params&>(params).group_scales[part].at(block, token, kv_head);
-        const uint32_t to = shared_address(&tile.scales[part][lane * Tile::kScaleWords]);
-#pragma unroll
-        for (int word = 0; word < Tile::kScaleWords && lane < kWarpKeys; ++word)
-          cp_async_word<4>(to + 4 * word, from + 4 * word, is_present && 2 * word < chunks);
-      }
+      if constexpr (kBits == 4) copy_group_scales(part, block, is_present ? chunks / 2 : 0);
       if (kBits == 8 && params.format.has_token_scales() && lane < kWarpKeys) {
         cp_async_word<4>(shared_address(&tile.scales[part][first_row + lane]),
                          params.scales[part].at(block, token, kv_head), is_present);
