@@ -22,6 +22,11 @@ class Indices:
     queries: torch.Tensor  # those of the batch's queries that are not padding
 
 
+def _by_token(states: torch.Tensor) -> torch.Tensor:
+    """From `[batch, head, position, dim]` to `[token, head, dim]`. A decode step pays for each torch call."""
+    return states.squeeze(2) if states.shape[2] == 1 else states.transpose(1, 2).flatten(0, 1)
+
+
 class Step:
     """Takes blocks for the last `count` positions of `real`. Each sequence has `before` tokens stored."""
 
@@ -48,8 +53,7 @@ class Step:
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         """`key` and `value` are `[batch, head, position, dim]`."""
         slots = self._on(key.device, key.shape[2]).slots
-        key, value = key.transpose(1, 2).flatten(0, 1), value.transpose(1, 2).flatten(0, 1)
-        kv.write_tokens(self.table.pool.layers[layer], key, value, slots)
+        kv.write_tokens(self.table.pool.layers[layer], _by_token(key), _by_token(value), slots)
         self.written.add(layer)
 
     def attend(self, layer: int, query: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
