@@ -29,7 +29,7 @@ from pykvcore._core.runtime import (
     synchronize,
 )
 from pykvcore._explain import explain
-from pykvcore._ops.attention import merge_attention, paged_attention
+from pykvcore._ops.attention import merge_attention, paged_attention, sparse_attention
 from pykvcore._ops.background import CopyStream, Transfer
 from pykvcore._ops.copy import copy, copy_blocks, copy_tokens, pack_gqa, reshard, reshard_tokens, unpack_gqa
 from pykvcore._ops.rotary import rotate_and_write
@@ -68,6 +68,7 @@ __all__ = [
     "rotate_and_write",
     "set_num_threads",
     "slots",
+    "sparse_attention",
     "sparse_block_table",
     "synchronize",
     "table_slots",

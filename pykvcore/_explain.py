@@ -23,6 +23,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rotate_and_write": rotary.rotate_and_write,
     "table_slots": table_slots.table_slots,
     "paged_attention": attention.paged_attention,
+    "sparse_attention": attention.sparse_attention,
     "merge_attention": attention.merge_attention,
     "sparse_block_table": sparse.sparse_block_table,
     "moe.prepare": moe.prepare,

@@ -6,6 +6,7 @@
 #include "indices/api.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
+#include "runtime/residence.h"
 
 namespace kv {
 namespace {
@@ -25,40 +26,79 @@ View wide_queries(const AttentionCall& call, void* scratch) {
 
 size_t padded_bytes(const View& view) { return ceil_div<size_t>(view.size() * view.itemsize, 256) * 256; }
 
-}  // namespace
-
-AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& launch) {
-  if (launch.device == kHost) return {};
-  const cuda::DeviceInfo& info = cuda::device_info(launch.device);
-  const GpuShape gpu{info.num_sms, info.max_shared_bytes, info.capability == 90 && info.runs_sm90_code};
-  if (!is_fp8(call.q.dtype)) return schedule_attention(call, gpu);
-  AttentionCall widened = call;
-  widened.q = wide_queries(call, nullptr);
-  AttentionSchedule schedule = schedule_attention(widened, gpu);
-  if (schedule.tensor_dim) schedule.scratch_bytes += padded_bytes(widened.q);
-  return schedule;
+// Of the kernels that schedule_attention() chooses among, only the general one reads slots. It is also the
+// only one for float32 queries.
+AttentionSchedule general_schedule(AttentionCall call, GpuShape gpu) {
+  call.q.dtype = kFloat32;
+  return schedule_attention(call, gpu);
 }
 
-void paged_attention(AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch) {
+void plan_kernels(const AttentionCall& call, GpuShape gpu, AttentionPlan& plan) {
+  if (call.value_dim || call.has_slots) {
+    plan.latent = plan_latent(call, gpu);
+    plan.is_latent = !plan.latent.obstacle;
+    plan.scratch_bytes = plan.latent.scratch_bytes;
+    if (plan.is_latent) return;
+  }
+  plan.schedule = call.has_slots ? general_schedule(call, gpu) : schedule_attention(call, gpu);
+  if (plan.latent.obstacle && !plan.schedule.tensor_dim) plan.schedule.obstacle = plan.latent.obstacle;
+  plan.scratch_bytes = plan.schedule.scratch_bytes;
+}
+
+void require_pinned(const Cache& cache, const char* op) {
+  cache.for_each_array([&](const Part& part, int) {
+    if (cache.num_slots() && !cuda::is_pinned(*part.storage)) {
+      fail(ErrorKind::kValue, op,
+           "with q on a GPU, cache and its scales must be on that GPU or pinned, got pageable host memory");
+    }
+  });
+}
+
+}  // namespace
+
+AttentionPlan prepare_attention(const AttentionCall& call, const Launch& launch) {
+  AttentionPlan plan;
+  if (launch.device == kHost) return plan;
+  if (call.cache->device == kHost) require_pinned(*call.cache, launch.op);
+  if (call.q.size() == 0) return plan;
+  const cuda::DeviceInfo& info = cuda::device_info(launch.device);
+  const GpuShape gpu{info.num_sms, info.max_shared_bytes, info.capability == 90 && info.runs_sm90_code};
+  if (!is_fp8(call.q.dtype)) {
+    plan_kernels(call, gpu, plan);
+    return plan;
+  }
+  AttentionCall widened = call;
+  widened.q = wide_queries(call, nullptr);
+  plan_kernels(widened, gpu, plan);
+  if (plan.uses_tensor_cores()) plan.scratch_bytes += padded_bytes(widened.q);
+  return plan;
+}
+
+void attend(AttentionCall& call, const AttentionPlan& plan, void* scratch, Launch& launch) {
   if (call.q.size() == 0) return;
   if (launch.device == kHost) {
     if (!explain_route(launch, kCpuRoute)) cpu::paged_attention(call);
     return;
   }
   cuda::DeviceScope scope(launch);
-  call.block_table = kernel_indices(launch, call.block_table, "block_table");
-  call.seq_lens = kernel_indices(launch, call.seq_lens, "seq_lens");
+  if (call.has_slots) {
+    call.slots = kernel_indices(launch, call.slots, "slots");
+  } else {
+    call.block_table = kernel_indices(launch, call.block_table, "block_table");
+    call.seq_lens = kernel_indices(launch, call.seq_lens, "seq_lens");
+  }
   if (call.has_offsets) call.query_offsets = kernel_indices(launch, call.query_offsets, "query_offsets");
   if (call.has_ranges) call.key_ranges = kernel_indices(launch, call.key_ranges, "key_ranges");
   if (call.has_tree) call.tree_mask = cuda::on_device(launch, call.tree_mask, "tree_mask");
   explain_route(launch, kKernelRoute);
-  if (is_fp8(call.q.dtype) && schedule.tensor_dim) {
+  if (is_fp8(call.q.dtype) && plan.uses_tensor_cores()) {
     const View wide = wide_queries(call, scratch);
     cuda::widen_queries(launch, call, wide);
     call.q = wide;
     scratch = wide.data + padded_bytes(wide);
   }
-  cuda::paged_attention(call, schedule, scratch, launch);
+  if (plan.is_latent) return cuda::latent_attention(call, plan.latent, scratch, launch);
+  cuda::paged_attention(call, plan.schedule, scratch, launch);
 }
 
 }  // namespace kv

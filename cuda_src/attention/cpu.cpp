@@ -53,15 +53,15 @@ KV_VECTORISED void multiply_keys(float* queries, float* keys, int width, int num
   }
 }
 
-// acc[row] = acc[row] * rescale[row] + weights[row] . values, for kRowGroup rows.
-KV_VECTORISED void multiply_values(const float* weights, float* values, int width, int num_keys,
-                                   const float* rescale, float* acc) {
+// acc[row] = acc[row] * rescale[row] + weights[row] . values, for kRowGroup rows of `width`.
+KV_VECTORISED void multiply_values(const float* weights, float* values, int value_step, int num_keys,
+                                   const float* rescale, float* acc, int width) {
   for (int dim = 0; dim < width; dim += 2 * kLanes) {
     Lanes tile[2 * kRowGroup] = {};
     for (int first = 0; first < num_keys; first += kRunKeys) {
       Lanes run[2 * kRowGroup] = {};
       for (int key = first; key < std::min(first + kRunKeys, num_keys); ++key) {
-        const Lanes* value = lanes_of(values + key * width + dim);
+        const Lanes* value = lanes_of(values + key * value_step + dim);
 #pragma GCC unroll 8
         for (int i = 0; i < 2 * kRowGroup; ++i) run[i] += weights[i / 2 * kTileKeys + key] * value[i % 2];
       }
@@ -96,12 +96,14 @@ struct PartialRows {
 // One thread's buffers.
 class Worker {
  public:
-  Worker(const AttentionProblem& problem, const CacheLayer& layer, const GroupedLayer& grouped)
+  // With one part, the values are the keys' first numbers.
+  Worker(const AttentionProblem& problem, const CacheLayer& layer, const GroupedLayer& grouped, int num_parts)
       : problem_(problem),
         layer_(layer),
         grouped_(grouped),
+        num_parts_(num_parts),
         queries_(kTileRows, problem.head_dim),
-        parts_{{kTileKeys, problem.head_dim}, {kTileKeys, problem.value_dim}} {}
+        parts_{{kTileKeys, problem.head_dim}, {num_parts == 2 ? kTileKeys : 0, problem.value_dim}} {}
 
   PartialRows attend(const RowTile& tile, KeyRange keys) {
     PartialRows state(ceil_div(tile.num_rows, kRowGroup) * kRowGroup, problem_.value_dim);
@@ -135,25 +137,26 @@ class Worker {
     const uint32_t seen = find_seen(tile, keys.begin);
     for (int key = keys.begin; key < keys.end; ++key) {
       if (!(seen >> (key - keys.begin) & 1)) continue;
-      uint32_t column = key, token = problem_.block_size.take_digit(column);
-      int64_t block = problem_.table.load(tile.kv_head, tile.sequence, column);
-      if (block < 0 || block >= problem_.num_blocks) continue;
-      for (int part = 0; part < 2; ++part) {
+      const auto [block, token] = problem_.place_of_key(tile, key, SilentFaults{});
+      if (block < 0) continue;
+      for (int part = 0; part < num_parts_ && layer_.format.dtype != kJoined; ++part) {
         // Scattered rows are too short for the processor to see them coming.
         const char* row = rows[part][count] = layer_.parts[part].address(block, token, tile.kv_head, 0);
         int bytes = parts_[part].width * layer_.format.bits() / 8;
         for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
       }
       positions_[count] = key;
-      blocks[count] = int(block);
+      blocks[count] = block;
       tokens[count++] = token;
     }
     for (int i = 0; i < count; ++i) {
-      for (int part = 0; part < 2; ++part) {
+      for (int part = 0; part < num_parts_; ++part) {
         if (!layer_.format.is_basic()) {
           const HeadIndex row{0, uint32_t(blocks[i]), uint32_t(tokens[i]), uint32_t(tile.kv_head)};
-          read_numbers(grouped_.parts[part], row, 0, part ? problem_.value_dim : problem_.head_dim,
-                       parts_[part][i]);
+          grouped_.for_each_span(part, part ? problem_.value_dim : problem_.head_dim,
+                                 [&](const NumberView& view, int begin, int end) {
+                                   read_numbers(view, row, 0, end - begin, parts_[part][i] + begin);
+                                 });
           continue;
         }
         const PartView& view = layer_.parts[part];
@@ -194,12 +197,15 @@ class Worker {
       rescale[i] = state.states[row].raise_max(new_max);
       for (int key = 0; key < count; ++key) weights[i][key] = state.states[row].add(scores[i][key]);
     }
-    multiply_values(weights[0], parts_[1][0], parts_[1].width, count, rescale, state.acc[first_row]);
+    Matrix& values = parts_[num_parts_ - 1];
+    multiply_values(weights[0], values[0], values.width, count, rescale, state.acc[first_row],
+                    state.acc.width);
   }
 
   const AttentionProblem& problem_;
   const CacheLayer& layer_;
   const GroupedLayer& grouped_;
+  const int num_parts_;
   Matrix queries_, parts_[2];
   int first_key_, positions_[kTileKeys];
   uint32_t seen_[kTileRows];
@@ -228,7 +234,9 @@ void paged_attention(const AttentionCall& call) {
   int splits = int(std::clamp<int64_t>(call.num_splits ? call.num_splits : useful, 1, kMaxSplits));
   auto tile_of = [&](int64_t unit) {
     AttentionProblem::TilePlace place = problem.place_of(int(unit / problem.num_kv_heads), kTileRows);
-    RowTile rows = problem.rows_of(place.index, int(unit % problem.num_kv_heads), SilentFaults{});
+    const int kv_head = int(unit % problem.num_kv_heads);
+    RowTile rows = problem.has_slots ? problem.picked_rows(place.index, kv_head)
+                                     : problem.rows_of(place.index, kv_head, SilentFaults{});
     return problem.narrow(rows, place.first_row, kTileRows);
   };
 
@@ -240,7 +248,7 @@ void paged_attention(const AttentionCall& call) {
     std::vector<RowTile> tiles(splits == 1 ? 0 : count);
     for (size_t i = 0; i < tiles.size(); ++i) tiles[i] = tile_of(first + i);
     parallel_for(count * splits, 1, [&](int64_t begin, int64_t end) {
-      Worker worker(problem, layer, grouped);
+      Worker worker(problem, layer, grouped, call.cache->num_parts);
       for (int64_t task = begin; task < end; ++task) {
         RowTile tile = splits == 1 ? tile_of(task) : tiles[task / splits];
         KeyRange keys = problem.has_ranges && tile.num_rows ? problem.hull_of(tile) : problem.keys_of(tile);

@@ -12,20 +12,33 @@ int64_t batch_of(const AttentionCall& call) {
 }
 
 int64_t max_length_of(const AttentionCall& call) {
+  if (call.has_slots) return call.slots.shape[call.slots.ndim - 1];
   int64_t width = std::min<int64_t>(call.block_table.shape[call.block_table.ndim - 1], kMaxAttentionCount);
   return std::min<int64_t>(width * call.cache->size(kToken), kMaxAttentionCount);
 }
 
-void check_cache(const Cache& cache, const char* op) {
-  if (cache.num_parts != 2) fail(ErrorKind::kValue, op, "cache must have keys and values, got keys alone");
-  if (!cache.format.has_numbers()) {
+void check_format(const Format& format, const char* op) {
+  if (!format.has_numbers()) {
     fail(ErrorKind::kType, op, "cache must be float32, float16, bfloat16, fp8, int8 or e2m1, got ",
-         name_of(cache.format.dtype));
+         name_of(format.dtype));
   }
-  if (!cache.format.has_values()) {
-    fail(ErrorKind::kValue, op, "an ", name_of(cache.format.dtype), " cache must have scales, got none");
+  if (!format.has_values())
+    fail(ErrorKind::kValue, op, "an ", name_of(format.dtype), " cache must have scales, got none");
+}
+
+void check_cache(const Cache& cache, int64_t value_dim, const char* op) {
+  if (cache.num_parts != 2 && !value_dim) {
+    fail(ErrorKind::kValue, op, "cache must have keys and values, got keys alone; if the values are the ",
+         "first numbers of each key (MLA), say how many with value_dim");
   }
-  for (int part = 0; part < 2; ++part) {
+  if (cache.num_parts == 2 && value_dim)
+    fail(ErrorKind::kValue, op, "value_dim must be None for a cache with values, got ", value_dim);
+  if (value_dim > cache.width(0)) {
+    fail(ErrorKind::kValue, op, "value_dim must be at most the cache's head_dim, ", cache.width(0), ", got ",
+         value_dim);
+  }
+  for (int index = 0; index < cache.num_members(0); ++index) check_format(cache.member(0, index).format, op);
+  for (int part = 0; part < cache.num_parts; ++part) {
     if (cache.width(part) < 1 || cache.width(part) > kMaxHeadSize) {
       fail(ErrorKind::kValue, op, "cache must have head sizes from 1 to ", kMaxHeadSize, ", got ",
            cache.width(part));
@@ -43,7 +56,9 @@ void check_queries(const AttentionCall& call, const char* op) {
   if (!is_compute_type(q.dtype) && !is_fp8(q.dtype)) {
     fail(ErrorKind::kType, op, "q must be float32, float16, bfloat16 or fp8, got ", name_of(q.dtype));
   }
-  if (call.has_offsets) {
+  if (call.has_slots) {
+    if (q.ndim != 3) fail(ErrorKind::kValue, op, "q must be [query, head, dim], got ", shape_text(q));
+  } else if (call.has_offsets) {
     if (q.ndim != 3) {
       fail(ErrorKind::kValue, op, "with query_offsets, q must be [total, head, dim], got ", shape_text(q));
     }
@@ -143,6 +158,22 @@ void check_host_tables(const AttentionCall& call, const char* op) {
   }
 }
 
+void check_slots(const AttentionCall& call, const char* op) {
+  const View& slots = call.slots;
+  const int64_t queries = call.q.shape[0], kv_heads = call.cache->size(kHead);
+  // An empty list has one axis, whatever it stands for.
+  const bool has_axes =
+      slots.ndim == 2 || (slots.ndim == 3 && slots.shape[1] == kv_heads) || (slots.ndim == 1 && queries == 0);
+  if (!has_axes || slots.shape[0] != queries) {
+    fail(ErrorKind::kValue, op, "slots must have shape (", queries, ", k) or (", queries, ", ", kv_heads,
+         ", k), got ", shape_text(slots));
+  }
+  if (max_length_of(call) > kMaxAttentionCount)
+    fail(ErrorKind::kValue, op, "slots must list at most 2**30 for a query, got ", shape_text(slots));
+  if (slots.device == kHost)
+    check_indices(op, "slots", slots, IndexRule::ids(kBadSlot, call.cache->num_slots()));
+}
+
 RowArray row_array(const AttentionCall& call, const View& view) {
   int head_axis = call.q.ndim - 2;
   return {view.data, call.has_offsets ? 0 : view.strides[0], view.strides[head_axis - 1],
@@ -180,9 +211,10 @@ void describe_masks(const AttentionCall& call, AttentionProblem& problem) {
 }  // namespace
 
 void check_attention(const AttentionCall& call, const char* op) {
-  check_cache(*call.cache, op);
+  check_cache(*call.cache, call.value_dim, op);
   check_queries(call, op);
   check_modifiers(call, op);
+  if (call.has_slots) return check_slots(call, op);
   check_tables(call, op);
   if (call.has_offsets && call.query_offsets.device == kHost)
     check_indices(op, "query_offsets", call.query_offsets, IndexRule::offsets(call.q.shape[0]));
@@ -195,8 +227,14 @@ AttentionProblem describe_attention(const AttentionCall& call) {
   problem.q = row_array(call, call.q);
   problem.out = row_array(call, call.out);
   if (call.has_lse) problem.lse = row_array(call, call.lse);
-  problem.table = IndexArray<3>(call.block_table);
-  problem.lens = IndexArray<2>(call.seq_lens);
+  if (call.has_slots) {
+    problem.table = IndexArray<3>(call.slots, 1);
+    std::swap(problem.table.strides[0], problem.table.strides[1]);
+  } else {
+    problem.table = IndexArray<3>(call.block_table);
+    problem.lens = IndexArray<2>(call.seq_lens);
+  }
+  problem.has_slots = call.has_slots;
   if (call.has_offsets) problem.offsets = IndexArray<1>(call.query_offsets);
   if (call.has_sinks) problem.sinks = head_array(call.sinks);
   if (call.has_slopes) problem.slopes = head_array(call.alibi_slopes);
@@ -211,7 +249,7 @@ AttentionProblem describe_attention(const AttentionCall& call) {
   problem.num_kv_heads = int(cache.size(kHead));
   problem.num_blocks = int(std::min(cache.size(kBlock), kMaxIndex));
   problem.head_dim = int(cache.size(kDim));
-  problem.value_dim = int(cache.width(1));
+  problem.value_dim = int(call.value_width());
   problem.max_length = int(max_length_of(call));
   problem.window = int(call.window ? std::min<int64_t>(call.window, INT32_MAX) : INT32_MAX);
   problem.group = FastDivmod::of(uint32_t(call.q.shape[call.q.ndim - 2] / cache.size(kHead)));

@@ -2,6 +2,8 @@
 //
 // The query heads that share a KV head are packed: row r of a sequence and KV head is query r / group of
 // head kv_head * group + r % group. Scores are kept in base 2.
+//
+// Sparse attention is the same problem: each query is a sequence, whose table lists slots in place of blocks.
 #pragma once
 
 #include "attention/softmax.h"
@@ -23,13 +25,17 @@ constexpr float kLn2 = 0.693147180559945309f;
 
 struct AttentionCall {
   View q, block_table, seq_lens, query_offsets, sinks, key_ranges, tree_mask, alibi_slopes, out, lse;
+  View slots;  // with has_slots, in place of block_table and seq_lens
   const Cache* cache = nullptr;
   int64_t layer = 0;
   bool has_offsets = false, has_sinks = false, has_lse = false, causal = true;
-  bool has_ranges = false, has_tree = false, has_slopes = false;
+  bool has_ranges = false, has_tree = false, has_slopes = false, has_slots = false;
   double softmax_scale = 1;
   double softcap = 0;  // 0 for none, like the next two
   int64_t window = 0, num_splits = 0;
+  int64_t value_dim = 0;  // for a cache without values: they are this many of each key's first numbers
+
+  int64_t value_width() const { return value_dim ? value_dim : cache->width(1); }
 };
 
 // Checks the inputs' types and shapes, and the indices that lie on the host.
@@ -104,6 +110,10 @@ struct HeadArray {
 
 // Stands in for a kernel's FaultSink where the host has checked the indices already.
 struct SilentFaults {
+  KV_HD int32_t checked(FaultKind, int64_t index, int64_t limit) const {
+    return uint64_t(index) < uint64_t(limit) ? int32_t(index) : -1;
+  }
+
   KV_HD int64_t clamped(FaultKind, int64_t value, int64_t low, int64_t high) const {
     return value < low ? low : value > high ? high : value;
   }
@@ -119,6 +129,7 @@ struct AttentionProblem {
   bool ragged, causal;
   bool has_ranges, has_slopes;
   bool has_masks;  // key_ranges or a tree mask
+  bool has_slots;  // the table lists max_length slots for each sequence, and there are no `lens`
   int batch;
   int num_queries;  // of each sequence; if ragged, of all together
   int num_kv_heads, num_blocks, head_dim, value_dim;
@@ -169,6 +180,32 @@ struct AttentionProblem {
     tile.length = int(faults.clamped(kBadLength, length, 0, max_length));
     tile.num_rows = tile.num_queries * int(group.value);
     return tile;
+  }
+
+  // With has_slots, in place of rows_of().
+  KV_HD RowTile picked_rows(int query, int kv_head) const {
+    return {query, kv_head, 0, 1, max_length, 0, int(group.value)};
+  }
+
+  KV_HD int64_t num_slots() const { return int64_t(num_blocks) * block_size.value; }
+
+  // Where a key lies, for code that takes one at a time. The block is -1 if the key is masked or misplaced.
+  struct KeyPlace {
+    int block;
+    uint32_t token;
+  };
+
+  template <class Faults>
+  KV_HD KeyPlace place_of_key(const RowTile& tile, int key, const Faults& faults) const {
+    uint32_t rest = key;
+    if (has_slots) {
+      const int slot = faults.checked(kBadSlot, table.load(tile.kv_head, tile.sequence, key), num_slots());
+      if (slot < 0) return {-1, 0};
+      rest = slot;
+    }
+    const uint32_t token = block_size.take_digit(rest);
+    if (has_slots) return {int(rest), token};
+    return {faults.checked(kBadBlockId, table.load(tile.kv_head, tile.sequence, rest), num_blocks), token};
   }
 
   // Tiles of `tile_rows` are numbered without knowing the offsets: a ragged sequence's first has the number
@@ -323,27 +360,52 @@ struct CacheLayer {
   }
 };
 
-// `view_of(part, layer)` gives a PartView.
+// `view_of(part, layer)` gives a PartView. Of a joined cache, this has only a format that is not basic.
 template <class ViewOf>
 CacheLayer layer_of(const AttentionCall& call, ViewOf view_of) {
   const Cache& cache = *call.cache;
   CacheLayer layer{{}, {}, cache.format};
-  for (int part = 0; part < 2; ++part) {
-    layer.parts[part] = view_of(cache.parts[part], call.layer);
-    if (cache.format.has_scale_arrays()) layer.scales[part] = view_of(cache.scales[part], call.layer);
+  if (!cache.joined.empty()) {
+    layer.format.has_groups = true;
+    return layer;
   }
+  for (int part = 0; part < 2; ++part) {
+    const int stored = part % cache.num_parts;
+    layer.parts[part] = view_of(cache.parts[stored], call.layer);
+    if (cache.format.has_scale_arrays()) layer.scales[part] = view_of(cache.scales[stored], call.layer);
+  }
+  if (call.value_dim) layer.parts[1].axes[kDim].size = call.value_dim;
   return layer;
 }
 
-// The same for a format that is not basic: four bits, or scales for groups or in a byte.
+// The same for a format that is not basic: four bits, scales for groups or in a byte, or joined caches.
 struct GroupedLayer {
-  NumberView parts[2];
+  NumberView parts[kMaxMembers];  // the keys and any values, or the caches that are joined
+  int widths[kMaxMembers];
+  int first_value_part;
+
+  // Calls visit(view, begin, end) for each part that holds some of the first `dims` numbers of a key, or with
+  // `of_values` of a value. The view's own dims count from `begin`.
+  template <class Visit>
+  KV_HD void for_each_span(bool of_values, int dims, Visit visit) const {
+    KV_UNROLL(1)
+    for (int part = of_values ? first_value_part : 0, begin = 0; begin < dims; begin += widths[part++])
+      visit(parts[part], begin, begin + widths[part] < dims ? begin + widths[part] : dims);
+  }
 };
 
 template <class ViewOf>
 GroupedLayer grouped_layer_of(const AttentionCall& call, ViewOf view_of) {
+  const Cache& cache = *call.cache;
   auto in_layer = [&](const Part& part) { return view_of(part, call.layer); };
-  return {{number_view(*call.cache, 0, in_layer), number_view(*call.cache, 1, in_layer)}};
+  GroupedLayer layer{{}, {}, cache.num_parts - 1};
+  for (int part = 0, count = 0; part < cache.num_parts; ++part) {
+    for (int index = 0; index < cache.num_members(part); ++index, ++count) {
+      layer.parts[count] = number_view(cache.member(part, index), part, in_layer);
+      layer.widths[count] = int(cache.member(part, index).width(part));
+    }
+  }
+  return layer;
 }
 
 }  // namespace kv

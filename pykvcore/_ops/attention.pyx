@@ -1,4 +1,4 @@
-"""Attention over a paged cache, and merging its partial results."""
+"""Attention over a paged cache or picked tokens of it, and merging its partial results."""
 
 import numpy as np
 from libc.math cimport fabs, sqrt
@@ -10,25 +10,28 @@ from pykvcore._cache.cache cimport KVCache, as_cache, read_cache
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer
 from pykvcore._core.kvcore cimport (
-    Cache, DType, Launch, View, kBFloat16, kDim, kE4M3, kE5M2, kFloat16, kFloat32, kMaxDims, raise_error,
+    Cache, DType, Launch, View, kBFloat16, kDim, kE4M3, kE5M2, kFloat16, kFloat32, kHost, kMaxDims,
+    raise_error,
 )
 
 
 cdef extern from "attention/api.h" namespace "kv" nogil:
     cdef cppclass AttentionCall:
         View q, block_table, seq_lens, query_offsets, sinks, key_ranges, tree_mask, alibi_slopes, out, lse
+        View slots
         const Cache* cache
-        int64_t layer, window, num_splits
-        cbool has_offsets, has_sinks, has_ranges, has_tree, has_slopes, has_lse, causal
+        int64_t layer, window, num_splits, value_dim
+        cbool has_offsets, has_sinks, has_ranges, has_tree, has_slopes, has_slots, has_lse, causal
         double softmax_scale, softcap
+        int64_t value_width()
 
-    cdef cppclass AttentionSchedule:
+    cdef cppclass AttentionPlan:
         size_t scratch_bytes
 
     void check_attention(const AttentionCall& call, const char* op) except +raise_error
-    AttentionSchedule prepare_attention(const AttentionCall& call, const Launch& launch) except +raise_error
-    void run_attention "kv::paged_attention"(
-        AttentionCall& call, const AttentionSchedule& schedule, void* scratch, Launch& launch
+    AttentionPlan prepare_attention(const AttentionCall& call, const Launch& launch) except +raise_error
+    void attend(
+        AttentionCall& call, const AttentionPlan& plan, void* scratch, Launch& launch
     ) except +raise_error
 
 
@@ -45,21 +48,21 @@ cdef extern from "attention/merge/api.h" namespace "kv" nogil:
     void run_merge "kv::merge_attention"(const MergeCall& call, Launch& launch) except +raise_error
 
 
-cdef double real_number(object value, str name) except? -1:
+cdef double real_number(object value, const char* op, str name) except? -1:
     """A factor of the scores. The bound keeps it, and its inverse if it has to have one, in float32."""
     cdef double number
     try:
         number = value
     except TypeError:
-        raise TypeError(f"paged_attention: {name} must be a number, got {type(value).__name__}") from None
+        raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}") from None
     except OverflowError:
         number = float("inf")
     if not fabs(number) <= 1e18:
-        raise ValueError(f"paged_attention: {name} must be finite and at most 1e18 in size, got {number}")
+        raise ValueError(f"{op}: {name} must be finite and at most 1e18 in size, got {number}")
     return number
 
 
-cdef tuple result_pair(object out, str op):
+cdef tuple result_pair(object out, const char* op):
     if out is None:
         return None, None
     if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
@@ -91,15 +94,85 @@ cdef DType result_dtype(Call call, DType q_dtype, object out) except *:
     call.write(out, "out", &view)
     if view.dtype not in (kBFloat16, kFloat16):
         raise TypeError(
-            f"paged_attention: with fp8 q, out must be bfloat16 or float16, got {dtype_name(view.dtype)}"
+            f"{call.launch.op}: with fp8 q, out must be bfloat16 or float16, got {dtype_name(view.dtype)}"
         )
     return view.dtype
+
+
+cdef int read_options(
+    AttentionCall* job, KVCache cache, const char* op, layer, value_dim, softmax_scale, softcap
+) except -1:
+    """Those that paged and sparse attention share."""
+    job.cache = &cache.native
+    job.layer = cache.layer_index(layer, op)
+    if value_dim is not None:
+        job.value_dim = integer(value_dim, op, "value_dim", 1, INT64_MAX)
+    if softcap is not None:
+        job.softcap = real_number(softcap, op, "softcap")
+        if job.softcap < 1e-18:
+            raise ValueError(f"{op}: softcap must be positive (1e-18 or more), got {softcap}")
+    if softmax_scale is None:
+        job.softmax_scale = 1 / sqrt(max(cache.native.size(kDim), 1))
+    else:
+        job.softmax_scale = real_number(softmax_scale, op, "softmax_scale")
+    return 0
+
+
+cdef int check_devices(Call call, AttentionCall* job) except -1:
+    call.same_device(&job.q, "q")
+    if job.has_slots:
+        call.reachable(&job.slots, "slots")
+    else:
+        call.reachable(&job.block_table, "block_table")
+        call.reachable(&job.seq_lens, "seq_lens")
+    if job.has_offsets:
+        call.reachable(&job.query_offsets, "query_offsets")
+    if job.has_sinks:
+        call.same_device(&job.sinks, "sinks")
+    if job.has_ranges:
+        call.reachable(&job.key_ranges, "key_ranges")
+    if job.has_tree:
+        call.reachable(&job.tree_mask, "tree_mask")
+    if job.has_slopes:
+        call.same_device(&job.alibi_slopes, "alibi_slopes")
+    return 0
+
+
+cdef object run_attention(Call call, AttentionCall* job, int device, object out):
+    """Checks and runs a job whose inputs are read, and returns what the user gets."""
+    cdef const char* op = call.launch.op
+    result, lse = result_pair(out, op) if job.has_lse else (out, None)
+    cdef DType dtype = result_dtype(call, job.q.dtype, result)
+    with nogil:
+        check_attention(job[0], op)
+
+    cdef int64_t shape[kMaxDims]
+    shape = job.q.shape
+    shape[job.q.ndim - 1] = job.value_width()
+    cdef AttentionPlan plan
+    cdef void* scratch = NULL
+    call.start(device)
+    try:
+        check_devices(call, job)
+        result = call.result(result, "out", job.q.ndim, shape, dtype, &job.out)
+        if job.has_lse:
+            lse = call.result(lse, "out[1]", job.q.ndim - 1, shape, kFloat32, &job.lse)
+        plan = prepare_attention(job[0], call.launch)
+        if plan.scratch_bytes:
+            scratch = call.scratch(plan.scratch_bytes)
+        with nogil:
+            attend(job[0], plan, scratch, call.launch)
+    finally:
+        call.finish()
+    if out is not None:
+        return out
+    return (call.publish(result), call.publish(lse)) if job.has_lse else call.publish(result)
 
 
 def paged_attention(
     q, cache, block_table, seq_lens, *, layer=None, query_offsets=None, softmax_scale=None, causal=True,
     window=None, key_ranges=None, tree_mask=None, softcap=None, alibi_slopes=None, sinks=None,
-    num_splits=None, return_lse=False, out=None, stream=None
+    value_dim=None, num_splits=None, return_lse=False, out=None, stream=None
 ):
     """Attend to the keys and values that a block table lists.
 
@@ -117,7 +190,7 @@ def paged_attention(
         ``query_offsets``. Query head ``h`` uses KV head ``h // group``. fp8 is taken at scale 1: fold
         yours into ``softmax_scale``. The *query axes* are ``q.shape[:-2]``.
     cache : KVCache
-        With keys and values; it may be quantised.
+        With keys and values, or with ``value_dim`` keys alone. It may be quantised.
     block_table : indices, ``[batch, width]`` or ``[kv_head, batch, width]``
         -1 masks a block.
     seq_lens : indices, ``[batch]`` or ``[kv_head, batch]``
@@ -145,6 +218,8 @@ def paged_attention(
         heads.
     sinks : float array, ``[head]``, optional
         A logit that joins each row's denominator and ``lse``.
+    value_dim : int, optional
+        For a cache without values (MLA): they are the first ``value_dim`` numbers of each key.
     num_splits : int, optional
         Cut every sequence's keys into this many parts. By default the work is shared out evenly.
     return_lse : bool
@@ -162,23 +237,13 @@ def paged_attention(
     cdef const char* op = call.launch.op
     cdef KVCache source = as_cache(cache, op, "cache")
     cdef AttentionCall job
-    job.cache = &source.native
-    job.layer = source.layer_index(layer, op)
+    read_options(&job, source, op, layer, value_dim, softmax_scale, softcap)
     job.causal = causal
     job.has_lse = return_lse
     if window is not None:
         job.window = integer(window, op, "window", 1, INT64_MAX)
     if num_splits is not None:
         job.num_splits = integer(num_splits, op, "num_splits", 1, INT64_MAX)
-    if softcap is not None:
-        job.softcap = real_number(softcap, "softcap")
-        if job.softcap < 1e-18:
-            raise ValueError(f"paged_attention: softcap must be positive (1e-18 or more), got {softcap}")
-    if softmax_scale is None:
-        job.softmax_scale = 1 / sqrt(max(source.native.size(kDim), 1))
-    else:
-        job.softmax_scale = real_number(softmax_scale, "softmax_scale")
-    result, lse = result_pair(out, "paged_attention") if job.has_lse else (out, None)
 
     call.read(q, "q", &job.q)
     read_cache(call, source, job.layer)
@@ -199,43 +264,53 @@ def paged_attention(
     job.has_slopes = alibi_slopes is not None
     if job.has_slopes:
         call.read(alibi_slopes, "alibi_slopes", &job.alibi_slopes)
-    cdef DType dtype = result_dtype(call, job.q.dtype, result)
-    with nogil:
-        check_attention(job, op)
+    return run_attention(call, &job, source.native.device, out)
 
-    cdef int64_t shape[kMaxDims]
-    shape = job.q.shape
-    shape[job.q.ndim - 1] = source.native.width(1)
-    cdef AttentionSchedule schedule
-    cdef void* scratch = NULL
-    call.start(source.native.device)
-    try:
-        call.same_device(&job.q, "q")
-        call.reachable(&job.block_table, "block_table")
-        call.reachable(&job.seq_lens, "seq_lens")
-        if job.has_offsets:
-            call.reachable(&job.query_offsets, "query_offsets")
-        if job.has_sinks:
-            call.same_device(&job.sinks, "sinks")
-        if job.has_ranges:
-            call.reachable(&job.key_ranges, "key_ranges")
-        if job.has_tree:
-            call.reachable(&job.tree_mask, "tree_mask")
-        if job.has_slopes:
-            call.same_device(&job.alibi_slopes, "alibi_slopes")
-        result = call.result(result, "out", job.q.ndim, shape, dtype, &job.out)
-        if job.has_lse:
-            lse = call.result(lse, "out[1]", job.q.ndim - 1, shape, kFloat32, &job.lse)
-        schedule = prepare_attention(job, call.launch)
-        if schedule.scratch_bytes:
-            scratch = call.scratch(schedule.scratch_bytes)
-        with nogil:
-            run_attention(job, schedule, scratch, call.launch)
-    finally:
-        call.finish()
-    if out is not None:
-        return out
-    return (call.publish(result), call.publish(lse)) if job.has_lse else call.publish(result)
+
+def sparse_attention(
+    q, cache, slots, *, layer=None, value_dim=None, softmax_scale=None, softcap=None, sinks=None,
+    return_lse=False, out=None, stream=None
+):
+    """Attend to the tokens that each query picked.
+
+    >>> import numpy as np, pykvcore as kv
+    >>> cache = kv.KVCache(np.arange(24, dtype=np.float32).reshape(2, 4, 3), "block token dim")
+    >>> kv.sparse_attention(np.zeros((1, 1, 3), np.float32), cache, [[6, -1, 0]], value_dim=2).tolist()
+    [[[9.0, 10.0]]]
+
+    Parameters
+    ----------
+    q : float32, float16, bfloat16 or fp8 array, ``[query, head, dim]``
+    cache : KVCache
+        On ``q``'s device, or in pinned memory while ``q`` is on a GPU, which then reads it in place.
+    slots : indices, ``[query, k]`` or ``[query, kv_head, k]``
+        In any order. -1 is skipped, and a repeated slot counts twice.
+    layer, value_dim, softmax_scale, softcap, sinks, return_lse, out, stream
+        As in `paged_attention`.
+
+    Returns
+    -------
+    out : array, ``[query, head, value_dim]``
+    lse : float32 array, ``[query, head]``
+        Both as in `paged_attention`.
+    """
+    cdef Call call = begin("sparse_attention", stream)
+    cdef const char* op = call.launch.op
+    cdef KVCache source = as_cache(cache, op, "cache")
+    cdef AttentionCall job
+    read_options(&job, source, op, layer, value_dim, softmax_scale, softcap)
+    job.has_slots = True
+    job.causal = False
+    job.has_lse = return_lse
+
+    call.read(q, "q", &job.q)
+    read_cache(call, source, job.layer)
+    call.indices(slots, "slots", &job.slots)
+    job.has_sinks = sinks is not None
+    if job.has_sinks:
+        call.read(sinks, "sinks", &job.sinks)
+    cdef int device = job.q.device if source.native.device == kHost else source.native.device
+    return run_attention(call, &job, device, out)
 
 
 cdef int read_partials(Call call, object partials, const char* name, MergeInput* side) except -1:

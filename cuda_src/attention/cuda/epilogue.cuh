@@ -219,6 +219,7 @@ struct TileWork {
 
 // The work of a CTA in a grid of [tile, split, kv_head]. The last tiles come first: under a causal mask they
 // take longest. Sequences of up to `decode_rows` rows are another kernel's, and give no rows here.
+template <bool kTakesSlots = false>
 __device__ __forceinline__ TileWork find_tile(const PassParams& params, int tile_rows, int tile_keys,
                                               int decode_rows) {
   const AttentionProblem& problem = params.problem;
@@ -230,7 +231,8 @@ __device__ __forceinline__ TileWork find_tile(const PassParams& params, int tile
     problem.rows_of(number, kv_head, params.faults);
   }
   AttentionProblem::TilePlace place = problem.place_of(number, tile_rows);
-  RowTile rows = problem.rows_of(place.index, kv_head, params.faults);
+  RowTile rows = kTakesSlots && problem.has_slots ? problem.picked_rows(place.index, kv_head)
+                                                  : problem.rows_of(place.index, kv_head, params.faults);
   RowTile tile = problem.narrow(rows, place.first_row, rows.num_rows > decode_rows ? tile_rows : 0);
   int partial = params.splits > 1 ? kv_head * params.workers + worker : kNoPartial;
   if (partial != kNoPartial && threadIdx.x == 0 && blockIdx.y == 0) {

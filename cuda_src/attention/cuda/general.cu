@@ -55,21 +55,23 @@ __device__ __forceinline__ void multiply_key(const CacheLayer& layer, const Gene
   });
 }
 
-__device__ __forceinline__ void multiply_key(const NumberView& keys, const GeneralShared& shared,
+__device__ __forceinline__ void multiply_key(const GroupedLayer& layer, const GeneralShared& shared,
                                              HeadIndex index, int head_dim,
                                              double (&products)[kGeneralRows]) {
-  const NumberView::Row row = keys.row(index);
+  layer.for_each_span(false, head_dim, [&](const NumberView& keys, int begin, int end) {
+    const NumberView::Row row = keys.row(index);
 #pragma unroll 1
-  for (int first = 0; first < head_dim; first += kRunTerms) {
-    float4 run = {};
+    for (int first = begin; first < end; first += kRunTerms) {
+      float4 run = {};
 #pragma unroll 1
-    for (int dim = first; dim < min(first + kRunTerms, head_dim); ++dim)
-      add_scaled(run, shared.inputs.queries[dim], keys.load(row, dim));
-    products[0] += run.x;
-    products[1] += run.y;
-    products[2] += run.z;
-    products[3] += run.w;
-  }
+      for (int dim = first; dim < min(first + kRunTerms, end); ++dim)
+        add_scaled(run, shared.inputs.queries[dim], keys.load(row, dim - begin));
+      products[0] += run.x;
+      products[1] += run.y;
+      products[2] += run.z;
+      products[3] += run.w;
+    }
+  });
 }
 
 template <class T, class Join>
@@ -85,7 +87,7 @@ __device__ __forceinline__ void attend(const PassParams& params, const Layer& la
   constexpr bool kGrouped = std::is_same_v<Layer, GroupedLayer>;
   const AttentionProblem& problem = params.problem;
   launch_dependents();
-  TileWork work = find_tile(params, kGeneralRows, 32, 0);
+  TileWork work = find_tile<true>(params, kGeneralRows, 32, 0);
   const RowTile& rows = work.tile;
   if (rows.num_rows == 0) return;
 
@@ -122,18 +124,17 @@ __device__ __forceinline__ void attend(const PassParams& params, const Layer& la
       seeing_rows |= (__shfl_sync(kAllLanes, own_seen, row) >> lane & 1) << row;
 
     // Multiply that key with the queries.
-    int key = first + lane, block = -1;
-    uint32_t column = key, token = problem.block_size.take_digit(column);
-    if (key < work.keys.end && seeing_rows) {
-      int64_t id = problem.table.load(rows.kv_head, rows.sequence, column);
-      block = params.faults.checked(kBadBlockId, id, problem.num_blocks);
-    }
+    const int key = first + lane;
+    AttentionProblem::KeyPlace place = {-1, 0};
+    if (key < work.keys.end && seeing_rows) place = problem.place_of_key(rows, key, params.faults);
+    const int block = place.block;
+    const uint32_t token = place.token;
     double products[kGeneralRows] = {};
     float key_scale = 0, value_scale = 0;
     Step value = {};
     if constexpr (kGrouped) {
       const HeadIndex index{0, uint32_t(block), token, uint32_t(rows.kv_head)};
-      if (block >= 0) multiply_key(layer.parts[0], shared, index, problem.head_dim, products);
+      if (block >= 0) multiply_key(layer, shared, index, problem.head_dim, products);
       key_scale = value_scale = 1;
     } else if (block >= 0) {
       Step at = token_offset(layer.parts[0], block, token, rows.kv_head);
@@ -174,13 +175,15 @@ __device__ __forceinline__ void attend(const PassParams& params, const Layer& la
         Step at = {of_key(value.bytes), of_key(value.entries)};
         float4 weight = {of_key(weights[0]), of_key(weights[1]), of_key(weights[2]), of_key(weights[3])};
         if constexpr (kGrouped) {
-          const NumberView& values = layer.parts[1];
-          const auto row = values.row({0, uint32_t(of_key(block)), of_key(token), uint32_t(rows.kv_head)});
+          const HeadIndex index{0, uint32_t(of_key(block)), of_key(token), uint32_t(rows.kv_head)};
+          layer.for_each_span(true, first_dim + num_dims, [&](const NumberView& values, int begin, int end) {
+            const NumberView::Row row = values.row(index);
 #pragma unroll
-          for (int i = 0; i < kLaneDims; ++i) {
-            if (lane + 32 * i < num_dims)
-              add_scaled(run[i], weight, values.load(row, first_dim + lane + 32 * i));
-          }
+            for (int i = 0; i < kLaneDims; ++i) {
+              const int dim = first_dim + lane + 32 * i;
+              if (dim >= begin && dim < end) add_scaled(run[i], weight, values.load(row, dim - begin));
+            }
+          });
         } else {
           with_number(layer.format.dtype, [&](auto number) {
 #pragma unroll
