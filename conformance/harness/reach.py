@@ -14,6 +14,7 @@ OPERATIONS = {
     kv: (
         *("copy", "copy_blocks", "copy_tokens", "reshard", "reshard_tokens", "read_tokens", "write_tokens"),
         *("pack_gqa", "unpack_gqa", "paged_attention", "merge_attention", "sparse_block_table"),
+        "sparse_attention",
         "table_slots",
         "rotate_and_write",
     ),

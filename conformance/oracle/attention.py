@@ -1,4 +1,4 @@
-"""Attention over a paged cache, and the merging of partial results."""
+"""Attention over a paged cache or picked tokens, and the merging of partial results."""
 
 import dataclasses
 
@@ -16,6 +16,14 @@ def _gather(cache, kv, layer, head, blocks, tokens):
         scales = numbers.decode(cache.token_scales[kv][layer, blocks, tokens, head], cache.scale_dtype)
         values = values * scales.repeat(cache.group(kv), -1)
     return values if cache.scales is None else values * cache.scales[layer, kv, head]
+
+
+def _keys_and_values(cache, value_dim, *where):
+    """With a `value_dim`, the cache has no values, and may be joined."""
+    if value_dim is None:
+        return _gather(cache, 0, *where), _gather(cache, 1, *where)
+    keys = np.concatenate([_gather(member, 0, *where) for member in cache.members], axis=-1)
+    return keys, keys[:, :value_dim]
 
 
 @dataclasses.dataclass
@@ -84,6 +92,7 @@ def each_softmax(
     seq_lens,
     *,
     layer=0,
+    value_dim=None,
     softmax_scale=None,
     softcap=None,
     alibi_slopes=None,
@@ -111,20 +120,46 @@ def each_softmax(
             used, rows = visible.any(axis=0) & (blocks != -1), (queries, members)
             bias = -slopes[members, None] * np.abs(behind[:, None, used])
             with np.errstate(all="ignore"):
-                keys, values = (
-                    _gather(cache, kv, layer, kv_head, blocks[used], tokens[used]) for kv in (0, 1)
-                )
+                keys, values = _keys_and_values(cache, value_dim, layer, kv_head, blocks[used], tokens[used])
                 softmax = _softmax(flat[rows], keys, values, visible[:, used], bias, sinks[members], softcap)
             yield rows, softmax
 
 
-def paged_attention(q, cache, block_table, seq_lens, *, sinks=None, **options):
-    """`out, lse` in float64, for `q` as numbers and a `copies.Cache`. Options are those of `each_softmax`."""
-    out = np.zeros((np.prod(q.shape[:-2]), q.shape[-2], cache.parts[1].shape[-1]))
+def each_sparse_softmax(
+    q, cache, slots, *, layer=0, value_dim=None, softmax_scale=None, softcap=None, sinks=None
+):
+    """As `each_softmax`, for each KV head and query."""
+    count, heads, dim = q.shape
+    scaled = np.asarray(q, np.float64) * (dim**-0.5 if softmax_scale is None else softmax_scale)
+    slots, group = np.asarray(slots, np.int64), heads // cache.num_heads
+    sinks = np.full(heads, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
+    for kv_head, query in np.ndindex(cache.num_heads, count):
+        listed = slots[query, kv_head] if slots.ndim == 3 else slots[query]
+        blocks, tokens = np.divmod(listed[listed != -1], cache.block_size)
+        members, visible = slice(kv_head * group, (kv_head + 1) * group), np.ones((1, len(blocks)), bool)
+        rows = slice(query, query + 1), members
+        with np.errstate(all="ignore"):
+            keys, values = _keys_and_values(cache, value_dim, layer, kv_head, blocks, tokens)
+            softmax = _softmax(scaled[rows], keys, values, visible, np.zeros(1), sinks[members], softcap)
+        yield rows, softmax
+
+
+def _results(each, q, cache, *indices, sinks=None, **options):
+    out = np.zeros((np.prod(q.shape[:-2]), q.shape[-2], options.get("value_dim") or cache.widths[1]))
     lse = np.full(out.shape[:-1], -np.inf if sinks is None else sinks, np.float64)
-    for rows, softmax in each_softmax(q, cache, block_table, seq_lens, sinks=sinks, **options):
+    for rows, softmax in each(q, cache, *indices, sinks=sinks, **options):
         out[rows], lse[rows] = softmax.out, softmax.lse
     return out.reshape(*q.shape[:-1], out.shape[-1]), lse.reshape(q.shape[:-1])
+
+
+def paged_attention(q, cache, block_table, seq_lens, **options):
+    """`out, lse` in float64, for `q` as numbers and a `copies.Cache`. Options are those of `each_softmax`."""
+    return _results(each_softmax, q, cache, block_table, seq_lens, **options)
+
+
+def sparse_attention(q, cache, slots, **options):
+    """The same, with the options of `each_sparse_softmax`."""
+    return _results(each_sparse_softmax, q, cache, slots, **options)
 
 
 def merge_attention(outs, lses):

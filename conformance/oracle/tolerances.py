@@ -54,18 +54,27 @@ def _of_softmax(softmax, dtype, product_dtype, has_token_scales, has_cap):
     return of_out, LSE + of_lse + 4 * rounding_error(softmax.lse, "float32")
 
 
-def paged_attention(q, dtype, cache, *arguments, is_fp8=False, **options):
-    """The tolerances of `out` and `lse`, where `out` is `dtype`, and so is `q` unless it `is_fp8`.
+def _of_attention(each, q, dtype, cache, *indices, is_fp8=False, **options):
+    product_dtype = "bfloat16" if is_fp8 and cache.dtype == "bfloat16" else dtype
+    has_token_scales = any(member.token_scales for member in cache.members)
+    has_cap = options.get("softcap") is not None
+    of_out = np.zeros((np.prod(q.shape[:-2]), q.shape[-2], options.get("value_dim") or cache.widths[1]))
+    of_lse = np.full(of_out.shape[:-1], LSE)
+    for rows, softmax in each(q, cache, *indices, **options):
+        of_out[rows], of_lse[rows] = _of_softmax(softmax, dtype, product_dtype, has_token_scales, has_cap)
+    return of_out.reshape(*q.shape[:-1], of_out.shape[-1]), of_lse.reshape(q.shape[:-1])
+
+
+def paged_attention(q, dtype, cache, *arguments, **options):
+    """The tolerances of `out` and `lse`, where `out` is `dtype`, and so is `q` unless `is_fp8=True`.
 
     The rest is as for the oracle.
     """
-    product_dtype = "bfloat16" if is_fp8 and cache.dtype == "bfloat16" else dtype
-    has_token_scales, has_cap = bool(cache.token_scales), options.get("softcap") is not None
-    of_out = np.zeros((np.prod(q.shape[:-2]), q.shape[-2], cache.parts[1].shape[-1]))
-    of_lse = np.full(of_out.shape[:-1], LSE)
-    for rows, softmax in attention.each_softmax(q, cache, *arguments, **options):
-        of_out[rows], of_lse[rows] = _of_softmax(softmax, dtype, product_dtype, has_token_scales, has_cap)
-    return of_out.reshape(*q.shape[:-1], of_out.shape[-1]), of_lse.reshape(q.shape[:-1])
+    return _of_attention(attention.each_softmax, q, dtype, cache, *arguments, **options)
+
+
+def sparse_attention(q, dtype, cache, slots, **options):
+    return _of_attention(attention.each_sparse_softmax, q, dtype, cache, slots, **options)
 
 
 def merge_attention(out, lse, dtype):
