@@ -56,7 +56,7 @@ class Pool:
         copies.write_tokens(self.model, tokens, "float32", range(blocks * block_size))
 
     def poison(self, unused):
-        """Puts NaN in the slots where `unused`, which is `[block, token]` or `[block, token, head]`, holds."""
+        """Puts NaN in the slots where `unused`, which is `[block, token]`, holds."""
         for member in self.model.members:
             for part in member.parts:
                 part[:, unused] = numbers.encode(np.nan, member.dtype)

@@ -91,6 +91,11 @@ CALLS = {
         "attention_decode",
         lambda a: (a.data(1, 4, 64), a.cache(), a.of([[2, 0]]), a.of([20])),
     ),
+    "sparse_attention": (
+        "cpu attention",
+        "attention_general",
+        lambda a: (a.data(1, 4, 64, dtype="float32"), a.cache(), a.of([[20, -1, 3]])),
+    ),
     "merge_attention": (
         "cpu merge",
         "merge_vectors",
@@ -119,6 +124,7 @@ OUTS = {
     "rotate_and_write": lambda a: a.data(2, 2, 64),
     "table_slots": lambda a: a.table(1),
     "paged_attention": lambda a: a.data(1, 4, 64),
+    "sparse_attention": lambda a: a.data(1, 4, 64, dtype="float32"),
     "merge_attention": lambda a: (a.data(3, 64), a.data(3, dtype="float32")),
     "sparse_block_table": lambda a: (a.table(1, 1, 3), a.table(1, 1)),
     "moe.prepare": Arrays.routing,
@@ -201,6 +207,7 @@ def test_the_plan_names_its_route_and_kernels(backend, name, with_out):
         ("read_tokens", 1, lambda a: [5, 64], IndexError),
         ("rotate_and_write", 4, lambda a: [5, 64], IndexError),
         ("paged_attention", 3, lambda a: [33], IndexError),
+        ("sparse_attention", 2, lambda a: [[64]], IndexError),
         ("merge_attention", 1, lambda a: a.data(2, 3), TypeError),
         ("sparse_block_table", 1, lambda a: [13], IndexError),
         ("moe.prepare", 0, lambda a: [[0], [2]], IndexError),
@@ -326,6 +333,7 @@ def test_a_torch_operator_is_explained_as_its_twin():
     calls = {
         "write_tokens": (cache, tokens, tokens, torch.tensor([3])),
         "paged_attention": (tokens, cache, ids[:1], torch.tensor([9])),
+        "sparse_attention": (tokens, cache, ids[:1]),
         "sparse_block_table": (ids, torch.tensor([3, 3]), torch.zeros(1, 2, 1, dtype=torch.int32)),
         "rotate_and_write": (cache, tokens, tokens, tokens, ids[0], ids[0], rows),
         "table_slots": (ids, ids),

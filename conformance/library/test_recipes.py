@@ -75,6 +75,15 @@ def test_sparse_decode(capsys):
     assert float(re.search(r"dense attention: (\S+)", output)[1]) < 0.1
 
 
+def test_deepseek():
+    need("torch", "transformers")
+    assert "the tokens equal transformers' own" in run_apart(RECIPES / "deepseek.py")
+
+
+def test_picked_tokens(capsys):
+    assert "equals the same in plain torch" in run_here("picked_tokens.py", capsys)
+
+
 def test_moe_layer(capsys):
     assert "equals the dense computation" in run_here("moe_layer.py", capsys)
 

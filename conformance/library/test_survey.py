@@ -15,6 +15,7 @@ from pykvcore.bench._harness.records import Rival
 from pykvcore.bench.attention._workload import Sequences, Shape, Workload
 from pykvcore.bench.cache import _conversions
 from pykvcore.bench.cache._formats import LAYOUTS, Format, Sizes
+from pykvcore.bench.latent import _workload as latent
 
 
 def run_toy(backend, run, **options):
@@ -118,3 +119,23 @@ def test_the_attention_check_sees_a_wrong_mask(backend, causal):
 def test_the_checks_round_as_the_oracle_does(dtype, rng):
     values = np.ldexp(rng.integers(-64, 65, 20000), rng.integers(-24, 14, 20000)).astype(np.float32)
     assert bench.from_float32(values, dtype).tobytes() == numbers.encode(values, dtype).tobytes()
+
+
+@pytest.mark.parametrize("scale", [latent.SOFTMAX_SCALE, 0.9 * latent.SOFTMAX_SCALE])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"skew": 2},
+        {"cache": latent.FP8},
+        {"cache": latent.RECORDS, "picks": 40},
+        {"kv_heads": 2, "picks": 40},
+    ],
+    ids=str,
+)
+def test_the_latent_check_sees_a_wrong_scale(backend, options, scale):
+    def row(trial):
+        work = latent.Workload(latent.Shape(3, 150, 4, **options), trial)
+        trial.time(partial(work.call, softmax_scale=scale))
+        trial.check("out", work.is_right())
+
+    assert run_toy(backend, row).checks == {"out": scale == latent.SOFTMAX_SCALE}

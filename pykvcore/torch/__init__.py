@@ -6,21 +6,12 @@ They take tensors alone, and neither ``out`` nor ``stream``: the compiler owns m
 import torch
 from torch import Tensor
 
-from pykvcore._ops import attention as _attention
 from pykvcore._ops import rotary as _rotary
 from pykvcore._ops import sparse as _sparse
 from pykvcore._ops import table_slots as _slots
 from pykvcore._ops import tokens as _tokens
-from pykvcore.torch import moe
-from pykvcore.torch._cache import (
-    KVCache,
-    cache_of,
-    live_operands,
-    mla_cache,
-    operands,
-    result_device,
-    value_dim_of,
-)
+from pykvcore.torch import _attention, moe
+from pykvcore.torch._cache import KVCache, cache_of, live_operands, mla_cache, operands, result_device
 
 __all__ = [
     "KVCache",
@@ -28,6 +19,7 @@ __all__ = [
     "moe",
     "paged_attention",
     "rotate_and_write",
+    "sparse_attention",
     "sparse_block_table",
     "table_slots",
     "write_tokens",
@@ -205,76 +197,6 @@ def table_slots(
     return _table_slots(block_table, positions, rows, block_size)
 
 
-@torch.library.custom_op("pykvcore::paged_attention", mutates_args=[])
-def _paged_attention(
-    memory: list[Tensor],
-    description: str,
-    layer: int | None,
-    q: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    query_offsets: Tensor | None = None,
-    sinks: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    num_splits: int | None = None,
-    return_lse: bool = False,
-    scales: Tensor | None = None,
-    value_scales: Tensor | None = None,
-    key_ranges: Tensor | None = None,
-    tree_mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-) -> list[Tensor]:
-    results = _attention.paged_attention(
-        q,
-        cache_of(memory, description, scales, value_scales),
-        block_table,
-        seq_lens,
-        layer=layer,
-        query_offsets=query_offsets,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window=window,
-        key_ranges=key_ranges,
-        tree_mask=tree_mask,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        num_splits=num_splits,
-        return_lse=return_lse,
-    )
-    return list(results) if return_lse else [results]
-
-
-@_paged_attention.register_fake
-def _paged_attention_shapes(
-    memory: list[Tensor],
-    description: str,
-    layer: int | None,
-    q: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    query_offsets: Tensor | None = None,
-    sinks: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    num_splits: int | None = None,
-    return_lse: bool = False,
-    scales: Tensor | None = None,
-    value_scales: Tensor | None = None,
-    key_ranges: Tensor | None = None,
-    tree_mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-) -> list[Tensor]:
-    dtype = torch.bfloat16 if q.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) else q.dtype
-    out = q.new_empty((*q.shape[:-1], value_dim_of(description)), dtype=dtype)
-    return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
-
-
 def paged_attention(
     q: Tensor,
     cache: KVCache,
@@ -291,6 +213,7 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    value_dim: int | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -303,7 +226,7 @@ def paged_attention(
     """
     tensors = q.detach(), block_table, seq_lens, query_offsets, None if sinks is None else sinks.detach()
     options = softmax_scale, causal, window, softcap, num_splits, return_lse
-    results = _paged_attention(
+    results = _attention.paged_attention(
         *operands(cache, layer, "paged_attention"),
         *tensors,
         *options,
@@ -311,6 +234,34 @@ def paged_attention(
         key_ranges=key_ranges,
         tree_mask=tree_mask,
         alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
+        value_dim=value_dim,
+    )
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def sparse_attention(
+    q: Tensor,
+    cache: KVCache,
+    slots: Tensor,
+    *,
+    layer: int | None = None,
+    value_dim: int | None = None,
+    softmax_scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`pykvcore.sparse_attention`, declared as reading the cache's tensors.
+
+    >>> import torch, pykvcore as kv
+    >>> cache = kv.torch.KVCache(torch.arange(24.0).view(2, 4, 3), "block token dim")
+    >>> kv.torch.sparse_attention(torch.zeros(1, 1, 3), cache, torch.tensor([[6, 0]]), value_dim=2).tolist()
+    [[[9.0, 10.0]]]
+    """
+    tensors = q.detach(), slots, _detached(sinks)
+    options = value_dim, softmax_scale, softcap, return_lse
+    results = _attention.sparse_attention(
+        *operands(cache, layer, "sparse_attention"), *tensors, *options, *live_operands(cache)
     )
     return (results[0], results[1]) if return_lse else results[0]
 

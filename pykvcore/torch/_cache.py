@@ -97,11 +97,17 @@ def cache_of(memory: Sequence[torch.Tensor], description: str, *live: torch.Tens
 
 
 @functools.lru_cache(maxsize=1024)
-def value_dim_of(description: str) -> int:
-    sizes = Description.from_json(description).sizes
-    if "value_dim" not in sizes:
-        raise ValueError("paged_attention: cache must have keys and values; got one without values")
-    return sizes["value_dim"]
+def _sizes_of(description: str) -> dict[str, int]:
+    return Description.from_json(description).sizes
+
+
+def value_dim_of(description: str, value_dim: int | None, op: str) -> int:
+    """The width of attention's result. The call itself checks a `value_dim` against the cache."""
+    if value_dim is None and "value_dim" not in _sizes_of(description):
+        raise ValueError(f"{op}: cache must have keys and values, or value_dim must be given; got neither")
+    if value_dim is not None and value_dim < 1:
+        raise ValueError(f"{op}: value_dim must be at least 1; got {value_dim}")
+    return _sizes_of(description)["value_dim"] if value_dim is None else value_dim
 
 
 class KVCache(_cache.KVCache):

@@ -15,7 +15,7 @@ from pykvcore.bench._harness.trial import Trial
 
 Kind = Literal["rows", "demo", "sweep"]
 Entry = tuple[Family, Row]
-REPORT_ORDER = ("cache", "rotary", "moe", "sparse", "attention")
+REPORT_ORDER = ("cache", "rotary", "moe", "sparse", "attention", "latent")
 
 
 def _load(name: str) -> Family | None:
