@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from conformance.attention.cases import problem
+from conformance.attention.latent_cases import picks
 from conformance.oracle import numbers
 
 LENS, LONGEST = [1, 33, 2000, 2, 290], 2
@@ -87,3 +88,18 @@ def test_a_tolerance_does_not_depend_on_the_rest_of_the_batch(rng):
     alone = dataclasses.replace(made, q=made.q[own], table=made.table[own], lens=made.lens[own])
     for got, want in zip(alone.tolerances(), made.tolerances(), strict=True):
         np.testing.assert_allclose(got, want[own], rtol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "e4m3", "deepseek-v3.2"])
+@pytest.mark.parametrize("fault", ["a dropped slot", "too large", "shifted values"])
+def test_the_check_of_picked_tokens_fails(rng, kind, fault):
+    made = picks(rng, kind, 3, 2048, skipped=0)
+    out, lse = made.expected()
+    made.check(*as_results(made, out, lse))
+    if fault == "a dropped slot":
+        made.q = np.zeros_like(made.q)  # as for a dropped key
+        out, lse = dataclasses.replace(made, table=made.table[:, 1:]).expected()
+    else:
+        out = out * 1.05 if fault == "too large" else np.roll(out, 64, axis=-1)
+    with pytest.raises(AssertionError, match="of the tolerance"):
+        made.check(*as_results(made, out, lse))
