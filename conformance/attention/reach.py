@@ -4,6 +4,7 @@ from functools import partial
 
 from conformance.attention import test_group_scales, test_merge, test_sparse
 from conformance.attention.cases import problem
+from conformance.attention.latent_cases import gqa_picks
 
 WIDE_TYPES = {"kFloat16": {"dtype": "float16"}, "kBFloat16": {"dtype": "bfloat16"}}
 CACHE_TYPES = WIDE_TYPES | {"kInt8": {"cache_dtype": "int8", "scales": "static"}}
@@ -21,6 +22,10 @@ def attend_with_fp8_queries(backend, rng):
 
 def attend_to_groups(backend, rng):
     test_group_scales.quantised_problem(rng, "nvfp4", [300, 41]).run(backend)
+
+
+def attend_to_picks(backend, rng):
+    gqa_picks(rng, "bfloat16", 2, 90).run(backend)
 
 
 def shorten(backend, rng, width=100):
@@ -61,6 +66,7 @@ CASES = {
         for name, dtype in (("kFloat32", "float32"), ("kFloat16", "float16"), ("kBFloat16", "bfloat16"))
         for one_batch, count in (("true", 2), ("false", 3))
     },
+    "attention_list_slots": attend_to_picks,
     "merge_partials<true>": partial(merge, shape=(2, 5, 12)),
     "merge_partials<false>": partial(merge, shape=(2, 5, 3)),
     "store_words": partial(merge, shape=(200, 3, 8)),

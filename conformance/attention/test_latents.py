@@ -112,6 +112,11 @@ def test_other_widths(backend, rng, kind, dim, value_dim, queries):
     latents(rng, kind, [90, 21], queries, **sizes).run(backend)
 
 
+@pytest.mark.parametrize("value_dim", [64, 127, 128])
+def test_narrow_latents_of_four_bits(backend, rng, value_dim):
+    latents(rng, "nvfp4-scaled", [90, 21], dim=128, value_dim=value_dim).run(backend)
+
+
 def test_several_latents_a_token(backend, rng):
     latents(rng, "bfloat16", [150, 21], 2, heads=24, kv_heads=3).run(backend)
 

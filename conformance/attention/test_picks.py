@@ -11,6 +11,8 @@ from conformance.attention.test_latents import JOINED, each_common_pool, each_po
 from conformance.harness import Backend, assert_same_bits, capture, place, stalled
 from conformance.harness.backend import POISON_BYTE
 from conformance.harness.caches import WITH_VALUES, CachePair
+from conformance.harness.reach import reaching
+from conformance.harness.values import padded, reversed_strides
 from conformance.oracle import numbers
 
 # Small problems of each kind, by name.
@@ -38,7 +40,7 @@ def test_any_head_count(backend, rng, kind, heads):
 
 
 @each_kind
-@pytest.mark.parametrize("k", [0, 1, 31, 64, 65, 2048, 2500])
+@pytest.mark.parametrize("k", [0, 1, 31, 64, 65, 2048, 4200])
 def test_any_k(backend, rng, make, k):
     make(rng, 2, k).run(backend)
 
@@ -91,7 +93,42 @@ def test_gqa_shapes(backend, rng, heads, kv_heads, dim, value_dim):
 
 @pytest.mark.parametrize("layout", WITH_VALUES)
 def test_gqa_layouts(backend, rng, layout):
-    gqa_picks(rng, "bfloat16", 2, 90, layers=2).run(backend, layout=layout)
+    kernel = "attention_general" if layout in ("lmcache", "split-keys") else "attention_decode"
+    with reaching(kernel, on=backend):
+        gqa_picks(rng, "bfloat16", 2, 90, layers=2).run(backend, layout=layout)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("kind", "placing", "kernel"),
+    [
+        ("token", {"layout": "dynamo"}, "attention_decode"),
+        ("token", {"layout": "flashinfer"}, "attention_general"),
+        ("bfloat16", {"layout": "pair"}, "attention_general"),
+        ("bfloat16", {"layout": "trtllm", "restride": reversed_strides}, "attention_general"),
+        ("bfloat16", {"layout": "trtllm", "restride": padded}, "attention_general"),
+    ],
+    ids=["scales-alike", "scales-unlike", "values-unlike", "reversed", "padded"],
+)
+def test_gqa_strides(backend, rng, kind, placing, kernel):
+    with reaching(kernel, on=backend):
+        gqa_picks(rng, kind, 2, 90, layers=2).run(backend, **placing)
+
+
+@pytest.mark.parametrize(("num_blocks", "block_size"), [(1, 16), (9, 1), (1, 3)])
+def test_gqa_caches_with_axes_of_one(backend, rng, num_blocks, block_size):
+    gqa_picks(rng, "bfloat16", 2, 40, num_blocks=num_blocks, block_size=block_size).run(backend)
+
+
+def test_narrow_latents_of_int8(backend, rng):
+    with reaching("attention_decode", on=backend):
+        picks(rng, "token", 2, 90, dim=192, value_dim=128, block_size=1, num_blocks=50).run(backend)
+
+
+def test_a_cache_without_blocks(backend):
+    cache = kv.KVCache(backend.place(np.zeros((2, 0, 16, 64), np.float16)), "kv block token dim")
+    out = kv.sparse_attention(backend.place(np.ones((1, 2, 64), np.float16)), cache, [[-1, -1]])
+    assert backend.read(out).tolist() == [[[0] * 64] * 2]
 
 
 @pytest.mark.parametrize("name", JOINED)

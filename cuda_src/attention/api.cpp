@@ -2,6 +2,7 @@
 
 #include "attention/cpu.h"
 #include "attention/cuda/launch.h"
+#include "attention/cuda/slot_table.h"
 #include "core/explanation.h"
 #include "indices/api.h"
 #include "runtime/device.h"
@@ -26,23 +27,36 @@ View wide_queries(const AttentionCall& call, void* scratch) {
 
 size_t padded_bytes(const View& view) { return ceil_div<size_t>(view.size() * view.itemsize, 256) * 256; }
 
-// Of the kernels that schedule_attention() chooses among, only the general one reads slots. It is also the
-// only one for float32 queries.
-AttentionSchedule general_schedule(AttentionCall call, GpuShape gpu) {
-  call.q.dtype = kFloat32;
-  return schedule_attention(call, gpu);
+// Tensor cores take slots as a table, from the scratch memory. The general kernel reads them as they are.
+AttentionSchedule schedule_slots(const AttentionCall& call, GpuShape gpu) {
+  const char* obstacle = slot_table_obstacle(call);
+  if (!obstacle) {
+    const SlotTable table(call, nullptr);
+    AttentionSchedule schedule = schedule_attention(table.paged_call(), gpu);
+    schedule.scratch_bytes += table.scratch_bytes();
+    if (schedule.tensor_dim) return schedule;
+    obstacle = schedule.obstacle;
+  }
+  // No other kernel takes float32 queries.
+  AttentionCall general = call;
+  general.q.dtype = kFloat32;
+  AttentionSchedule schedule = schedule_attention(general, gpu);
+  schedule.obstacle = obstacle;
+  return schedule;
 }
 
 void plan_kernels(const AttentionCall& call, GpuShape gpu, AttentionPlan& plan) {
-  if (call.value_dim || call.has_slots) {
+  if (call.value_dim) {
     plan.latent = plan_latent(call, gpu);
     plan.is_latent = !plan.latent.obstacle;
     plan.scratch_bytes = plan.latent.scratch_bytes;
     if (plan.is_latent) return;
   }
-  plan.schedule = call.has_slots ? general_schedule(call, gpu) : schedule_attention(call, gpu);
-  if (plan.latent.obstacle && !plan.schedule.tensor_dim) plan.schedule.obstacle = plan.latent.obstacle;
+  plan.schedule = call.has_slots ? schedule_slots(call, gpu) : schedule_attention(call, gpu);
   plan.scratch_bytes = plan.schedule.scratch_bytes;
+  // Only the latent kernels could have taken keys that are wide or joined.
+  if (call.value_dim && (call.cache->width(0) > kMaxTensorDim || !call.cache->joined.empty()))
+    plan.schedule.obstacle = plan.latent.obstacle;
 }
 
 void require_pinned(const Cache& cache, const char* op) {
@@ -98,7 +112,12 @@ void attend(AttentionCall& call, const AttentionPlan& plan, void* scratch, Launc
     scratch = wide.data + padded_bytes(wide);
   }
   if (plan.is_latent) return cuda::latent_attention(call, plan.latent, scratch, launch);
-  cuda::paged_attention(call, plan.schedule, scratch, launch);
+  if (!call.has_slots || !plan.schedule.tensor_dim)
+    return cuda::paged_attention(call, plan.schedule, scratch, launch);
+  const SlotTable table(call, scratch);
+  table.fill(launch);
+  cuda::paged_attention(table.paged_call(), plan.schedule,
+                        static_cast<char*>(scratch) + table.scratch_bytes(), launch);
 }
 
 }  // namespace kv

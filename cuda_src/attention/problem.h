@@ -374,13 +374,13 @@ CacheLayer layer_of(const AttentionCall& call, ViewOf view_of) {
     layer.parts[part] = view_of(cache.parts[stored], call.layer);
     if (cache.format.has_scale_arrays()) layer.scales[part] = view_of(cache.scales[stored], call.layer);
   }
-  if (call.value_dim) layer.parts[1].axes[kDim].size = call.value_dim;
+  if (call.value_dim) layer.parts[1].axes[kDim].size = call.value_dim >> cache.format.is_packed();
   return layer;
 }
 
 // The same for a format that is not basic: four bits, scales for groups or in a byte, or joined caches.
 struct GroupedLayer {
-  NumberView parts[kMaxMembers];  // the keys and any values, or the caches that are joined
+  NumberView parts[kMaxMembers];  // the keys and the values, or the caches that are joined
   int widths[kMaxMembers];
   int first_value_part;
 
@@ -405,6 +405,7 @@ GroupedLayer grouped_layer_of(const AttentionCall& call, ViewOf view_of) {
       layer.widths[count] = int(cache.member(part, index).width(part));
     }
   }
+  if (cache.num_parts == 1 && cache.joined.empty()) layer.parts[1] = layer.parts[0];
   return layer;
 }
 
