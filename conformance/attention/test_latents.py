@@ -102,6 +102,21 @@ def test_records_take_scales_that_are_not_powers_of_two(backend, rng):
     made.run(backend)
 
 
+@pytest.mark.parametrize("kind", ["deepseek-v3.2", "deepseek-v4", "bfloat16"])
+@pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.parametrize("size", [2.0**-12, 2.0**30])
+def test_tiny_and_huge_latents(backend, rng, kind, heads, size):
+    """The queries make up for them, far outside the range of float16."""
+    made = latents(rng, kind, [130], heads=heads)
+    member, *tails = made.model.members
+    for part in [each.parts[0] for each in tails or [member]]:
+        part[...] = numbers.encode(numbers.decode(part, "bfloat16") * size, "bfloat16")
+    for scales in member.token_scales or ():
+        scales[...] = numbers.encode(numbers.decode(scales, member.scale_dtype) * size, member.scale_dtype)
+    made.q = numbers.encode(numbers.decode(made.q, "bfloat16") / size, "bfloat16")
+    made.run(backend)
+
+
 @pytest.mark.parametrize("kind", ["bfloat16", "static", "token"])
 @pytest.mark.parametrize(
     ("dim", "value_dim"), [(1, 1), (40, 33), (128, 64), (192, 128), (320, 256), (576, 576), (1024, 1000)]

@@ -55,7 +55,7 @@ def _of_softmax(softmax, dtype, product_dtype, has_token_scales, has_cap):
 
 
 def _of_attention(each, q, dtype, cache, *indices, is_fp8=False, **options):
-    product_dtype = "bfloat16" if is_fp8 and cache.dtype == "bfloat16" else dtype
+    product_dtype = "bfloat16" if is_fp8 and cache.members[-1].dtype == "bfloat16" else dtype
     has_token_scales = any(member.token_scales for member in cache.members)
     has_cap = options.get("softcap") is not None
     of_out = np.zeros((np.prod(q.shape[:-2]), q.shape[-2], options.get("value_dim") or cache.widths[1]))

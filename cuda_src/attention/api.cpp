@@ -16,7 +16,8 @@ const Route kCpuRoute("cpu attention");
 
 // Tensor cores take fp8 queries as 16-bit ones, from the start of the scratch memory.
 View wide_queries(const AttentionCall& call, void* scratch) {
-  const DType cache = call.cache->format.dtype;
+  // A record ends in its 16-bit numbers.
+  const DType cache = call.cache->member(0, call.cache->num_members(0) - 1).format.dtype;
   View wide = call.q;
   wide.data = static_cast<char*>(scratch);
   wide.dtype = is_16bit_float(cache) ? cache : call.out.dtype;
