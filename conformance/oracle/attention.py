@@ -34,7 +34,7 @@ class Softmax:
     keys: np.ndarray  # [key, dim]
     values: np.ndarray  # [key, value_dim]
     scores: np.ndarray  # [query, head, key], capped but not masked
-    bias: np.ndarray  # [query, head, key], ALiBi's
+    bias: np.ndarray  # broadcasts to [query, head, key]: ALiBi's, or that of repeats
     weights: np.ndarray  # [query, head, key]; with the sink's, they add up to 1
     out: np.ndarray
     lse: np.ndarray
@@ -128,19 +128,23 @@ def each_softmax(
 def each_sparse_softmax(
     q, cache, slots, *, layer=0, value_dim=None, softmax_scale=None, softcap=None, sinks=None
 ):
-    """As `each_softmax`, for each KV head and query."""
+    """As `each_softmax`, for each KV head and query.
+
+    A slot that is listed n times is one key with a bias of log n, since its copies round alike.
+    """
     count, heads, dim = q.shape
     scaled = np.asarray(q, np.float64) * (dim**-0.5 if softmax_scale is None else softmax_scale)
     slots, group = np.asarray(slots, np.int64), heads // cache.num_heads
     sinks = np.full(heads, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
     for kv_head, query in np.ndindex(cache.num_heads, count):
         listed = slots[query, kv_head] if slots.ndim == 3 else slots[query]
-        blocks, tokens = np.divmod(listed[listed != -1], cache.block_size)
+        distinct, repeats = np.unique(listed[listed != -1], return_counts=True)
+        blocks, tokens = np.divmod(distinct, cache.block_size)
         members, visible = slice(kv_head * group, (kv_head + 1) * group), np.ones((1, len(blocks)), bool)
         rows = slice(query, query + 1), members
         with np.errstate(all="ignore"):
             keys, values = _keys_and_values(cache, value_dim, layer, kv_head, blocks, tokens)
-            softmax = _softmax(scaled[rows], keys, values, visible, np.zeros(1), sinks[members], softcap)
+            softmax = _softmax(scaled[rows], keys, values, visible, np.log(repeats), sinks[members], softcap)
         yield rows, softmax
 
 
