@@ -120,7 +120,7 @@ def test_any_bits_convert(backend, rng, name, dtype):
     run_and_check("copy_blocks", narrow, wide, SRC_IDS, DST_IDS, any_nan=True)
 
 
-@pytest.mark.parametrize("scale", [1, 0.37, 3e-20, 7e25])
+@pytest.mark.parametrize("scale", [1, 0.37, 1 - 2**-24, 3e-20, 7e25, 1e30])
 def test_every_bfloat16_becomes_the_oracles_e2m1(backend, rng, scale):
     sizes = {"num_layers": 1, "num_blocks": 1, "block_size": 512, "head_dim": 128}
     target = format_pair(rng, backend.device, "e2m1-static", "mla", scales=scale, **sizes)

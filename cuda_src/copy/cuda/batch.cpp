@@ -1,24 +1,29 @@
 #include "copy/cuda/batch.h"
 
 namespace kv::cuda {
-namespace {
 
-// The fewest teams that make a CTA large enough, and leave little of its last warp idle.
+int64_t good_divisor(int64_t size, int64_t places) {
+  int64_t divisor = 1;
+  for (int64_t next = 2; divisor * places < knob("KV_GL", kGoodLine) && next * places <= kLongestLine && next <= size;
+       ++next) {
+    if (size % next == 0) divisor = next;
+  }
+  return divisor;
+}
+
 uint32_t fullest_teams(uint32_t team_threads) {
-  uint32_t teams = ceil_div<uint32_t>(kBatchThreads, team_threads);
-  while (teams * team_threads < kGoodWarpUse * (ceil_div(teams * team_threads, 32u) * 32)) ++teams;
+  uint32_t teams = ceil_div<uint32_t>(knob("KV_BT", kBatchThreads), team_threads);
+  while (teams * team_threads < knob("KV_WU", 88) * 0.01 * (ceil_div(teams * team_threads, 32u) * 32)) ++teams;
   return teams;
 }
 
-}  // namespace
-
 Batch make_batch(const BatchShape& shape) {
-  const uint32_t places = uint32_t(shape.places), turns = batch_turns(shape.item_bytes);
+  const uint32_t places = uint32_t(shape.places), turns = batch_turns(shape.item_bytes) >> shape.shift;
   // Each row needs a thread of its own.
   const uint32_t team_threads = std::max(places, turns * shape.line_rows);
   const uint32_t most_teams = kMaxCtaThreads / team_threads;
   uint32_t teams = shape.bounded ? most_teams : fullest_teams(team_threads);
-  uint32_t low_teams = shape.interleaved ? kInterleavedLines : 1;
+  uint32_t low_teams = shape.tile_teams ? shape.tile_teams : shape.interleaved ? knob("KV_IL", kInterleavedLines) : 1;
   while (low_teams > most_teams) low_teams /= 2;
   teams = std::min(ceil_div(teams, low_teams), most_teams / low_teams) * low_teams;
 
@@ -28,7 +33,10 @@ Batch make_batch(const BatchShape& shape) {
   batch.round_lines = FastDivmod::of(teams * turns);
   batch.lines = teams * turns * std::min<uint32_t>(shape.rounds, batch.threads / (teams * turns));
   batch.rows = teams * turns * shape.line_rows;
-  batch.low_teams = FastDivmod::of(low_teams);
+  batch.low_teams = FastDivmod::of(shape.tile_teams ? 1 : low_teams);
+  batch.tile_teams = FastDivmod::of(low_teams);
+  batch.team_vectors = shape.tile_teams ? (kVectorElements + 1) * places | 1 : 0;
+  batch.shift = shape.shift;
   batch.places = FastDivmod::of(places);
   batch.line_rows = FastDivmod::of(shape.line_rows);
   batch.row_places = FastDivmod::of(places / shape.line_rows);

@@ -86,6 +86,8 @@ class BatchThread {
   __device__ __forceinline__ bool has_team() const { return along_ != INT32_MAX; }
   __device__ __forceinline__ uint32_t place() const { return place_; }
   __device__ __forceinline__ uint32_t team() const { return team_; }
+  __device__ __forceinline__ uint32_t round_line() const { return first_line_ - team_; }
+  __device__ __forceinline__ const Batch& batch() const { return batch_; }
 
   // Whether a side has an item for this turn, and where.
   __device__ __forceinline__ bool find(int side, int turn, char*& at) const {
@@ -161,9 +163,71 @@ __device__ __forceinline__ void load_held_vectors(const BatchThread& thread,
   }
 }
 
+// The tiles of a round in shared memory, from where a warp reaches a transposed side in that side's order. A
+// team's vector d holds element d of its eight lines.
 template <int kBytes>
-__device__ __forceinline__ void load_transposed(const BatchThread& thread, int64_t step,
+class TileExchange {
+ public:
+  __device__ __forceinline__ explicit TileExchange(const Batch& batch) : batch_(batch) {}
+
+  __device__ __forceinline__ Vector<kBytes> read(uint32_t team, uint32_t element) const {
+    const Word word = *slot(team, element);
+    Vector<kBytes> vector;
+    memcpy(vector.words, &word, sizeof word);
+    return vector;
+  }
+
+  __device__ __forceinline__ void write(uint32_t team, uint32_t element, const Vector<kBytes>& vector) const {
+    Word word;
+    memcpy(&word, vector.words, sizeof word);
+    *slot(team, element) = word;
+  }
+
+  // Calls visit(turn, team, element, address) for this thread's vectors in memory order.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_in_memory(const BatchThread& thread, int side, int64_t step,
+                                                     Visit visit) const {
+    uint32_t rest = threadIdx.x;
+    const uint32_t low_team = batch_.tile_teams.take_digit(rest), first = batch_.places.take_digit(rest);
+    const uint32_t team = rest * batch_.tile_teams.value + low_team;
+    if (team >= batch_.teams) return;
+    const LineEnd end = line_ends(batch_, side)[thread.round_line() + team];
+    if (!end.is_tile || end.count <= 0) return;
+#pragma unroll
+    for (int turn = 0; turn < kVectorElements; ++turn) {
+      const uint32_t element = first + turn * batch_.places.value;
+      visit(turn, team, element, end.at + element * step);
+    }
+  }
+
+ private:
+  using Word = std::conditional_t<kBytes == 1, uint2, uint4>;
+
+  // Each thread's eight vectors are followed by a gap, which spreads them over the banks.
+  __device__ __forceinline__ Word* slot(uint32_t team, uint32_t element) const {
+    Word* words = reinterpret_cast<Word*>(reinterpret_cast<char*>(batch_records()) + batch_.exchange_start);
+    return words + team * batch_.team_vectors + element + element / kVectorElements;
+  }
+
+  const Batch& batch_;
+};
+
+template <int kBytes>
+__device__ __forceinline__ void load_transposed(const BatchThread& thread, int64_t step, bool exchanged,
                                                 Vector<kBytes> (&vectors)[kVectorElements]) {
+  const TileExchange<kBytes> exchange(thread.batch());
+  if (exchanged) {
+    Vector<kBytes> loaded[kVectorElements];
+    exchange.for_each_in_memory(thread, kSrc, step, [&](int turn, uint32_t team, uint32_t element, char* at) {
+      loaded[turn].load(at);
+      if (turn == kVectorElements - 1) {
+#pragma unroll
+        for (int index = 0; index < kVectorElements; ++index)
+          exchange.write(team, element - (turn - index) * thread.batch().places.value, loaded[index]);
+      }
+    });
+    __syncthreads();
+  }
   char* at;
   if (!thread.has_tile(kSrc)) {
 #pragma unroll
@@ -171,8 +235,14 @@ __device__ __forceinline__ void load_transposed(const BatchThread& thread, int64
       if (thread.find(kSrc, turn, at)) vectors[turn] = gather<kBytes>(at, step);
     }
   } else if (thread.find(kSrc, 0, at)) {
+    if (exchanged) {
 #pragma unroll
-    for (int turn = 0; turn < kVectorElements; ++turn) vectors[turn].load(at + turn * step);
+      for (int turn = 0; turn < kVectorElements; ++turn)
+        vectors[turn] = exchange.read(thread.team(), thread.place() * kVectorElements + turn);
+    } else {
+#pragma unroll
+      for (int turn = 0; turn < kVectorElements; ++turn) vectors[turn].load(at + turn * step);
+    }
     transpose(vectors);
   }
 }
@@ -181,7 +251,7 @@ template <bool kTransposes, int kBytes, int kTurns>
 __device__ __forceinline__ void load_vectors(const BatchThread& thread, const Vectors& layout,
                                              Vector<kBytes> (&vectors)[kTurns]) {
   if constexpr (kTransposes) {
-    if (layout.transposed[kSrc]) return load_transposed(thread, layout.element_steps[kSrc], vectors);
+    if (layout.transposed[kSrc]) return load_transposed(thread, layout.element_steps[kSrc], layout.exchanged[kSrc], vectors);
   }
   char* at;
   if (kBytes == 1 && layout.in_words[kSrc]) {
@@ -211,6 +281,7 @@ template <int kBytes>
 __device__ __forceinline__ void store_vectors(const BatchThread& thread, const Vectors& layout,
                                               Vector<kBytes> (&vectors)[kVectorElements]) {
   const int64_t step = layout.element_steps[kDst];
+  const TileExchange<kBytes> exchange(thread.batch());
   char* at;
   if (!layout.transposed[kDst]) {
 #pragma unroll
@@ -223,8 +294,18 @@ __device__ __forceinline__ void store_vectors(const BatchThread& thread, const V
   } else if (thread.find(kDst, 0, at)) {
     transpose(vectors);
 #pragma unroll
-    for (int turn = 0; turn < kVectorElements; ++turn) vectors[turn].store(at + turn * step);
+    for (int turn = 0; turn < kVectorElements; ++turn) {
+      if (layout.exchanged[kDst])
+        exchange.write(thread.team(), thread.place() * kVectorElements + turn, vectors[turn]);
+      else
+        vectors[turn].store(at + turn * step);
+    }
   }
+  if (!layout.exchanged[kDst]) return;
+  __syncthreads();
+  exchange.for_each_in_memory(thread, kDst, step, [&](int, uint32_t team, uint32_t element, char* to) {
+    exchange.read(team, element).store(to);
+  });
 }
 
 }  // namespace kv::cuda

@@ -40,6 +40,11 @@ struct Batch {
   // A line of several rows has them along its long axis.
   FastDivmod line_rows, row_places;
   int32_t row_scale_bytes[2];
+  // Tiles pass through shared memory, where a team has `team_vectors` from `exchange_start` on. In a transposed
+  // side's memory order a thread's number has `tile_teams` in place of `low_teams`.
+  FastDivmod tile_teams;
+  uint32_t team_vectors, exchange_start;
+  int shift;
 
   KV_HD uint32_t odd_row_places() const { return row_places.value | 1; }  // a stride free of bank conflicts
   size_t copy_shared_bytes() const { return 2 * kRecordBytes * lines; }
@@ -54,9 +59,16 @@ struct BatchShape {
   int item_bytes;            // of the source
   int line_rows = 1;         // which divide the places
   bool interleaved = false;  // on one side, neighbouring lines lie closer than neighbouring places
+  int tile_teams = 0, shift = 0;
   int rounds = 1;            // at most
   bool bounded = false;      // few SMs will run it
 };
+
+// The least divisor of `size` that makes a good line of so many times `places`, or failing that the greatest.
+int64_t good_divisor(int64_t size, int64_t places);
+
+// The fewest teams that make a CTA large enough, and leave little of its last warp idle.
+uint32_t fullest_teams(uint32_t team_threads);
 
 // A batch whose lines have no short axes, and whose steps are left to the caller.
 Batch make_batch(const BatchShape& shape);
@@ -71,7 +83,10 @@ struct Vectors {
   // together.
   bool transposed[2];
   int32_t element_steps[2], step_bits[2];
+  int run_lines;  // that lie side by side, if the ids are consecutive
+  bool exchanged[2];
 
+  KV_HD bool exchanges() const { return exchanged[kSrc] || exchanged[kDst]; }
   KV_HD bool transposes() const { return transposed[kSrc] || transposed[kDst]; }
 };
 

@@ -8,6 +8,7 @@ namespace {
 // An item is one Word. A thread loads all its items, then stores them.
 template <class Word, int kItems = kNarrowRuns.items, bool kStreams = false>
 __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ CopyParams<2> params) {
+  const OverlapScope overlap(params.overlap);
   for_each_round<kItems>(params, [&](const Cursor<2>& cursor) {
     Word words[kItems] = {};
 #pragma unroll
@@ -33,6 +34,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constan
 template <class Word>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_lines(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch) {
+  const OverlapScope overlap(params.overlap);
   copy_batch<Word>(batch, locate_line(params, batch, blockIdx.x));
 }
 
@@ -41,6 +43,7 @@ template <int kBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_vectors(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch,
                  const __grid_constant__ Vectors layout) {
+  const OverlapScope overlap(params.overlap);
   publish<kBytes, kBytes>(batch, locate_line(params, batch, blockIdx.x), layout);
   const BatchThread thread(batch);
   __syncthreads();
@@ -58,6 +61,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     Word word;
     Element elements[kSide];
   };
+  const OverlapScope overlap(params.overlap);
   for_each_round<1>(params, [&](const Cursor<2>& cursor) {
     Line lines[kSide];
 #pragma unroll
@@ -86,7 +90,7 @@ void launch_runs(const Launch& launch, CopyGrid grid, const CopyParams<2>& param
                 : width_bytes == 4 ? kernel<copy_runs<uint32_t>>()
                 : width_bytes == 2 ? kernel<copy_runs<uint16_t>>()
                                    : kernel<copy_runs<uint8_t>>();
-  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params);
+  launch_copy(launch, chosen, {grid.ctas, grid.threads}, params);
 }
 
 void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
@@ -94,20 +98,20 @@ void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& para
   auto chosen = width_bytes == 16  ? kernel<copy_lines<uint4>>()
                 : width_bytes == 8 ? kernel<copy_lines<uint2>>()
                                    : kernel<copy_lines<uint32_t>>();
-  launch_kernel(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch);
+  launch_copy(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch);
 }
 
 void launch_vectors(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
                     const Vectors& vectors, int element_bytes) {
   auto chosen = element_bytes == 1 ? kernel<copy_vectors<1>>() : kernel<copy_vectors<2>>();
-  launch_kernel(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch, vectors);
+  launch_copy(launch, chosen, {ctas, batch.threads, batch.exchange_start + batch.teams * batch.team_vectors * 8 * element_bytes}, params, batch, vectors);
 }
 
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {
   auto chosen = tiling.element_bytes == 1   ? kernel<copy_tiles<uint8_t, uint2>>()
                 : tiling.element_bytes == 2 ? kernel<copy_tiles<uint16_t, uint4>>()
                                             : kernel<copy_tiles<uint32_t, uint4>>();
-  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params, tiling);
+  launch_copy(launch, chosen, {grid.ctas, grid.threads}, params, tiling);
 }
 
 }  // namespace kv::cuda

@@ -21,7 +21,7 @@ template <int kSrcBytes>
 class BatchRows {
  public:
   struct alignas(Batch::kRecordBytes) Scales {
-    Divider divider;
+    DividerOf<8 * kSrcBytes> divider;
     float src_scale;
   };
 
@@ -78,25 +78,25 @@ __device__ __forceinline__ void measure(const BatchThread& thread, const BatchRo
 
 // Computes and stores the scale of this thread's own row.
 template <int kBytes>
-__device__ __forceinline__ Divider compute_scale(const Batch& batch, const BatchRows<kBytes>& rows,
+__device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Batch& batch, const BatchRows<kBytes>& rows,
                                                  const Conversion& conversion, char* at) {
   const Largest<kBytes>* of_vectors = rows.largest(threadIdx.x);
   Largest<kBytes> of_row = of_vectors[0];
 #pragma unroll 4
   for (uint32_t place = 0; place < batch.row_places.value; ++place) of_row.join(of_vectors[place]);
   const float largest = of_row.value(conversion.formats[kSrc].dtype);
-  const float scale = ScaleRule().scale_for(largest, conversion.formats[kDst].dtype);
+  const float scale = ScaleFinder({}, conversion.formats[kDst].dtype).scale_for(largest);
   *global<float>(at) = scale;
-  Divider divider;
+  DividerOf<8 * kBytes> divider;
   divider.set_own_scale(scale, largest);
   return divider;
 }
 
 // `dst_scale` is that of this thread's own row, where the conversion has no array of them.
-template <int kSrcBytes, int kDstBytes, bool kTransposes>
+template <int kSrcBytes, int kDstBytes, bool kTransposes, int kShift = 0>
 __device__ __forceinline__ void convert_round(const Batch& batch, const Conversion& conversion,
                                               uint32_t round_line, float dst_scale) {
-  constexpr int kTurns = batch_turns(sizeof(Vector<kSrcBytes>));
+  constexpr int kTurns = batch_turns(sizeof(Vector<kSrcBytes>)) >> kShift;
   const DType src_type = conversion.formats[kSrc].dtype, dst_type = conversion.formats[kDst].dtype;
   const bool computes = kDstBytes == 1 && conversion.computes_scales();
   const BatchThread thread(batch, round_line);
@@ -124,7 +124,7 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     __syncthreads();
   }
   if constexpr (kDstBytes == 1) {
-    Divider divider;
+    DividerOf<8 * kSrcBytes> divider{};
     if (computes) {
       measure(thread, rows, src_type, vectors);
       if (find_own_row(batch, round_line, scales_at))
@@ -152,7 +152,7 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
   if (streams) thread.release_source<kTurns>(rows.place_in_row() == 0);
 }
 
-template <int kSrcBytes, int kDstBytes, bool kTransposes>
+template <int kSrcBytes, int kDstBytes, bool kTransposes, int kShift = 0>
 __device__ __forceinline__ void convert_batch(const Batch& batch, const Conversion& conversion,
                                               const LocatedLine& located, float dst_scale) {
   const uint32_t line =
@@ -161,7 +161,7 @@ __device__ __forceinline__ void convert_batch(const Batch& batch, const Conversi
 #pragma unroll 1
   for (uint32_t round_line = 0; round_line < batch.lines; round_line += batch.round_lines.value) {
     __syncthreads();
-    convert_round<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, round_line, dst_scale);
+    convert_round<kSrcBytes, kDstBytes, kTransposes, kShift>(batch, conversion, round_line, dst_scale);
   }
 }
 

@@ -7,6 +7,28 @@
 
 namespace kv::cuda {
 
+// Lasts for a kernel's body. The next launch may start once all CTAs have, and this one ends only after the
+// one before it, so that whatever follows the last has waited for all.
+class OverlapScope {
+ public:
+  __device__ __forceinline__ explicit OverlapScope(const Overlap& overlap) : overlap_(overlap) {
+    if (overlap.leads) launch_dependents();
+  }
+  __device__ __forceinline__ ~OverlapScope() {
+    if (overlap_.follows && blockIdx.x == gridDim.x - 1) grid_dependency_wait();
+  }
+
+ private:
+  const Overlap& overlap_;
+};
+
+template <class Function, int kRoles, class... Args>
+void launch_copy(const Launch& launch, const Kernel<Function>* kernel, Grid grid,
+                 const CopyParams<kRoles>& params, const Args&... args) {
+  grid.overlaps = params.overlap.follows;
+  launch_kernel(launch, kernel, grid, params, args...);
+}
+
 // A thread's next item, and how many follow.
 template <int kRoles>
 struct Cursor {
@@ -39,13 +61,15 @@ __device__ __forceinline__ void for_each_role(const CopyParams<kRoles>& params, 
 }
 
 template <int kRoles>
-__device__ __forceinline__ int64_t read_list(const CopyParams<kRoles>& params, int64_t start, int list,
-                                             uint32_t pair) {
+__device__ __forceinline__ FetchedIndex fetch_id(const CopyParams<kRoles>& params, int64_t start, int list,
+                                                 uint32_t pair) {
   using IdList = typename CopyParams<kRoles>::IdList;
   const IdList& ids = params.lists[list];
-  if (ids.place == IdList::kAbsent) return 0;
-  if (ids.place == IdList::kInline) return params.inline_ids[uint32_t(start) + pair];
-  return ids.array.load_constant_at(reinterpret_cast<const char*>(start + pair * ids.array.strides[0]));
+  FetchedIndex id{0, 0};
+  if (ids.place == IdList::kInline) id.low = params.inline_ids[uint32_t(start) + pair];
+  if (ids.place == IdList::kInMemory)
+    fetch_constant(ids.array, reinterpret_cast<const char*>(start + pair * ids.array.strides[0]), id);
+  return id;
 }
 
 __device__ __forceinline__ int64_t read_table(char* const* table, int32_t entry) {
@@ -79,9 +103,9 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   if (pair >= params.end_pair) return false;
 
   // The ids and the arrays' addresses are all asked for before any is used: one round trip, not two.
-  int64_t ids[kNumLists];
+  FetchedIndex fetched[kNumLists];
 #pragma unroll
-  for (int list = 0; list < kNumLists; ++list) ids[list] = read_list(params, piece.lists[list], list, pair);
+  for (int list = 0; list < kNumLists; ++list) fetched[list] = fetch_id(params, piece.lists[list], list, pair);
   for_each_role(params, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
 
   // Spell this thread's place in its group: the short axes, then the long one.
@@ -100,6 +124,9 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   start += member;
 
   // Check the ids, and cut the chunk at the pair's token count.
+  int64_t ids[kNumLists];
+#pragma unroll
+  for (int list = 0; list < kNumLists; ++list) ids[list] = params.lists[list].array.value_of(fetched[list]);
   cursor.zeros = false;
   if (uint64_t(ids[kSrc]) >= uint32_t(params.lists[kSrc].limit) ||
       uint64_t(ids[kDst]) >= uint32_t(params.lists[kDst].limit)) {

@@ -87,12 +87,12 @@ class Launcher {
   // A byte move waits for others of its shape, unless it is the last.
   void add(const ThreadMap& map, bool last) {
     if (num_pieces_ == CopyParams<2>::kMaxPieces || (num_pieces_ && !same_shape(first_, map)))
-      launch_bytes(first_);
-    if (map.plan.move.work != Work::kBytes) return launch_elements(map);
+      launch_bytes(first_, false);
+    if (map.plan.move.work != Work::kBytes) return launch_elements(map, last);
     if (!num_pieces_) open(bytes_, map);
     add_piece(bytes_, map.plan.move);
     if (last)
-      launch_bytes(map);
+      launch_bytes(map, true);
     else if (num_pieces_ == 1)
       first_ = map;
   }
@@ -110,10 +110,22 @@ class Launcher {
     const Move& move = map.plan.move;
     batch.streams = map.reads_whole_rows() && is_large_and_local(move, map.item_bytes()) &&
                     move.element_bytes(kSrc) <= move.element_bytes(kDst);
+    const size_t bytes = move.work == Work::kBytes ? batch.copy_shared_bytes() : batch.convert_shared_bytes(move.computes_scales());
+    batch.exchange_start = uint32_t(ceil_div<size_t>(bytes, 16) * 16);
     return batch;
   }
 
-  void launch_bytes(const ThreadMap& map) {
+  // A bounded launch would take more SMs by overlapping, and scales that are computed alone are read next.
+  Overlap overlap_for(const ThreadMap& map, bool last) {
+    const Work work = map.plan.move.work;
+    const bool can = !is_bounded() && (work == Work::kBytes || (map.batched && work != Work::kScalesOnly)) && knob("KV_PDL", 1);
+    const Overlap overlap{can && !last, can && has_leader_};
+    has_leader_ = overlap.leads;
+    return overlap;
+  }
+
+  void launch_bytes(const ThreadMap& map, bool last) {
+    bytes_.overlap = overlap_for(map, last);
     const Plan& plan = map.plan;
     const Move& move = plan.move;
     if (map.batched) {
@@ -130,10 +142,11 @@ class Launcher {
     launch_tiles(launch_, grid, bytes_, {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
   }
 
-  void launch_elements(const ThreadMap& map) {
+  void launch_elements(const ThreadMap& map, bool last) {
     const Move& move = map.plan.move;
     CopyParams<4> params;
     open(params, map);
+    params.overlap = overlap_for(map, last);
     add_piece(params, move);
     Conversion conversion{move.work,
                           {move.formats[kSrc], move.formats[kDst]},
@@ -216,6 +229,7 @@ class Launcher {
   Launch& launch_;
   HostIds& ids_;
   const int max_sms_;
+  bool has_leader_ = false;  // the last launch lets the next overlap it
   // The launch that is gathering pieces.
   int num_pieces_ = 0;
   ThreadMap first_;

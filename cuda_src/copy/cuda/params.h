@@ -19,6 +19,19 @@ constexpr int kMaxOuterAxes = 6;
 // Up to this many host ids travel in the kernel's parameters, which saves an upload.
 constexpr int kMaxInlineIds = 96;
 
+#ifdef __CUDACC__
+// IndexArray::fetch() through the read-only cache.
+__device__ __forceinline__ void fetch_constant(const IndexArray<1>& array, const char* at, FetchedIndex& index) {
+  index.low = __ldg(reinterpret_cast<const int32_t*>(at));
+  if (array.wide) index.high = __ldg(reinterpret_cast<const int32_t*>(at) + 1);
+}
+#endif
+
+// The launches of one copy touch different memory, so each may start while the one before it drains.
+struct Overlap {
+  bool leads, follows;
+};
+
 template <int kRoles>
 struct CopyParams {
   static constexpr int kMaxPieces = kRoles == 2 ? 8 : 1;
@@ -56,6 +69,7 @@ struct CopyParams {
   int32_t first_pair, first_token;
   int32_t end_pair;  // the axes may count past it
   bool zero_missing, skip_equal_ids, has_scales, ids_pick_arrays;
+  Overlap overlap;
   FaultKind id_kind;
   int32_t num_digits[kRoles];
   FastDivmod num_pieces, num_chunks;

@@ -9,8 +9,10 @@
 namespace kv::cuda {
 namespace {
 
-constexpr unsigned kRowThreads = 128;
-constexpr int64_t kMostBatchRows = 256;
+constexpr unsigned kScalarThreads = 128, kMostTeamThreads = 256;
+constexpr int64_t kMostBatchLines = 256;
+// The offsets within a line must fit 32 bits.
+constexpr int64_t kMostRowStepBytes = (1 << 30) / kLongestLine;
 // A small copy takes fewer rows a CTA, until each SM has this many CTAs.
 constexpr int64_t kCtasPerSm = 4;
 constexpr int64_t kMostVectorNumbers = 1 << 20;
@@ -88,10 +90,8 @@ class RowLauncher {
         rows_(*move.rows),
         loops_(row_loops(move)),
         num_sms_(device_info(launch.device).num_sms),
-        max_sms_(max_sms < num_sms_ ? max_sms : 0),
-        threads_(max_sms_ ? kMaxRowThreads : kRowThreads) {
+        max_sms_(max_sms < num_sms_ ? max_sms : 0) {
     describe_lists(launch, move, ids, params_);
-    batch_.count = 0;
   }
 
   void add(const Span& span) {
@@ -101,32 +101,25 @@ class RowLauncher {
     const bool is_tail = src_bits > 8 && dst_bits > 8;
     const bool fits = is_tail ? src_bits == tail_bits(src_bits_) && dst_bits == tail_bits(dst_bits_)
                               : src_bits == src_bits_ && dst_bits == dst_bits_;
-    if (!fits || batch_.count == VectorSpans::kMaxSpans) flush();
-    if (batch_.count == 0) {
+    if (!fits || num_spans_ == VectorSpans::kMaxSpans) flush();
+    if (num_spans_ == 0) {
       src_bits_ = is_tail && dst_bits == 32 ? 8 : src_bits;
       dst_bits_ = is_tail && dst_bits == 16 ? 8 : dst_bits;
     }
-    VectorSpan& vectors = batch_.spans[batch_.count++] = describe(span, item_numbers(dst_bits));
+    VectorSpan& vectors = batch_.spans[num_spans_++] = describe(span, item_numbers(dst_bits));
     vectors.is_tail = is_tail;
     explain(span);
   }
 
-  // Launches the spans that have gathered. A batch is one round of loads in the widest of them.
+  // Launches the spans that have gathered.
   void flush() {
-    if (batch_.count == 0) return;
-    int64_t places = 1;
-    for (uint32_t index = 0; index < batch_.count; ++index)
-      places = std::max<int64_t>(places, batch_.spans[index].places.value);
-    const int64_t full =
-        std::clamp<int64_t>(threads_ * row_turns(src_bits_, dst_bits_) / places, 1, kMostBatchRows);
+    if (num_spans_ == 0) return;
     for (const RowLoop& loop : loops_) {
-      const int64_t spread = ceil_div<int64_t>(loop.num_rows, max_sms_ ? max_sms_ : kCtasPerSm * num_sms_);
-      batch_.rows = FastDivmod::of(uint32_t(std::min(full, std::max(spread, threads_ / places))));
-      batch_.num_batches = ceil_div(loop.num_rows, batch_.rows.value);
+      const CopyGrid grid = divide_rows(loop);
       params_.loop = loop;
-      launch_row_vectors(launch_, grid_of(batch_.num_batches), params_, batch_, src_bits_, dst_bits_);
+      launch_row_vectors(launch_, grid, params_, batch_, src_bits_, dst_bits_);
     }
-    batch_.count = 0;
+    num_spans_ = 0;
   }
 
  private:
@@ -134,8 +127,69 @@ class RowLauncher {
     return [this](const Part& part) { return device_view(launch_, part, kAllLayers); };
   }
 
-  CopyGrid grid_of(unsigned ctas) const {
-    return {max_sms_ ? std::min<unsigned>(ctas, max_sms_) : ctas, threads_, max_sms_ != 0};
+  // Whether the rows along an axis lie at small fixed steps in every span, and differ in nothing else.
+  bool can_be_in_line(int axis) const {
+    if (axis != kHead && (axis != kToken || params_.lists[kTokenCounts].present)) return false;
+    auto is_plain = [&](const LinearRows& rows) {
+      return !rows.entries[axis] && std::abs(rows.bytes[axis]) <= kMostRowStepBytes;
+    };
+    return std::all_of(batch_.spans, batch_.spans + num_spans_, [&](const VectorSpan& span) {
+      return std::all_of(span.numbers, span.numbers + 2, is_plain) &&
+             std::all_of(span.scales, span.scales + 2, is_plain) && !span.spare_bytes &&
+             (axis != kHead || !(span.static_scales[kSrc].head_bytes | span.static_scales[kDst].head_bytes));
+    });
+  }
+
+  // Makes lines of the loop's innermost axis, so that one lookup serves a good number of items.
+  void choose_lines(const RowLoop& loop, int64_t widest) {
+    batch_.line_rows = 1;
+    for (int axis = 0; axis < kDim; ++axis) {
+      const RowLoop::Counter& counter = loop.counters[axis];
+      if (counter.stride.value > 1 || counter.size.value == 1 || !can_be_in_line(axis)) continue;
+      batch_.line_rows = uint32_t(good_divisor(counter.size.value, widest));
+      for (VectorSpan* span = batch_.spans; span != batch_.spans + num_spans_; ++span) {
+        for (Role side : {kSrc, kDst}) {
+          span->row_bytes[side] = int32_t(span->numbers[side].bytes[axis]);
+          span->row_scale_bytes[side] = int32_t(span->scales[side].bytes[axis]);
+        }
+      }
+    }
+  }
+
+  // Gives the CTAs of all spans about as many items. A stripe is one CTA's lines in the narrowest span.
+  CopyGrid divide_rows(const RowLoop& loop) {
+    VectorSpan *const first = batch_.spans, *const end = first + num_spans_;
+    uint32_t widest = 0, row_places = 0;
+    for (VectorSpan* span = first; span != end; ++span) {
+      widest = std::max(widest, span->row_places.value);
+      row_places += span->row_places.value;
+    }
+    choose_lines(loop, widest);
+    const uint32_t team = std::min(widest * batch_.line_rows, kMostTeamThreads);
+    const uint32_t threads = max_sms_ ? kMaxRowThreads : ceil_div(fullest_teams(team) * team, 32u) * 32;
+    const int64_t ctas = max_sms_ ? max_sms_ : kCtasPerSm * num_sms_;
+    const int64_t turns = std::min<int64_t>(ceil_div(int64_t{loop.num_rows} * row_places, ctas * threads),
+                                            (row_turns(src_bits_, dst_bits_) >> (knob("KV_RV", 0) & 1)) * knob("KV_RR", 1));
+    batch_.stripe_lines = 1;
+    for (VectorSpan* span = first; span != end; ++span) {
+      span->line_places = span->row_places.value * batch_.line_rows;
+      span->team_threads = FastDivmod::of(std::min(span->line_places, threads));
+      span->teams = threads / span->team_threads.value;
+      span->cta_lines = uint32_t(std::min(span->teams * turns, kMostBatchLines));
+      batch_.stripe_lines = std::max(batch_.stripe_lines, span->cta_lines);
+    }
+    uint32_t stripe_ctas = 0;
+    for (VectorSpan* span = first; span != std::end(batch_.spans); ++span) {
+      span->first_cta = stripe_ctas;
+      if (span < end) stripe_ctas += ceil_div(batch_.stripe_lines, span->cta_lines);
+    }
+    batch_.stripe_ctas = FastDivmod::of(stripe_ctas);
+    batch_.num_batches = ceil_div(loop.num_rows / batch_.line_rows, batch_.stripe_lines) * stripe_ctas;
+    return grid_of(batch_.num_batches, threads);
+  }
+
+  CopyGrid grid_of(unsigned ctas, unsigned threads) const {
+    return {max_sms_ ? std::min<unsigned>(ctas, max_sms_) : ctas, threads, max_sms_ != 0};
   }
 
   void explain(const Span& span) const {
@@ -168,7 +222,7 @@ class RowLauncher {
       if (stretch.first + stretch.count == view.scales.axes[kDim].size * group)
         vectors.spare_bytes = view.spare_bytes;
     }
-    vectors.places =
+    vectors.row_places =
         FastDivmod::of(uint32_t(span.dst.count / item / vectors.group_items) << vectors.lane_bits);
     return vectors;
   }
@@ -178,9 +232,10 @@ class RowLauncher {
     describe_span(rows_, span, view_of(), view);
     explain(span);
     explain_reason(launch_, "vectors need ", lacking);
+    const unsigned threads = max_sms_ ? kMaxRowThreads : kScalarThreads;
     for (const RowLoop& loop : loops_) {
       params_.loop = loop;
-      launch_row_scalars(launch_, grid_of(ceil_div(loop.num_rows, threads_ / 32)), params_, view);
+      launch_row_scalars(launch_, grid_of(ceil_div(loop.num_rows, threads / 32), threads), params_, view);
     }
   }
 
@@ -188,11 +243,10 @@ class RowLauncher {
   const RowCopy& rows_;
   const std::vector<RowLoop> loops_;
   const int num_sms_, max_sms_;
-  const unsigned threads_;
   RowParams params_;
   // The launch that is gathering spans, and its kernel's widths.
   VectorSpans batch_;
-  int src_bits_ = 0, dst_bits_ = 0;
+  int num_spans_ = 0, src_bits_ = 0, dst_bits_ = 0;
 };
 
 }  // namespace

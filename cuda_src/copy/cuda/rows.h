@@ -24,20 +24,21 @@ struct RowParams {
 #ifdef __CUDACC__
   __device__ __forceinline__ bool find(uint32_t row, RowPair& found) const {
     auto entries = [&](uint32_t pair, int32_t (&checked)[kNumLists]) {
-      int64_t given[kNumLists] = {};
+      FetchedIndex fetched[kNumLists];
 #pragma unroll
       for (int index = 0; index < kNumLists; ++index) {
         const List& list = lists[index];
-        if (list.present && list.array.data) given[index] = list.array.load_constant_at(list.array.at(pair));
-        if (list.present && !list.array.data) given[index] = inline_ids[list.first_inline + pair];
+        if (list.present && !list.array.data) fetched[index].low = inline_ids[list.first_inline + pair];
+        if (list.array.data) fetch_constant(list.array, list.array.at(pair), fetched[index]);
       }
 #pragma unroll
       for (int index = 0; index < kNumLists; ++index) {
         const List& list = lists[index];
         if (!list.present) continue;
+        const int64_t given = list.array.value_of(fetched[index]);
         checked[index] = index == kTokenCounts
-                             ? int32_t(faults.clamped(list.kind, given[index], -1, list.high))
-                             : faults.checked(list.kind, given[index], list.high + int64_t{1});
+                             ? int32_t(faults.clamped(list.kind, given, -1, list.high))
+                             : faults.checked(list.kind, given, list.high + int64_t{1});
       }
     };
     return row < loop.num_rows && loop.find(row, entries, found);
@@ -46,7 +47,7 @@ struct RowParams {
 };
 
 // With more, a thread's items would not fit its registers.
-constexpr unsigned kMaxRowThreads = 768;
+constexpr unsigned kMaxRowThreads = 1024;
 
 // An item is what a thread converts at once: one 16-byte vector of a 16-bit destination, or two of a 16-bit
 // source if the destination is narrower.
@@ -77,22 +78,29 @@ struct VectorSpan {
   // The source's scale of item i is number (first_src_item + i) / src_group_items of its row.
   FastDivmod src_group_items;
   uint32_t first_src_item;
-  // A row has `places` threads. Each of the destination's groups takes 2^lane_bits of them, of which the
+  // A row has `row_places` places. Each of the destination's groups takes 2^lane_bits of them, of which the
   // first `group_items` have an item.
-  FastDivmod places;
+  FastDivmod row_places;
   uint32_t lane_bits, group_items;
+  // A team has a thread for each of a line's places, or if those are too many the CTA is one team.
+  uint32_t line_places, teams;
+  FastDivmod team_threads;
+  int32_t row_bytes[2], row_scale_bytes[2];  // within a line
   int32_t spare_start, spare_bytes;  // from the destination's scales
   bool is_tail, unchanged;
+  // From `first_cta` on, a stripe's CTAs take `cta_lines` each of this span.
+  uint32_t first_cta, cta_lines;
 };
 
-// A CTA takes the same `rows` rows of each span.
+// A line is some rows at fixed steps from one looked-up place. A CTA takes a batch of lines of one span, and
+// neighbouring CTAs take a stripe: the same lines of all spans.
 struct VectorSpans {
   static constexpr int kMaxSpans = 4;
-  static constexpr int kRowBytes = 40;  // of shared memory, for each span
+  static constexpr int kLineBytes = 48;  // of shared memory
 
-  FastDivmod rows;
-  uint32_t count, num_batches;
-  VectorSpan spans[kMaxSpans];
+  FastDivmod stripe_ctas;
+  uint32_t line_rows, stripe_lines, num_batches;
+  VectorSpan spans[kMaxSpans];  // those that are not used start past the stripe's CTAs
 };
 
 void launch_row_vectors(const Launch& launch, CopyGrid grid, const RowParams& params,

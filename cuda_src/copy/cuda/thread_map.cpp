@@ -15,14 +15,15 @@ constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 // tokens of split keys, say. False, with nothing changed, for any others.
 bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
   const int bytes = original.element_bytes(kSrc);
-  if (map.plan.shape != Shape::kRuns || map.plan.run_bytes > 16 || bytes > 2) return false;
+  const int bv = knob("KV_BV", 0);
+  if ((map.plan.shape != Shape::kRuns && !(bv & 1)) || map.plan.run_bytes > 16 || bytes > 2) return false;
   Plan plan;
-  make_plan(original, {lead}, plan);
+  make_plan(original, {lead, 0, 0, false, knob("KV_ORD", 0)}, plan);
   if (plan.run_bytes > bytes)
     plan.move.axes.insert(0, {plan.run_bytes / bytes, {{bytes}, {bytes}}, 0, 0, true});
   Vectors vectors;
   if (!find_vectors(plan.move, vectors) || !vectors.interleaved) return false;
-  if (!vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs) return false;
+  if (!vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs && !(bv & 2)) return false;
   map.plan = plan;
   map.vectors = vectors;
   return true;
@@ -46,9 +47,11 @@ void visit_pairs_in_patches(ThreadMap& map) {
   const int64_t end_pair = move.first_pair + pairs.size * pairs.pairs;
   if (end_pair > kMostAxisItems) return;
   map.end_pair = int32_t(end_pair);
-  MoveAxis patches = pairs.coarsened(kPatchPairs);
-  patches.size = ceil_div(pairs.size, kPatchPairs);
-  pairs.size = kPatchPairs;
+  int64_t patch = knob("KV_PP", kPatchPairs);
+  if (const int run = map.vectors.run_lines; are_interleaved && run && knob("KV_X", 1)) patch = std::max<int64_t>(patch / run, 1) * run;
+  MoveAxis patches = pairs.coarsened(patch);
+  patches.size = ceil_div(pairs.size, patch);
+  pairs.size = patch;
   move.axes.push_back(patches);
 }
 
@@ -56,8 +59,9 @@ void visit_pairs_in_patches(ThreadMap& map) {
 void plan_items(const Move& original, bool bounded, ThreadMap& map) {
   // Across the link, the host's side decides the order: its transactions are the scarce ones.
   Role lead = original.operands[kSrc].device == kHost ? kSrc : kDst;
+  if (knob("KV_LEAD", 0)) lead = kSrc;
   Plan& plan = map.plan;
-  make_plan(original, {lead, kPatchBytes, kPatchItems}, plan);
+  make_plan(original, {lead, kPatchBytes, kPatchItems, false, bounded ? 0 : knob("KV_ORD", 0)}, plan);
   Move& move = plan.move;
   map.vectors = {};
   map.end_pair = INT32_MAX;
@@ -234,8 +238,10 @@ Batch batch_of(const ThreadMap& map, bool bounded) {
   shape.item_bytes = map.item_bytes();
   shape.line_rows = std::max(map.vectors.line_rows, 1);
   shape.interleaved = map.vectors.interleaved;
-  if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = kBatchRounds;
+  if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = knob("KV_CR", kBatchRounds);
   shape.bounded = bounded;
+  if (map.vectors.exchanges()) shape.tile_teams = std::max(map.vectors.run_lines / kVectorElements, 1);
+  if (!map.vectors.transposes() && move.work != Work::kBytes && move.element_bytes(kSrc) + move.element_bytes(kDst) == 3) shape.shift = knob("KV_CV", 0);
   Batch batch = make_batch(shape);
   for (int index = 0; index <= map.num_short; ++index) {
     const MoveAxis& axis = move.axes[index];

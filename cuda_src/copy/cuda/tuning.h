@@ -5,6 +5,8 @@
 
 namespace kv::cuda {
 
+inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
+
 struct Tuning {
   int items;       // that a thread keeps in flight
   int rounds;      // of them for each lookup, where there are threads to spare

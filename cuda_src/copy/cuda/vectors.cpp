@@ -102,16 +102,6 @@ int64_t count_places(const Move& move, int num_axes) {
   return places;
 }
 
-// The least divisor of `size` that makes a good line of so many times `places`, or failing that the greatest.
-int64_t good_divisor(int64_t size, int64_t places) {
-  int64_t divisor = 1;
-  for (int64_t next = 2; divisor * places < kGoodLine && next * places <= kLongestLine && next <= size;
-       ++next) {
-    if (size % next == 0) divisor = next;
-  }
-  return divisor;
-}
-
 // Leaves `size` steps in an axis, and puts what remains of it at index `rest`.
 void cut_axis(Move& move, int index, int64_t size, int rest) {
   const MoveAxis coarse = move.axes[index].coarsened(size);
@@ -129,7 +119,7 @@ void size_line(Move& move, Vectors& vectors) {
     const int last = num_axes - 1;
     return cut_axis(move, last, good_divisor(move.axes[last].size, count_places(move, last)), first_free);
   }
-  if (places < kVectorElements || num_axes > kMaxShortAxes) return;
+  if (vectors.exchanges() || places < kVectorElements || num_axes > kMaxShortAxes) return;
   for (int index = first_free; index < move.axes.size(); ++index) {
     const int64_t rows = can_be_in_line(move.axes[index]) ? good_divisor(move.axes[index].size, places) : 1;
     if (rows == 1) continue;
@@ -173,6 +163,16 @@ bool find_vectors(Move& move, Vectors& result) {
   const int neighbours = across >= 0 ? vectors.num_line_axes : find_interleaved(move, vectors.num_line_axes);
   vectors.interleaved = neighbours >= 0;
   if (vectors.interleaved) move.axes.move_to(neighbours, vectors.num_line_axes);
+  if (across >= 0) {
+    const MoveAxis& lines = move.axes[vectors.num_line_axes];
+    const auto& digits = move.operands[vectors.transposed[kDst] ? kDst : kSrc].digits;
+    const int64_t run = lines.pairs && digits.size() ? digits[0].base : lines.size;
+    for (int lines = 8; lines <= knob("KV_XL", 64); lines += 8) {
+      if (run % lines == 0) vectors.run_lines = lines;
+    }
+    for (Role side : {kSrc, kDst})
+      vectors.exchanged[side] = vectors.transposed[side] && vectors.num_line_axes == 1 && (knob("KV_X", 3) >> side & 1) && count_places(move, 1) <= 256;
+  }
   size_line(move, vectors);
 
   for (Role side : {kSrc, kDst}) {

@@ -45,6 +45,21 @@ void collapse(Move& move) {
   move.axes.truncate(kept);
 }
 
+// Keeps the first axis, and sorts the others by the shorter of their two sides' steps.
+void interleave_orders(Move& move, int mode, int first) {
+  auto nearest = [&](const MoveAxis& axis) {
+    uint64_t s = move.distance(axis, kSrc), d = move.distance(axis, kDst);
+    if (mode == 2 && d < (uint64_t(1) << 60)) d *= 8;
+    if (mode == 3 && s < (uint64_t(1) << 60)) s *= 8;
+    return std::min(s, d);
+  };
+  for (int from = first + 1; from < move.axes.size(); ++from) {
+    int to = from;
+    while (to > first && nearest(move.axes[to - 1]) > nearest(move.axes[from])) --to;
+    if (to != from) move.axes.move_to(from, to);
+  }
+}
+
 // Tiles serve where each side is contiguous along a different axis.
 bool try_tiles(Plan& plan) {
   Move& move = plan.move;
@@ -139,6 +154,7 @@ void make_plan(const Move& original, const Engine& engine, Plan& plan) {
   for (int role = 0; role < move.num_roles(); ++role) fold_table(move, role, !engine.keeps_arrays_apart);
   move.sort_axes(move.operands[engine.lead].present ? engine.lead : kSrc);
   collapse(move);
+  if (engine.serves_both) interleave_orders(move, engine.serves_both, 1);
   if (move.work == Work::kBytes)
     plan_bytes(plan, engine);
   else
