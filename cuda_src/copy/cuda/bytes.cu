@@ -8,7 +8,7 @@ namespace {
 // An item is one Word. A thread loads all its items, then stores them.
 template <class Word, int kItems = kNarrowRuns.items, bool kStreams = false>
 __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ CopyParams<2> params) {
-  const OverlapScope overlap(params.overlap);
+  if (!start_cta(params.overlap)) return;
   for_each_round<kItems>(params, [&](const Cursor<2>& cursor) {
     Word words[kItems] = {};
 #pragma unroll
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constan
 template <class Word>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_lines(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch) {
-  const OverlapScope overlap(params.overlap);
+  if (!start_cta(params.overlap)) return;
   copy_batch<Word>(batch, locate_line(params, batch, blockIdx.x));
 }
 
@@ -43,7 +43,7 @@ template <int kBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_vectors(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch,
                  const __grid_constant__ Vectors layout) {
-  const OverlapScope overlap(params.overlap);
+  if (!start_cta(params.overlap)) return;
   publish<kBytes, kBytes>(batch, locate_line(params, batch, blockIdx.x), layout);
   const BatchThread thread(batch);
   __syncthreads();
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     Word word;
     Element elements[kSide];
   };
-  const OverlapScope overlap(params.overlap);
+  if (!start_cta(params.overlap)) return;
   for_each_round<1>(params, [&](const Cursor<2>& cursor) {
     Line lines[kSide];
 #pragma unroll

@@ -10,7 +10,7 @@ template <int kSrcBytes, int kDstBytes, bool kTransposes = false, int kShift = 0
 __global__ void __maxnreg__(kShift ? 40 : 64)
     convert(const __grid_constant__ CopyParams<4> params, const __grid_constant__ Batch batch,
             const __grid_constant__ Conversion conversion) {
-  const OverlapScope overlap(params.overlap);
+  if (!start_cta(params.overlap)) return;
 #pragma unroll 1
   for (uint32_t number = blockIdx.x;;) {
     convert_batch<kSrcBytes, kDstBytes, kTransposes, kShift>(batch, conversion, locate_line(params, batch, number),

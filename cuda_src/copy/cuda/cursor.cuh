@@ -7,25 +7,20 @@
 
 namespace kv::cuda {
 
-// Lasts for a kernel's body. The next launch may start once all CTAs have, and this one ends only after the
-// one before it, so that whatever follows the last has waited for all.
-class OverlapScope {
- public:
-  __device__ __forceinline__ explicit OverlapScope(const Overlap& overlap) : overlap_(overlap) {
-    if (overlap.leads) launch_dependents();
-  }
-  __device__ __forceinline__ ~OverlapScope() {
-    if (overlap_.follows && blockIdx.x == gridDim.x - 1) grid_dependency_wait();
-  }
-
- private:
-  const Overlap& overlap_;
-};
+// The next launch may start once all CTAs have made this call. A launch that follows another has one more CTA,
+// which only waits for that one, so that whatever comes after the last launch has waited for all. It gets false.
+__device__ __forceinline__ bool start_cta(const Overlap& overlap) {
+  if (overlap.leads) launch_dependents();
+  if (!overlap.follows || blockIdx.x != gridDim.x - 1) return true;
+  grid_dependency_wait();
+  return false;
+}
 
 template <class Function, int kRoles, class... Args>
 void launch_copy(const Launch& launch, const Kernel<Function>* kernel, Grid grid,
                  const CopyParams<kRoles>& params, const Args&... args) {
   grid.overlaps = params.overlap.follows;
+  grid.ctas.x += params.overlap.follows;
   launch_kernel(launch, kernel, grid, params, args...);
 }
 
@@ -144,6 +139,8 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
                    token;
     if (left <= 0)
       stop = 0;
+    else if (params.long_axis.tokens == 1)
+      stop = min(stop, left);
     else if (params.long_axis.tokens)
       stop = min(stop, int32_t(ceil_div<uint32_t>(left, params.long_axis.tokens)));
   }
