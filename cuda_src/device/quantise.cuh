@@ -21,25 +21,28 @@ __device__ __forceinline__ float limit_magnitude(float x, float bound) {
 
 static __device__ __noinline__ float divide_exactly(float x, float scale) { return __fdiv_rn(x, scale); }
 
-// Packs eight e2m1, the first in the low bits. `quotient(index, eighth)` returns a float of that number's
+// Packs eight e2m1 a word, the first in the low bits. `quotient(index, eighth)` returns a float of that number's
 // sign, and sets an eighth of its magnitude, saturated; a NaN must be +0.
 //
 // The codes of 0 to 2 and of 2 to 4 each lie on a line, a third line crosses from 6 to 7 just past 5, and a
 // magnitude's code is the least of the three. Added to 2^23 a line rounds itself, and leaves its low bits.
-template <class Quotient>
-__device__ __forceinline__ uint32_t pack_e2m1(Quotient quotient) {
+template <int kWords, class Quotient>
+__device__ __forceinline__ void pack_e2m1(uint32_t (&words)[kWords], Quotient quotient) {
   constexpr float kUnits = 0x1p23f, kUnderFourFifths = 0x1.999998p-1f;
-  uint32_t word = 0;
 #pragma unroll
-  for (int index = 7; index >= 0; --index) {
-    float eighth;
-    const float sign = quotient(index, eighth);
-    const uint32_t code =
-        __vimin3_u32(bits_of(__fmaf_rn(eighth, 16, kUnits)), bits_of(__fmaf_rn(eighth, 8, kUnits + 2)),
-                     bits_of(__fmaf_rn(eighth, kUnderFourFifths, kUnits + 6)));
-    word = __funnelshift_l(bits_of(sign), word, 1) * 8 + code;
+  for (int word = 0; word < kWords; ++word) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int index = 7; index >= 0; --index) {
+      float eighth;
+      const float sign = quotient(8 * word + index, eighth);
+      const uint32_t code =
+          __vimin3_u32(bits_of(__fmaf_rn(eighth, 16, kUnits)), bits_of(__fmaf_rn(eighth, 8, kUnits + 2)),
+                       bits_of(__fmaf_rn(eighth, kUnderFourFifths, kUnits + 6)));
+      bits = __funnelshift_l(bits_of(sign), bits, 1) * 8 + code;
+    }
+    words[word] = bits - bits_of(kUnits) * 0x11111111;
   }
-  return word - bits_of(kUnits) * 0x11111111;
 }
 
 // x / scale for values about to be rounded to 8 bits, at half the cost of IEEE division and with its bits.
@@ -76,9 +79,10 @@ class Divider {
     }
   }
 
-  __device__ __forceinline__ uint32_t quantise_e2m1(float (&values)[8]) const {
+  template <int kWords>
+  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords], uint32_t (&words)[kWords]) const {
     divide(values);
-    return pack_e2m1([&](int index, float& eighth) {
+    pack_e2m1(words, [&](int index, float& eighth) {
       const float signed_eighth = __fmul_rn(values[index], 0.125f);
       eighth = __saturatef(fabsf(signed_eighth));
       return signed_eighth;
@@ -90,51 +94,54 @@ class Divider {
 };
 
 // The same at half the cost again, for values that came from 16-bit numbers. The reciprocal is the sum of two
-// positive floats, which errs upward by under 2^-40. With 11 significant bits in x, only one quotient is that
+// floats of one sign, which is too large by under 2^-40. With 11 significant bits in x, only one quotient is that
 // near the edge of the floats that round to a tie of 8 or 4 bits, and it lies above the edge: that of a power
 // of two by the float before another.
 class ShortDivider {
  public:
   __device__ __forceinline__ void set_scale(float scale) {
-    scale_ = scale;
-    const float divisor = is_moderate() ? scale : 1;
+    unit_ = fabsf(scale) > 0x1p64f ? 0x1p-64f : fabsf(scale) < 0x1p-64f ? 0x1p64f : 1;
+    const float divisor = __fmul_rn(scale, unit_);
     float estimate;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
-    high_ = float_of(bits_of(estimate) - 3);
-    low_ = __fmul_rn(__fmaf_rn(high_, -divisor, 1), float_of(bits_of(estimate) + 3));
+    const float below = float_of(bits_of(estimate) - 3), above = float_of(bits_of(estimate) + 3);
+    const float remainder = __fmaf_rn(below, -divisor, 1);
+    // The estimate is exact for a live scale of 0, infinity or NaN.
+    high_ = remainder < 0.5f ? below : estimate;
+    low_ = remainder < 0.5f ? __fmul_rn(remainder, above) : estimate;
   }
 
   __device__ __forceinline__ void set_own_scale(float scale, float) { set_scale(scale); }
 
   template <int kElements>
   __device__ __forceinline__ void divide(float (&values)[kElements]) const {
-    divide_if_extreme(values);
+    moderate(values);
 #pragma unroll
     for (float& value : values) value = __fmaf_rn(value, high_, __fmul_rn(value, low_));
   }
 
-  __device__ __forceinline__ uint32_t quantise_e2m1(float (&values)[8]) const {
-    divide_if_extreme(values);
+  template <int kWords>
+  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords], uint32_t (&words)[kWords]) const {
+    moderate(values);
     const float high = high_ * 0.125f, low = low_ * 0.125f;
-    return pack_e2m1([&](int index, float& eighth) {
+    pack_e2m1(words, [&](int index, float& eighth) {
       const float rest = __fmul_rn(values[index], low);
-      eighth = __saturatef(__fmaf_rn(fabsf(values[index]), high, fabsf(rest)));
+      eighth = __saturatef(__fmaf_rn(fabsf(values[index]), fabsf(high), fabsf(rest)));
       return rest;
     });
   }
 
  private:
-  __device__ __forceinline__ bool is_moderate() const { return scale_ >= kSmallestScale && scale_ <= 0x1p90f; }
-
-  // The reciprocal is then that of 1.
+  // An extreme scale and its values are multiplied by a power of two. That spoils only the values whose
+  // quotients saturate or round to zero.
   template <int kElements>
-  __device__ __forceinline__ void divide_if_extreme(float (&values)[kElements]) const {
-    if (is_moderate()) return;
+  __device__ __forceinline__ void moderate(float (&values)[kElements]) const {
+    if (__builtin_expect(unit_ == 1, 1)) return;
 #pragma unroll
-    for (float& value : values) value = divide_exactly(value, scale_);
+    for (float& value : values) asm volatile("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(unit_));
   }
 
-  float scale_ = 1, high_ = 1, low_ = 0x1p-60f;
+  float unit_ = 1, high_ = 1, low_ = 0x1p-60f;
 };
 
 // For the values of numbers of kBits.
@@ -160,30 +167,6 @@ __device__ __forceinline__ void dequantise_e2m1(uint32_t word, float scale, floa
     values[index] = __fmul_rn(__fmul_rn(float_of(bits), 0x1p126f), scale);
   }
 }
-
-// ScaleRule::scale_for() without a branch. A type's largest number is a small integer times a power of two,
-// so the remainder is exact, and one correction gives the rounded quotient.
-class ScaleFinder {
- public:
-  __device__ __forceinline__ ScaleFinder(const ScaleRule& rule, DType type)
-      : top_(largest_of(type)),
-        reciprocal_(type == kE2M1   ? 1 / largest_of(kE2M1)
-                    : type == kE4M3 ? 1 / largest_of(kE4M3)
-                    : type == kE5M2 ? 1 / largest_of(kE5M2)
-                                    : 1 / largest_of(kInt8)),
-        min_scale_(rule.min_scale),
-        fraction_(rule.power_of_two ? 0x7fffff : 0) {}
-
-  __device__ __forceinline__ float scale_for(float largest) const {
-    const float estimate = __fmul_rn(largest, reciprocal_);
-    const float quotient = __fmaf_rn(__fmaf_rn(estimate, -top_, largest), reciprocal_, estimate);
-    return float_of((bits_of(fmaxf(quotient, min_scale_)) + fraction_) & ~fraction_);
-  }
-
- private:
-  float top_, reciprocal_, min_scale_;
-  uint32_t fraction_;
-};
 
 // encode_scale() and decode_scale() of core/scale_rule.h, with e4m3 converted in hardware.
 __device__ __forceinline__ uint32_t narrow_scale(float scale, DType type, float static_scale) {

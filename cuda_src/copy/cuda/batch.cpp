@@ -18,7 +18,7 @@ uint32_t fullest_teams(uint32_t team_threads) {
 }
 
 Batch make_batch(const BatchShape& shape) {
-  const uint32_t places = uint32_t(shape.places), turns = batch_turns(shape.item_bytes) >> shape.shift;
+  const uint32_t places = uint32_t(shape.places), turns = batch_turns(shape.item_bytes);
   // Each row needs a thread of its own.
   const uint32_t team_threads = std::max(places, turns * shape.line_rows);
   const uint32_t most_teams = kMaxCtaThreads / team_threads;
@@ -36,7 +36,6 @@ Batch make_batch(const BatchShape& shape) {
   batch.low_teams = FastDivmod::of(shape.tile_teams ? 1 : low_teams);
   batch.tile_teams = FastDivmod::of(low_teams);
   batch.team_vectors = shape.tile_teams ? (kVectorElements + 1) * places | 1 : 0;
-  batch.shift = shape.shift;
   batch.places = FastDivmod::of(places);
   batch.line_rows = FastDivmod::of(shape.line_rows);
   batch.row_places = FastDivmod::of(places / shape.line_rows);

@@ -9,6 +9,7 @@
 
 #include "copy/cuda/tuning.h"
 #include "core/fast_divmod.h"
+#include "device/scale_finder.h"
 
 namespace kv::cuda {
 
@@ -31,6 +32,9 @@ struct Batch {
   // The lines are located at once, and moved in rounds. These many lines and rows make one.
   FastDivmod round_lines;
   uint32_t rows;
+  // The batches after these have one round, so that a launch ends on all SMs at once.
+  uint32_t whole_batches;
+  bool prefetches_ends;
   bool streams;  // see streaming.cuh
   // A thread's number spells its place between the low and the high digit of its team.
   FastDivmod low_teams, places;
@@ -44,8 +48,11 @@ struct Batch {
   // side's memory order a thread's number has `tile_teams` in place of `low_teams`.
   FastDivmod tile_teams;
   uint32_t team_vectors, exchange_start;
-  int shift;
 
+  KV_HD uint32_t first_line(uint32_t number) const {
+    const uint32_t whole = number < whole_batches ? number : whole_batches;
+    return whole * lines + (number - whole) * round_lines.value;
+  }
   KV_HD uint32_t odd_row_places() const { return row_places.value | 1; }  // a stride free of bank conflicts
   size_t copy_shared_bytes() const { return 2 * kRecordBytes * lines; }
   size_t convert_shared_bytes(bool computes_scales) const {
@@ -59,7 +66,7 @@ struct BatchShape {
   int item_bytes;            // of the source
   int line_rows = 1;         // which divide the places
   bool interleaved = false;  // on one side, neighbouring lines lie closer than neighbouring places
-  int tile_teams = 0, shift = 0;
+  int tile_teams = 0;
   int rounds = 1;            // at most
   bool bounded = false;      // few SMs will run it
 };
@@ -95,6 +102,7 @@ struct Conversion {
   Format formats[2];
   bool has_scales[2];  // in arrays
   Vectors vectors;
+  ScaleFinder finder{{}, formats[kDst].dtype};
 
   KV_HD bool computes_scales() const { return work != Work::kConvert; }
 };

@@ -35,7 +35,7 @@ template <class Word>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_lines(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch) {
   if (!start_cta(params.overlap)) return;
-  copy_batch<Word>(batch, locate_line(params, batch, blockIdx.x));
+  copy_batch<Word>(batch, locate_line(params, blockIdx.x * batch.lines, batch.lines));
 }
 
 // An item is a vector, where the lines of one side are interleaved or transposed.
@@ -44,12 +44,12 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_vectors(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch,
                  const __grid_constant__ Vectors layout) {
   if (!start_cta(params.overlap)) return;
-  publish<kBytes, kBytes>(batch, locate_line(params, batch, blockIdx.x), layout);
+  publish<kBytes, kBytes>(batch, locate_line(params, blockIdx.x * batch.lines, batch.lines), layout);
   const BatchThread thread(batch);
   __syncthreads();
   Vector<kBytes> vectors[kVectorElements] = {};
   load_vectors<true>(thread, layout, vectors);
-  store_vectors(thread, layout, vectors);
+  store_vectors<true>(thread, layout, vectors);
 }
 
 // An item is a square tile. A thread loads its lines, transposes them in registers and stores the new lines.

@@ -6,17 +6,18 @@ namespace kv::cuda {
 namespace {
 
 // A CTA takes one batch, or several if the launch is bounded.
-template <int kSrcBytes, int kDstBytes, bool kTransposes = false, int kShift = 0>
-__global__ void __maxnreg__(kShift ? 40 : 64)
+template <int kSrcBytes, int kDstBytes, bool kTransposes = false>
+__global__ void __launch_bounds__(kMaxCtaThreads)
     convert(const __grid_constant__ CopyParams<4> params, const __grid_constant__ Batch batch,
             const __grid_constant__ Conversion conversion) {
   if (!start_cta(params.overlap)) return;
 #pragma unroll 1
   for (uint32_t number = blockIdx.x;;) {
-    convert_batch<kSrcBytes, kDstBytes, kTransposes, kShift>(batch, conversion, locate_line(params, batch, number),
+    const uint32_t first = batch.first_line(number), lines = batch.first_line(number + 1) - first;
+    convert_batch<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, locate_line(params, first, lines), lines,
                                                      conversion.formats[kDst].scale);
     number += gridDim.x;
-    if (number * batch.lines >= params.num_units) return;
+    if (batch.first_line(number) >= params.num_units) return;
     __syncthreads();
   }
 }
@@ -40,7 +41,6 @@ void launch_convert(const Launch& launch, unsigned ctas, const CopyParams<4>& pa
                 : src_bytes == 1                ? kernel_to<1>(dst_bytes)
                 : src_bytes == 2                ? kernel_to<2>(dst_bytes)
                                                 : kernel_to<4>(dst_bytes);
-  if (batch.shift) chosen = src_bytes == 1 ? kernel<convert<1, 2, false, 1>>() : kernel<convert<2, 1, false, 1>>();
   const Grid grid{ctas, batch.threads, batch.exchange_start + batch.teams * batch.team_vectors * 8 * (conversion.vectors.exchanged[src_bytes == 2 ? kSrc : kDst] ? 2 : 1)};
   launch_copy(launch, chosen, grid, params, batch, conversion);
 }

@@ -85,7 +85,7 @@ __device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Batch& batc
 #pragma unroll 4
   for (uint32_t place = 0; place < batch.row_places.value; ++place) of_row.join(of_vectors[place]);
   const float largest = of_row.value(conversion.formats[kSrc].dtype);
-  const float scale = ScaleFinder({}, conversion.formats[kDst].dtype).scale_for(largest);
+  const float scale = conversion.finder.scale_for(largest);
   *global<float>(at) = scale;
   DividerOf<8 * kBytes> divider;
   divider.set_own_scale(scale, largest);
@@ -93,10 +93,10 @@ __device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Batch& batc
 }
 
 // `dst_scale` is that of this thread's own row, where the conversion has no array of them.
-template <int kSrcBytes, int kDstBytes, bool kTransposes, int kShift = 0>
+template <int kSrcBytes, int kDstBytes, bool kTransposes>
 __device__ __forceinline__ void convert_round(const Batch& batch, const Conversion& conversion,
                                               uint32_t round_line, float dst_scale) {
-  constexpr int kTurns = batch_turns(sizeof(Vector<kSrcBytes>)) >> kShift;
+  constexpr int kTurns = batch_turns(sizeof(Vector<kSrcBytes>));
   const DType src_type = conversion.formats[kSrc].dtype, dst_type = conversion.formats[kDst].dtype;
   const bool computes = kDstBytes == 1 && conversion.computes_scales();
   const BatchThread thread(batch, round_line);
@@ -137,7 +137,8 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     __syncthreads();
   }
 
-  // Convert each vector, and store it at once unless it may have to be transposed.
+  // Convert the vectors, and store them.
+  constexpr bool kStoresAtOnce = kDstBytes > 1 && !kTransposes;
   Vector<kDstBytes> results[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
@@ -146,22 +147,22 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     dequantise(vectors[turn], src_type, scales.src_scale, values);
     if constexpr (kDstBytes == 1) scales.divider.divide(values);
     results[turn].encode(dst_type, values);
-    if constexpr (!kTransposes) store_turn(thread, conversion.vectors, turn, results[turn]);
+    if constexpr (kStoresAtOnce) store_turn(thread, turn, results[turn]);
   }
-  if constexpr (kTransposes) store_vectors(thread, conversion.vectors, results);
+  if constexpr (!kStoresAtOnce) store_vectors<kTransposes>(thread, conversion.vectors, results);
   if (streams) thread.release_source<kTurns>(rows.place_in_row() == 0);
 }
 
-template <int kSrcBytes, int kDstBytes, bool kTransposes, int kShift = 0>
+template <int kSrcBytes, int kDstBytes, bool kTransposes>
 __device__ __forceinline__ void convert_batch(const Batch& batch, const Conversion& conversion,
-                                              const LocatedLine& located, float dst_scale) {
+                                              const LocatedLine& located, uint32_t num_lines, float dst_scale) {
   const uint32_t line =
       publish<kTransposes * kSrcBytes, kTransposes * kDstBytes>(batch, located, conversion.vectors);
   if (threadIdx.x < batch.lines) scale_places(batch)[line] = {located.at[kSrcScale], located.at[kDstScale]};
 #pragma unroll 1
-  for (uint32_t round_line = 0; round_line < batch.lines; round_line += batch.round_lines.value) {
+  for (uint32_t round_line = 0; round_line < num_lines; round_line += batch.round_lines.value) {
     __syncthreads();
-    convert_round<kSrcBytes, kDstBytes, kTransposes, kShift>(batch, conversion, round_line, dst_scale);
+    convert_round<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, round_line, dst_scale);
   }
 }
 

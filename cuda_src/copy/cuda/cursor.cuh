@@ -172,12 +172,11 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
 
 // This thread's line of a batch.
 template <int kRoles>
-__device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, const Batch& batch,
-                                                   uint32_t batch_number) {
+__device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, uint32_t first_unit, uint32_t num_lines) {
   LocatedLine line;
   Cursor<kRoles> cursor = {};
-  const uint32_t unit = batch_number * batch.lines + threadIdx.x;
-  if (threadIdx.x >= batch.lines || unit >= params.num_units || !locate(params, unit, cursor)) return line;
+  const uint32_t unit = first_unit + threadIdx.x;
+  if (threadIdx.x >= num_lines || unit >= params.num_units || !locate(params, unit, cursor)) return line;
 #pragma unroll
   for (int role = 0; role < kRoles; ++role) line.at[role] = cursor.at[role];
   line.count = cursor.turns;

@@ -101,7 +101,7 @@ class Launcher {
   // Whether a launch loads as streaming.cuh says, where its kernel can.
   bool is_large_and_local(const Move& move, int item_bytes) const {
     return move.operands[kSrc].device == launch_.device &&
-           move.count() * item_bytes * num_pieces_ >= kStreamedBytes;
+           move.count() * item_bytes * num_pieces_ >= int64_t(knob("KV_ST", 64)) << 20;
   }
 
   Batch batch_for(const ThreadMap& map) const {
@@ -110,6 +110,7 @@ class Launcher {
     const Move& move = map.plan.move;
     batch.streams = map.reads_whole_rows() && is_large_and_local(move, map.item_bytes()) &&
                     move.element_bytes(kSrc) <= move.element_bytes(kDst);
+    batch.prefetches_ends = knob("KV_PF", 0);
     const size_t bytes = move.work == Work::kBytes ? batch.copy_shared_bytes() : batch.convert_shared_bytes(move.computes_scales());
     batch.exchange_start = uint32_t(ceil_div<size_t>(bytes, 16) * 16);
     return batch;
@@ -153,8 +154,8 @@ class Launcher {
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
                           map.vectors};
     if (map.batched) {
-      const Batch batch = batch_for(map);
-      const unsigned ctas = close(params, map, batch.lines);
+      Batch batch = batch_for(map);
+      const unsigned ctas = close_grid(params, map, taper(batch, params.num_units));
       return launch_convert(launch_, ctas, params, batch, conversion);
     }
     uint32_t row_units = 1;
@@ -198,15 +199,27 @@ class Launcher {
     return reinterpret_cast<int64_t>(ids_.on_gpu(launch_) + ids.first_host_id);
   }
 
-  // Ends a launch's pieces, and returns how many CTAs take its units.
+  // Leaves the last lines to batches of one round, and returns the number of batches.
+  unsigned taper(Batch& batch, uint32_t num_lines) const {
+    const uint32_t resident = device_info(launch_.device).num_sms * (kMaxCtaThreads / batch.threads);
+    const uint32_t last_lines = is_bounded() ? 0 : resident * batch.lines * knob("KV_TP", 2) / 4;
+    batch.whole_batches = (num_lines - std::min(num_lines, last_lines)) / batch.lines;
+    return batch.whole_batches + ceil_div(num_lines - batch.whole_batches * batch.lines, batch.round_lines.value);
+  }
+
+  // Ends a launch's pieces, and returns how many CTAs do the work of these many.
   template <int kRoles>
-  unsigned close(CopyParams<kRoles>& params, const ThreadMap& map, unsigned units_per_cta) {
+  unsigned close_grid(CopyParams<kRoles>& params, const ThreadMap& map, unsigned ctas) {
     params.num_pieces = FastDivmod::of(num_pieces_);
     params.num_units *= num_pieces_;
     num_pieces_ = 0;
     if (launch_.explanation) explain(map);
-    const unsigned ctas = ceil_div(params.num_units, units_per_cta);
     return is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas;
+  }
+
+  template <int kRoles>
+  unsigned close(CopyParams<kRoles>& params, const ThreadMap& map, unsigned units_per_cta) {
+    return close_grid(params, map, ceil_div(params.num_units * num_pieces_, units_per_cta));
   }
 
   template <int kRoles>

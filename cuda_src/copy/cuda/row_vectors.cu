@@ -4,9 +4,11 @@
 // shared memory. Then the threads form teams as in batch.h. An item is read once and stays in registers, and
 // the items of a group lie in neighbouring lanes, which share its largest magnitude.
 #include "copy/cuda/rows.h"
+#include "copy/cuda/streaming.cuh"
 #include "device/launch.cuh"
 #include "device/quantise.cuh"
 #include "device/warp.cuh"
+#include "device/widen.cuh"
 
 namespace kv::cuda {
 namespace {
@@ -39,7 +41,7 @@ __device__ __forceinline__ char* address_of(const LinearRows& rows, HeadIndex ro
 
 __device__ __forceinline__ RowLine locate_line(const RowParams& params, const VectorSpan& span, uint32_t row) {
   RowLine line{{}, {1, 1}};
-  RowPair pair;
+  RowPair pair{};
   if (!params.find(row, pair)) return line;
 
   // The arrays' addresses are all asked for before any is used.
@@ -58,16 +60,28 @@ __device__ __forceinline__ RowLine locate_line(const RowParams& params, const Ve
     if (span.formats[side].has_token_scales())
       line.ends[side].scales = address_of(span.scales[side], pair.sides[side], scales[side]);
   }
+  if (span.prefetch_bytes) prefetch_ends(line.ends[kDst].numbers, span.prefetch_bytes);
 #pragma unroll 1
   for (int spare = 0; spare < span.spare_bytes; ++spare)
     *global<volatile char>(line.ends[kDst].scales + span.spare_start + spare) = 0;
   return line;
 }
 
+// Calls visit() with a type of kBits as a constant, so that all of an item's vectors share one branch.
+template <int kBits, class Visit>
+__device__ __forceinline__ void with_type(DType type, Visit visit) {
+  if constexpr (kBits == 8)
+    with_byte_format(type, visit);
+  else if constexpr (kBits == 16)
+    type == kBFloat16 ? visit(TypeTag<kBFloat16>{}) : visit(TypeTag<kFloat16>{});
+  else
+    visit(TypeTag<kBits == 4 ? kE2M1 : kFloat32>{});
+}
+
 // The bits of kVectors times eight numbers.
 template <int kBits, int kVectors>
 struct Item {
-  static constexpr int kWords = kBits * kVectors / 4, kBytes = 4 * kWords;
+  static constexpr int kWords = kBits * kVectors / 4, kBytes = 4 * kWords, kNumbers = 8 * kVectors;
   using Access = std::conditional_t<kWords == 1, uint32_t, std::conditional_t<kWords == 2, uint2, uint4>>;
 
   uint32_t words[kWords];
@@ -96,11 +110,16 @@ struct Item {
     return vector;
   }
 
-  __device__ __forceinline__ void dequantise(int index, DType type, float scale, float (&values)[8]) const {
-    if constexpr (kBits == 4)
-      dequantise_e2m1(words[index], scale, values);
-    else
-      cuda::dequantise(vector(index), type, scale, values);
+  __device__ __forceinline__ void dequantise(DType type, float scale, float (&values)[kNumbers]) const {
+    with_type<kBits>(type, [&](auto tag) {
+#pragma unroll
+      for (int index = 0; index < kVectors; ++index) {
+        if constexpr (kBits == 4)
+          dequantise_e2m1(words[index], scale, eight(values, index));
+        else
+          cuda::dequantise(vector(index), tag.value, scale, eight(values, index));
+      }
+    });
   }
 
   // The largest finite magnitude of the numbers that this item stands for.
@@ -110,26 +129,31 @@ struct Item {
       largest.join(Largest<2>(vector(kVectors - 1), type, 1));
       return largest.value(type);
     } else {
-      float largest = 0, values[8];
-#pragma unroll
-      for (int index = 0; index < kVectors; ++index) {
-        dequantise(index, type, scale, values);
-        largest = fmaxf(largest, largest_finite(values));
-      }
-      return largest;
+      float values[kNumbers];
+      dequantise(type, scale, values);
+      return largest_finite(values);
     }
   }
 
   template <class Divider>
-  __device__ __forceinline__ void quantise(int index, DType type, const Divider& divider, float (&values)[8]) {
+  __device__ __forceinline__ void quantise(DType type, const Divider& divider, float (&values)[kNumbers]) {
     if constexpr (kBits == 4) {
-      words[index] = divider.quantise_e2m1(values);
+      divider.quantise_e2m1(values, words);
     } else {
       if constexpr (kBits == 8) divider.divide(values);
-      Vector<kBits / 8> vector;
-      vector.encode(type, values);
-      memcpy(words + index * vector.kWords, vector.words, sizeof vector.words);
+      with_type<kBits>(type, [&](auto tag) {
+#pragma unroll
+        for (int index = 0; index < kVectors; ++index) {
+          Vector<kBits / 8> vector;
+          vector.encode(tag.value, eight(values, index));
+          memcpy(words + index * vector.kWords, vector.words, sizeof vector.words);
+        }
+      });
     }
+  }
+
+  static __device__ __forceinline__ auto& eight(float (&values)[kNumbers], int index) {
+    return reinterpret_cast<float (&)[8]>(values[8 * index]);
   }
 };
 
@@ -144,17 +168,21 @@ __device__ __forceinline__ void with_scale_type(DType type, Visit visit) {
     visit(TypeTag<kE4M3>{});
 }
 
-// A thread's items at one place of its team's lines. All threads of the CTA make each call.
+// A thread's place in its team's lines. All threads of the CTA make each call.
 template <int kSrcBits, int kDstBits, int kShift>
-class Items {
+class RowThread {
  public:
   static constexpr int kVectors = item_numbers(kDstBits) / 8, kTurns = row_turns(kSrcBits, kDstBits) >> kShift;
   static constexpr bool kReadsScales = kSrcBits <= 8, kWritesScales = kDstBits <= 8;
   using Source = Item<kSrcBits, kVectors>;
   using Result = Item<kDstBits, kVectors>;
 
-  __device__ __forceinline__ Items(const VectorSpan& span, uint32_t first_place, uint32_t first_line,
-                                   uint32_t num_lines)
+  struct Round {
+    Source items[kTurns];
+    uint32_t scale_bits[kTurns];
+  };
+
+  __device__ __forceinline__ RowThread(const VectorSpan& span, uint32_t first_place, uint32_t num_lines)
       : span_(span), from_(span.formats[kSrc]), to_(span.formats[kDst]), num_lines_(num_lines) {
     uint32_t team = threadIdx.x;
     const uint32_t in_line = first_place + span.team_threads.take_digit(team);
@@ -173,81 +201,86 @@ class Items {
     }
     offsets_[kSrc] = row * span.row_bytes[kSrc] + item * Source::kBytes;
     offsets_[kDst] = row * span.row_bytes[kDst] + item * Result::kBytes;
-    first_line_ = exists ? first_line + team : num_lines;
+    team_ = exists ? team : num_lines;
   }
 
-  // Asks for all the items and their scales, and then widens the scales.
-  __device__ __forceinline__ void load() {
+  // Asks for the items of the round that starts at this line, and for their scales.
+  __device__ __forceinline__ Round load(uint32_t round_line) const {
+    Round round = {};
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const char* numbers = line(turn).ends[kSrc].numbers;
-      if (numbers) items_[turn].load(numbers + offsets_[kSrc]);
-      src_scales_[turn] = kReadsScales ? line(turn).static_scales[kSrc] : 1;
-    }
-    if (!kReadsScales || !from_.has_token_scales()) return;
-    with_scale_type(from_.scale_dtype, [&](auto type) {
-      uint32_t bits[kTurns] = {};
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const char* scales = line(turn).ends[kSrc].scales;
-        if (scales) bits[turn] = *global<const ScaleBits<type.value>>(scales + scale_offsets_[kSrc]);
+      const RowEnd src = line(round_line, turn).ends[kSrc];
+      if (src.numbers) round.items[turn].load(src.numbers + offsets_[kSrc]);
+      if constexpr (kReadsScales) {
+        const char* at = src.scales + scale_offsets_[kSrc];
+        const bool is_wide = from_.scale_dtype == kFloat32;
+        if (src.scales && is_wide) round.scale_bits[turn] = *global<const uint32_t>(at);
+        if (src.scales && !is_wide) round.scale_bits[turn] = *global<const uint8_t>(at);
       }
+    }
+    return round;
+  }
+
+  __device__ __forceinline__ void convert(uint32_t round_line, const Round& round) const {
+    // Widen the source's scales.
+    const RowLine* lines[kTurns];
+    float src_scales[kTurns], dst_scales[kTurns];
+    uint32_t kept_bits[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      lines[turn] = &line(round_line, turn);
+      src_scales[turn] = kReadsScales ? lines[turn]->static_scales[kSrc] : 1;
+      dst_scales[turn] = lines[turn]->static_scales[kDst];
+      kept_bits[turn] = UINT32_MAX;
+    }
+    if (kReadsScales && from_.has_token_scales()) {
+      with_scale_type(from_.scale_dtype, [&](auto type) {
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn)
+          src_scales[turn] = widen_scale(round.scale_bits[turn], type.value, src_scales[turn]);
+      });
+    }
+
+    // Compute the destination's. A group's first lane stores it, and a scale of 0 makes the group zeros.
+    if (kWritesScales && to_.has_token_scales()) {
+      float largest[kTurns];
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn)
-        src_scales_[turn] = widen_scale(bits[turn], type.value, src_scales_[turn]);
-    });
-  }
-
-  // Finds the destination's scales. A group's first lane stores one that is computed.
-  __device__ __forceinline__ void find_scales() {
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) dst_scales_[turn] = line(turn).static_scales[kDst];
-    if (!to_.has_token_scales()) return;
-    float largest[kTurns];
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) largest[turn] = items_[turn].largest(from_.dtype, src_scales_[turn]);
+        largest[turn] = round.items[turn].largest(from_.dtype, src_scales[turn]);
 #pragma unroll 1
-    for (uint32_t distance = 1; distance < span_.group_items; distance *= 2) {
+      for (uint32_t distance = 1; distance < span_.group_items; distance *= 2) {
 #pragma unroll
-      for (float& own : largest) own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, distance));
-    }
-    const ScaleFinder finder(to_.rule, kDstBits == 4 ? kE2M1 : to_.dtype);
-    with_scale_type(to_.scale_dtype, [&](auto type) {
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const uint32_t bits = narrow_scale(finder.scale_for(largest[turn]), type.value, dst_scales_[turn]);
-        char* scales = line(turn).ends[kDst].scales;
-        if (scales && starts_group_) *global<ScaleBits<type.value>>(scales + scale_offsets_[kDst]) = bits;
-        dst_scales_[turn] = widen_scale(bits, type.value, dst_scales_[turn]);
-        // Division changes none of these numbers, and a tiny scale would send Divider its slow way.
-        if (kSrcBits != 16 && largest[turn] == 0 && dst_scales_[turn] != 0) dst_scales_[turn] = 1;
+        for (float& own : largest) own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, distance));
       }
-    });
-  }
+      with_scale_type(to_.scale_dtype, [&](auto type) {
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn) {
+          const uint32_t bits = narrow_scale(span_.finder.scale_for(largest[turn]), type.value, dst_scales[turn]);
+          char* scales = lines[turn]->ends[kDst].scales;
+          if (scales && starts_group_) *global<ScaleBits<type.value>>(scales + scale_offsets_[kDst]) = bits;
+          dst_scales[turn] = type.value == kE4M3 ? widen_scale(bits, kE4M3, dst_scales[turn]) : type.value == kE8M0 ? float_of(bits << 23) : float_of(bits);
+          if (type.value == kE4M3 && dst_scales[turn] == 0) kept_bits[turn] = 0;
+          // Division changes none of such numbers, and would be slow.
+          if (kSrcBits != 16 && (largest[turn] == 0 || !kept_bits[turn])) dst_scales[turn] = 1;
+        }
+      });
+    }
 
-  // Converts the items of the first `num_lines` lines, and stores them.
-  __device__ __forceinline__ void store(uint32_t num_lines) const {
+    // Convert the items, and store them.
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (turn && turn * span_.teams >= num_lines) break;
       DividerOf<kSrcBits> divider;
-      bool vanishes = false;
-      if constexpr (kWritesScales) {
-        vanishes = dst_scales_[turn] == 0 && to_.has_token_scales();
-        divider.set_scale(vanishes ? 1 : dst_scales_[turn]);
-      }
+      if constexpr (kWritesScales) divider.set_scale(dst_scales[turn]);
+      float values[Source::kNumbers];
+      round.items[turn].dequantise(from_.dtype, src_scales[turn], values);
       Result result;
+      result.quantise(to_.dtype, divider, values);
 #pragma unroll
-      for (int index = 0; index < kVectors; ++index) {
-        float values[8];
-        items_[turn].dequantise(index, from_.dtype, src_scales_[turn], values);
-        result.quantise(index, to_.dtype, divider, values);
-      }
-      if (vanishes) result = {};
+      for (uint32_t& word : result.words) word &= kept_bits[turn];
       if constexpr (kSrcBits == 16 && kDstBits == 16) {
-        if (span_.unchanged) result = items_[turn];
+        if (span_.unchanged) result = round.items[turn];
       }
-      char* numbers = line(turn).ends[kDst].numbers;
+      char* numbers = lines[turn]->ends[kDst].numbers;
       if (numbers) result.store(numbers + offsets_[kDst]);
     }
   }
@@ -256,37 +289,40 @@ class Items {
   template <DType kType>
   using ScaleBits = std::conditional_t<kType == kFloat32, uint32_t, uint8_t>;
 
-  __device__ __forceinline__ const RowLine& line(int turn) const {
-    return row_lines[min(first_line_ + turn * span_.teams, num_lines_)];
+  __device__ __forceinline__ const RowLine& line(uint32_t round_line, int turn) const {
+    return row_lines[min(round_line + turn * span_.teams + team_, num_lines_)];
   }
 
   const VectorSpan& span_;
   const Format &from_, &to_;
-  uint32_t first_line_, num_lines_;
+  uint32_t team_, num_lines_;
   int32_t offsets_[2], scale_offsets_[2];
   bool starts_group_;
-  Source items_[kTurns] = {};
-  float src_scales_[kTurns], dst_scales_[kTurns];
 };
 
-template <int kSrcBits, int kDstBits, int kShift>
+template <int kSrcBits, int kDstBits, int kShift, bool kAhead>
 __device__ __forceinline__ void convert_lines(const VectorSpan& span, uint32_t num_lines) {
-  using Round = Items<kSrcBits, kDstBits, kShift>;
 #pragma unroll 1
-  for (uint32_t line = 0, place = 0; line < num_lines;) {
-    Round items(span, place, line, num_lines);
-    items.load();
-    if constexpr (Round::kWritesScales) items.find_scales();
-    items.store(num_lines - line);
-    place += span.team_threads.value;
-    if (place < span.line_places) continue;
-    place = 0;
-    line += Round::kTurns * span.teams;
+  for (uint32_t place = 0; place < span.line_places; place += span.team_threads.value) {
+    const RowThread<kSrcBits, kDstBits, kShift> thread(span, place, num_lines);
+    const uint32_t round_lines = thread.kTurns * span.teams;
+    if constexpr (kAhead) {
+      auto next = thread.load(0);
+#pragma unroll 1
+      for (uint32_t line = 0; line < num_lines; line += round_lines) {
+        const auto round = next;
+        if (line + round_lines < num_lines) next = thread.load(line + round_lines);
+        thread.convert(line, round);
+      }
+    } else {
+#pragma unroll 1
+      for (uint32_t line = 0; line < num_lines; line += round_lines) thread.convert(line, thread.load(line));
+    }
   }
 }
 
 // A CTA takes one batch, or several if the launch is bounded.
-template <int kSrcBits, int kDstBits, int kShift = 0, int kRegs = 64>
+template <int kSrcBits, int kDstBits, int kShift = 0, bool kAhead = false, int kRegs = (kSrcBits == 16 || kDstBits == 16 ? 48 : 64)>
 __global__ void __maxnreg__(kRegs)
     convert_row_vectors(const __grid_constant__ RowParams params, const __grid_constant__ VectorSpans spans) {
 #pragma unroll 1
@@ -307,9 +343,9 @@ __global__ void __maxnreg__(kRegs)
     if (threadIdx.x == blockDim.x - 1) row_lines[num_lines] = {{}, {1, 1}};
     __syncthreads();
     if (span.is_tail)
-      convert_lines<tail_bits(kSrcBits), tail_bits(kDstBits), 0>(span, num_lines);
+      convert_lines<tail_bits(kSrcBits), tail_bits(kDstBits), 0, false>(span, num_lines);
     else
-      convert_lines<kSrcBits, kDstBits, kShift>(span, num_lines);
+      convert_lines<kSrcBits, kDstBits, kShift, kAhead>(span, num_lines);
     number += gridDim.x;
     if (number >= spans.num_batches) return;
     __syncthreads();
@@ -334,7 +370,7 @@ void launch_row_vectors(const Launch& launch, CopyGrid grid, const RowParams& pa
                 : src_bits == 8  ? kernel_to<8>(dst_bits)
                 : src_bits == 16 ? kernel_to<16>(dst_bits)
                                  : kernel_to<32>(dst_bits);
-#define V(S, D) if (src_bits == S && dst_bits == D && knob("KV_RV", 0) == 1) chosen = kernel<convert_row_vectors<S, D, 1, (S == 16 ? 48 : 40)>>();
+#define V(S, D) if (src_bits == S && dst_bits == D && knob("KV_RV", 0)) chosen = knob("KV_RV", 0) == 1 ? kernel<convert_row_vectors<S, D, 0, true, 64>>() : kernel<convert_row_vectors<S, D, 1, true, (S == 16 ? 48 : 40)>>();
   V(16, 4) V(16, 8) V(8, 16) V(4, 16)
   const size_t shared_bytes = (spans.stripe_lines + 1) * VectorSpans::kLineBytes;
   launch_kernel(launch, chosen, {grid.ctas, grid.threads, shared_bytes}, params, spans);

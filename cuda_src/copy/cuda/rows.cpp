@@ -169,7 +169,7 @@ class RowLauncher {
     const uint32_t threads = max_sms_ ? kMaxRowThreads : ceil_div(fullest_teams(team) * team, 32u) * 32;
     const int64_t ctas = max_sms_ ? max_sms_ : kCtasPerSm * num_sms_;
     const int64_t turns = std::min<int64_t>(ceil_div(int64_t{loop.num_rows} * row_places, ctas * threads),
-                                            (row_turns(src_bits_, dst_bits_) >> (knob("KV_RV", 0) & 1)) * knob("KV_RR", 1));
+                                            knob("KV_RN", dst_bits_ <= 8 ? 8 : 16));
     batch_.stripe_lines = 1;
     for (VectorSpan* span = first; span != end; ++span) {
       span->line_places = span->row_places.value * batch_.line_rows;
@@ -202,6 +202,7 @@ class RowLauncher {
     VectorSpan vectors{};
     vectors.unchanged = span.unchanged;
     vectors.group_items = 1;
+    vectors.prefetch_bytes = knob("KV_PF", 0) ? span.dst.count * rows_.cache_of(kDst, span, span.dst).format.bits() / 8 : 0;
     for (Role side : {kSrc, kDst}) {
       const Stretch& stretch = side == kSrc ? span.sources[0] : span.dst;
       const NumberView view = number_view(rows_.cache_of(side, span, stretch), span.part, view_of());
@@ -216,6 +217,7 @@ class RowLauncher {
         vectors.first_src_item = uint32_t(stretch.first % group / item);
         continue;
       }
+      vectors.finder = {view.format.rule, view.format.dtype};
       vectors.group_items = uint32_t(group / item);
       vectors.lane_bits = bits_for(vectors.group_items);
       vectors.spare_start = int32_t(stretch.count / group * scale_bytes);

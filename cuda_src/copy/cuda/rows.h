@@ -56,7 +56,7 @@ KV_HD constexpr int item_numbers(int dst_bits) { return dst_bits <= 8 ? 16 : 8; 
 // The items that a thread keeps in flight.
 KV_HD constexpr int row_turns(int src_bits, int dst_bits) {
   const int item_bytes = item_numbers(dst_bits) * src_bits / 8;
-  return item_bytes >= 64 ? 2 : item_bytes <= 8 && dst_bits > 8 ? 8 : 4;
+  return item_bytes >= 64 ? 1 : item_bytes >= 32 ? 2 : 4;
 }
 
 // A kernel converts between its own two widths, and between these: those of a record's unquantised tail.
@@ -75,6 +75,7 @@ struct VectorSpan {
   LinearRows numbers[2], scales[2];
   StaticScales static_scales[2];
   Format formats[2];
+  ScaleFinder finder;
   // The source's scale of item i is number (first_src_item + i) / src_group_items of its row.
   FastDivmod src_group_items;
   uint32_t first_src_item;
@@ -88,6 +89,7 @@ struct VectorSpan {
   int32_t row_bytes[2], row_scale_bytes[2];  // within a line
   int32_t spare_start, spare_bytes;  // from the destination's scales
   bool is_tail, unchanged;
+  int32_t prefetch_bytes;
   // From `first_cta` on, a stripe's CTAs take `cta_lines` each of this span.
   uint32_t first_cta, cta_lines;
 };

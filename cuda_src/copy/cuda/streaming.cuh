@@ -40,4 +40,11 @@ __device__ __forceinline__ void release_held(const char* at) {
   if (reinterpret_cast<uintptr_t>(at) % kLineBytes == 0) release_line(at);
 }
 
+// Asks L2 for the sectors that a run covers only in part. Stores to such sectors are slow unless they hit.
+__device__ __forceinline__ void prefetch_ends(const char* at, uint32_t bytes) {
+  for (const char* end : {at, at + bytes}) {
+    if (reinterpret_cast<uintptr_t>(end) % 32) asm volatile("prefetch.global.L2 [%0];" ::"l"(end));
+  }
+}
+
 }  // namespace kv::cuda

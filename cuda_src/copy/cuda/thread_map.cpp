@@ -15,10 +15,10 @@ constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 // tokens of split keys, say. False, with nothing changed, for any others.
 bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
   const int bytes = original.element_bytes(kSrc);
-  const int bv = knob("KV_BV", 0);
+  const int bv = knob("KV_BV", 1);
   if ((map.plan.shape != Shape::kRuns && !(bv & 1)) || map.plan.run_bytes > 16 || bytes > 2) return false;
   Plan plan;
-  make_plan(original, {lead, 0, 0, false, knob("KV_ORD", 0)}, plan);
+  make_plan(original, {lead, 0, 0, false, knob("KV_ORD", 1)}, plan);
   if (plan.run_bytes > bytes)
     plan.move.axes.insert(0, {plan.run_bytes / bytes, {{bytes}, {bytes}}, 0, 0, true});
   Vectors vectors;
@@ -48,7 +48,7 @@ void visit_pairs_in_patches(ThreadMap& map) {
   if (end_pair > kMostAxisItems) return;
   map.end_pair = int32_t(end_pair);
   int64_t patch = knob("KV_PP", kPatchPairs);
-  if (const int run = map.vectors.run_lines; are_interleaved && run && knob("KV_X", 1)) patch = std::max<int64_t>(patch / run, 1) * run;
+  if (const int run = map.vectors.run_lines; are_interleaved && run) patch = std::max<int64_t>(patch / run, 1) * run;
   MoveAxis patches = pairs.coarsened(patch);
   patches.size = ceil_div(pairs.size, patch);
   pairs.size = patch;
@@ -61,7 +61,7 @@ void plan_items(const Move& original, bool bounded, ThreadMap& map) {
   Role lead = original.operands[kSrc].device == kHost ? kSrc : kDst;
   if (knob("KV_LEAD", 0)) lead = kSrc;
   Plan& plan = map.plan;
-  make_plan(original, {lead, kPatchBytes, kPatchItems, false, bounded ? 0 : knob("KV_ORD", 0)}, plan);
+  make_plan(original, {lead, kPatchBytes, kPatchItems, false, bounded ? 0 : knob("KV_ORD", 1)}, plan);
   Move& move = plan.move;
   map.vectors = {};
   map.end_pair = INT32_MAX;
@@ -241,7 +241,6 @@ Batch batch_of(const ThreadMap& map, bool bounded) {
   if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = knob("KV_CR", kBatchRounds);
   shape.bounded = bounded;
   if (map.vectors.exchanges()) shape.tile_teams = std::max(map.vectors.run_lines / kVectorElements, 1);
-  if (!map.vectors.transposes() && move.work != Work::kBytes && move.element_bytes(kSrc) + move.element_bytes(kDst) == 3) shape.shift = knob("KV_CV", 0);
   Batch batch = make_batch(shape);
   for (int index = 0; index <= map.num_short; ++index) {
     const MoveAxis& axis = move.axes[index];

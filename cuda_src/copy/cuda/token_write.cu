@@ -6,14 +6,15 @@
 namespace kv::cuda {
 namespace {
 
-// The CTAs along y are the keys and the values. A thread asks for its slot and its items together: the source
+// The first part has the first `first_ctas` CTAs. A thread asks for its slot and its items together: the source
 // does not wait for the lookup. With equal types, bytes move unchanged.
 template <DType kFrom, DType kTo>
-__global__ void __launch_bounds__(kTokenWriteThreads)
-    write_token_items(const __grid_constant__ TokenWrite write, const FaultSink faults) {
+__global__ void __launch_bounds__(256)
+    write_token_items(const __grid_constant__ TokenWrite write, uint32_t first_ctas, const FaultSink faults) {
   constexpr bool kConverts = kFrom != kTo;
-  const TokenWrite::Part& part = write.parts[blockIdx.y];
-  uint32_t token = blockIdx.x * kTokenWriteThreads + threadIdx.x;
+  const bool is_second = blockIdx.x >= first_ctas;
+  const TokenWrite::Part& part = write.parts[is_second];
+  uint32_t token = (blockIdx.x - (is_second ? first_ctas : 0)) * blockDim.x + threadIdx.x;
   if (token >= part.num_threads) return;
 
   // Ask for the slot and the items.
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kTokenWriteThreads)
   uint32_t block = uint32_t(slot), in_block = write.block_size.take_digit(block);
   char* to = part.dst + block * part.dst_block_bytes + in_block * part.dst_token_bytes +
              head * part.dst_head_bytes + (place >> kConverts);
-  Divider divider;
+  ShortDivider divider;
   if constexpr (kConverts) divider.set_scale(part.scale);
 #pragma unroll
   for (int turn = 0; turn < kTokenTurns; ++turn, to += part.dst_turn_bytes) {
@@ -92,7 +93,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     if (kConverts && !scales.at && scales.head_bytes) scale = scales.inlined[head];
   }
   if constexpr (kConverts)
-    convert_batch<2, 1, false>(batch, conversion, line, scale);
+    convert_batch<2, 1, false>(batch, conversion, line, batch.lines, scale);
   else
     copy_batch<uint4>(batch, line);
 }
@@ -144,9 +145,9 @@ void run_token_write(Launch& launch, const TokenWrite& write) {
   auto chosen = write.src_type == write.dst_type ? kernel<write_token_items<kInt8, kInt8>>()
                 : write.src_type == kBFloat16    ? kernel_to<kBFloat16>(write.dst_type)
                                                  : kernel_to<kFloat16>(write.dst_type);
-  uint32_t threads = std::max(write.parts[0].num_threads, write.parts[write.num_parts - 1].num_threads);
-  Grid grid{dim3(ceil_div(threads, kTokenWriteThreads), write.num_parts), kTokenWriteThreads};
-  launch_kernel(launch, chosen, grid, write, fault_sink(launch));
+  const unsigned threads = knob("KV_WT", kTokenWriteThreads);
+  auto ctas_of = [&](int part) { return part < write.num_parts ? ceil_div(write.parts[part].num_threads, threads) : 0; };
+  launch_kernel(launch, chosen, {ctas_of(0) + ctas_of(1), threads}, write, ctas_of(0), fault_sink(launch));
 }
 
 }  // namespace kv::cuda

@@ -171,7 +171,7 @@ bool find_vectors(Move& move, Vectors& result) {
       if (run % lines == 0) vectors.run_lines = lines;
     }
     for (Role side : {kSrc, kDst})
-      vectors.exchanged[side] = vectors.transposed[side] && vectors.num_line_axes == 1 && (knob("KV_X", 3) >> side & 1) && count_places(move, 1) <= 256;
+      vectors.exchanged[side] = vectors.transposed[side] && vectors.num_line_axes == 1 && (knob("KV_X", 1) == 2 || (knob("KV_X", 1) && (move.element_bytes(side) == 1 || vectors.run_lines % 32))) && count_places(move, 1) <= 256;
   }
   size_line(move, vectors);
 

@@ -61,9 +61,8 @@ int64_t head_address_bits(const Part& part, const char* first) {
 }
 
 // Describes a part in lines.
-const char* describe_part(const Cache& cache, int index, int64_t layer, const View& tokens,
+const char* describe_part(const Cache& cache, const Part& numbers, int index, int64_t layer, const View& tokens,
                           TokenWrite& write) {
-  const Part& numbers = cache.parts[index];
   const Axis* axes = numbers.axes;
   if (const char* failed = check_strides(numbers)) return failed;
   if (stride_from_end(tokens, 0) != tokens.itemsize || axes[kDim].step.bytes != cache.format.itemsize)
@@ -97,12 +96,13 @@ const char* describe_part(const Cache& cache, int index, int64_t layer, const Vi
 
 const char* describe_scales(const Cache& cache, int64_t layer, TokenWrite& write) {
   const bool are_uniform = has_one_scale(cache, 0, layer) && has_one_scale(cache, cache.num_parts - 1, layer);
-  for (int index = 0; index < cache.num_parts; ++index) {
+  for (int index = 0; index < write.num_parts; ++index) {
+    const int part = std::min(index, cache.num_parts - 1);
     if (are_uniform) {
-      write.parts[index].scale = cache.static_scale(index, layer, 0);
+      write.parts[index].scale = cache.static_scale(part, layer, 0);
       continue;
     }
-    const Part& scales = cache.scales[index];
+    const Part& scales = cache.scales[part];
     if (const char* failed = check_strides(scales)) return failed;
     if (head_address_bits(scales, scales.address(scales.axes[kLayer].offset(layer))) % sizeof(float))
       return "aligned scales";
@@ -111,38 +111,60 @@ const char* describe_scales(const Cache& cache, int64_t layer, TokenWrite& write
   return nullptr;
 }
 
-}  // namespace
-
-const char* plan_token_write(const Cache& cache, int64_t layer, const View& key, const View& value,
-                             const View& slots, TokenWrite& write) {
-  if (cache.device == kHost || key.device != cache.device || slots.device != cache.device)
+// `numbers` are the places of the tokens' arrays.
+const char* plan_parts(const Cache& cache, const Part* numbers, const View* const* tokens, int num_parts,
+                       int64_t layer, const View& slots, TokenWrite& write) {
+  if (cache.device == kHost || tokens[0]->device != cache.device || slots.device != cache.device)
     return "the cache, the tokens and the slots on one GPU";
   if (layer < 0 && cache.size(kLayer) != 1) return "one layer";
   if (cache.num_slots() == 0 || cache.num_slots() > kMaxIndex) return "a cache of 1 to 2**31 - 1 slots";
-  if (const char* failed = check_formats(cache.format, key.dtype)) return failed;
+  if (const char* failed = check_formats(cache.format, tokens[0]->dtype)) return failed;
   write.slots = IndexArray<1>(slots);
-  write.num_parts = cache.num_parts;
+  write.num_parts = num_parts;
   write.num_slots = int(cache.num_slots());
   write.block_size = FastDivmod::of(uint32_t(cache.size(kToken)));
-  write.src_type = key.dtype;
+  write.src_type = tokens[0]->dtype;
   write.dst_type = cache.format.dtype;
   write.computes_scales = cache.format.has_token_scales();
   write.in_words = false;
 
   layer = std::max<int64_t>(layer, 0);
   const bool converts = write.src_type != write.dst_type;
-  for (int part = 0; part < cache.num_parts; ++part) {
-    if (const char* failed = describe_part(cache, part, layer, part ? value : key, write)) return failed;
+  for (int part = 0; part < num_parts; ++part) {
+    if (const char* failed = describe_part(cache, numbers[part], part, layer, *tokens[part], write))
+      return failed;
   }
   if (const char* failed = converts ? describe_scales(cache, layer, write) : nullptr) return failed;
 
-  const TokenWrite::Part &keys = write.parts[0], &last = write.parts[write.num_parts - 1];
+  const TokenWrite::Part &keys = write.parts[0], &last = write.parts[num_parts - 1];
   write.in_lines = keys.scales || write.in_words || !divides_into_turns(keys) || !divides_into_turns(last);
   if (write.in_lines)
     return std::max(keys.places.value, last.places.value) > kMostHeadItems ? "heads of up to 16 KiB"
                                                                            : nullptr;
-  for (int part = 0; part < write.num_parts; ++part) divide_into_turns(write.parts[part], converts);
+  for (int part = 0; part < num_parts; ++part) divide_into_turns(write.parts[part], converts);
   return nullptr;
+}
+
+}  // namespace
+
+const char* plan_token_write(const Cache& cache, int64_t layer, const View& key, const View& value,
+                             const View& slots, TokenWrite& write) {
+  const View* tokens[] = {&key, &value};
+  return plan_parts(cache, cache.parts, tokens, cache.num_parts, layer, slots, write);
+}
+
+const char* plan_joined_write(const Cache& cache, int64_t layer, const View* keys, int num_keys,
+                              const View& slots, TokenWrite& write) {
+  if (num_keys != 2 || cache.num_parts != 1 || !cache.joined.empty() || cache.format.has_token_scales() ||
+      keys[0].dtype != keys[1].dtype || !cache.parts[0].axes[kDim].is_strided()) {
+    return "a key of two arrays of one dtype, for a cache of keys alone without token scales";
+  }
+  const View* tokens[] = {&keys[0], &keys[1]};
+  Part pieces[] = {cache.parts[0], cache.parts[0]};
+  const int64_t first_width = keys[0].shape[keys[0].ndim - 1];
+  pieces[0].select(kDim, 0, 1, first_width);
+  pieces[1].select(kDim, first_width, 1, keys[1].shape[keys[1].ndim - 1]);
+  return plan_parts(cache, pieces, tokens, 2, layer, slots, write);
 }
 
 }  // namespace kv

@@ -43,4 +43,8 @@ struct TokenWrite {
 const char* plan_token_write(const Cache& cache, int64_t layer, const View& key, const View& value,
                              const View& slots, TokenWrite& write);
 
+// The same for a key that comes as several arrays, which are then the parts.
+const char* plan_joined_write(const Cache& cache, int64_t layer, const View* keys, int num_keys,
+                              const View& slots, TokenWrite& write);
+
 }  // namespace kv
