@@ -151,6 +151,17 @@ def test_groups_need_not_nest_or_be_powers_of_two(backend, rng, head_dim, value_
     run_and_check("copy_blocks", dst, src, SRC_IDS, DST_IDS)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layout", ["flashinfer", "trtllm"])
+@pytest.mark.parametrize(("num_heads", "head_dim"), [(6, 32), (7, 96), (1, 4128)])
+def test_groups_in_short_and_long_rows(backend, rng, layout, num_heads, head_dim):
+    sizes = {"num_heads": num_heads, "head_dim": head_dim, "block_size": 6}
+    wide, narrow = (format_pair(rng, backend.device, name, layout, **sizes) for name in ("float16", "mxfp4"))
+    for max_sms in None, 1:
+        run_and_check("copy_blocks", wide, narrow, SRC_IDS, DST_IDS, max_sms=max_sms)
+        run_and_check("copy_blocks", narrow, wide, DST_IDS, [3, 0, 1, 4], max_sms=max_sms)
+
+
 @pytest.mark.parametrize("name", NEW)
 def test_writes_and_reads(backend, rng, name):
     target, slots = format_pair(rng, backend.device, name), [19, 0, -1, 7]

@@ -165,12 +165,12 @@ def test_a_656_byte_record_is_one_run():
     assert len(plan.routes) == 1 and "runs of 656 bytes" in str(plan)
 
 
-def write_tuple(target, tokens, dtype, cuts, device, layer=None):
+def write_tuple(target, tokens, dtype, cuts, device, layer=None, slots=SLOTS):
     __tracebackhide__ = True
     copies.write_tokens(target.model, tokens, dtype, SLOTS, layer)
     key = tuple(place(piece.copy(), device, dtype) for piece in np.split(tokens[0], cuts, axis=-1))
     value = place(tokens[1], device, dtype) if len(tokens) == 2 else None
-    kv.write_tokens(target.cache, key, value, SLOTS, layer=layer)
+    kv.write_tokens(target.cache, key, value, slots, layer=layer)
     target.check()
 
 
@@ -183,6 +183,16 @@ def test_a_tuple_as_key_is_joined(backend, rng, name, cuts):
         write_tuple(
             target, random_tokens(rng, target, 4, "bfloat16", layer), "bfloat16", cuts, backend.device, layer
         )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["bfloat16", "static", "token"])
+@pytest.mark.parametrize(("num_heads", "cut"), [(1, 64), (1, 80), (3, 64), (4, 8)])
+def test_a_latent_and_its_rotary_part_are_written_in_one_launch(backend, rng, name, num_heads, cut):
+    target = format_pair(rng, backend.device, name, "vllm-mla", num_heads=num_heads, head_dim=96)
+    tokens, slots = random_tokens(rng, target, 4, "bfloat16", 1), backend.place(np.int64(SLOTS))
+    with reaching(*["direct write"] * (name != "token"), on=backend):
+        write_tuple(target, tokens, "bfloat16", [cut], backend.device, 1, slots)
 
 
 @pytest.mark.parametrize("name", ["static", "float16"])

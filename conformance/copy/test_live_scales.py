@@ -106,6 +106,15 @@ def test_the_direct_write_and_reads(backend, rng, form):
             assert_same_bits(read(array), want)
 
 
+@pytest.mark.parametrize("scale", [0, -0.0, -0.3, -1e-40, np.inf, np.nan])
+def test_any_float_divides_as_it_does_in_numpy(backend, rng, scale):
+    target = live_pair(rng, backend.device, "scalar")
+    target.set(np.array(scale, np.float32))
+    tokens = random_tokens(rng, target, 2, "bfloat16", 1)
+    tokens[0][0, 0, :4] = [0, 0x8000, 0x7F80, 0xFF80]
+    write_and_check(target, tokens, "bfloat16", [3, 8], backend.device, layer=1, any_nan=True)
+
+
 def attention_with(rng, backend, queries, form, dtype="bfloat16"):
     made = problem(rng, [100, 41], queries, heads=(8, 4), dtype=dtype, cache_dtype=FP8, layers=2)
     live = LivePair(rng, made.model, "flashinfer", backend.device, form)

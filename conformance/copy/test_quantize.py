@@ -57,6 +57,18 @@ def test_every_16_bit_value(backend, src_dtype, dst_dtype, width):
     convert(backend, every_code(src_dtype, len(scales), width), src_dtype, dst_dtype, None, scales)
 
 
+@pytest.mark.parametrize("dst_dtype", EIGHT_BIT)
+def test_scales_that_put_a_16_bit_value_beside_a_tie(backend, rng, dst_dtype):
+    codes = np.arange(128, dtype=np.uint8).view(numbers.storage(dst_dtype))
+    steps = numbers.decode(codes, dst_dtype)
+    ties = (steps[:-1] + steps[1:]) / 2
+    values = np.float16([1, *rng.uniform(1, 2, 7)])
+    exact = (values.astype(np.float32)[:, None] / ties[np.isfinite(ties)]).astype(np.float32)
+    scales = (exact.view(np.int32)[..., None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
+    heads = np.repeat(values, scales[0].size)[None, :, None] * np.float16([1, -1] * 4)
+    convert(backend, heads.view(numbers.storage("float16")), "float16", dst_dtype, None, scales.ravel())
+
+
 @pytest.mark.parametrize("dst_dtype", CONVERTIBLE)
 @pytest.mark.parametrize("src_dtype", EIGHT_BIT)
 def test_every_8_bit_value(backend, src_dtype, dst_dtype):

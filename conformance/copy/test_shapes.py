@@ -87,6 +87,26 @@ def test_split_keys_by_block_and_by_token(backend, rng, formats, layouts):
             run_and_check("copy_tokens", src, dst, src_slots, dst_slots, ids_on=backend.device)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("formats", DIRECTIONS[:3] + DIRECTIONS[4:5], ids="-".join)
+@pytest.mark.parametrize(("block_size", "head_dim"), [(8, 16), (48, 80), (64, 272)])
+def test_split_keys_in_blocks_of_any_size(backend, rng, formats, block_size, head_dim):
+    sizes = {"num_layers": 1, "num_heads": 2, "block_size": block_size, "head_dim": head_dim}
+    for layouts in ("dynamo", "split-keys"), ("split-keys", "vllm"):
+        src, dst = pair_of(backend, rng, layouts, formats, **sizes)
+        run_and_check("copy_blocks", src, dst, [3, 0, -1], [1, 4, 2], num_tokens=[block_size, 7, 8])
+        run_and_check("copy_blocks", src, dst, [1, 2], [0, 3], max_sms=1)
+        slots = (sequence_slots(rng, 5, block_size, 0, 3 * block_size + 5) for _ in range(2))
+        run_and_check("copy_tokens", src, dst, *slots)
+
+
+@pytest.mark.parametrize("layout", ["vllm", "split-keys"])
+def test_a_large_conversion_ends_in_shorter_batches(cuda, rng, layout):
+    sizes = {"num_layers": 1, "num_blocks": 131, "block_size": 64, "num_heads": 9, "head_dim": 240}
+    src, dst = pair_of(cuda, rng, ("dynamo", layout), ("static", "bfloat16"), **sizes)
+    run_and_check("copy_blocks", src, dst, list(range(131)), rng.permutation(131).tolist())
+
+
 @pytest.mark.parametrize("num_heads", [1, 5, 40])
 @pytest.mark.parametrize("form", ["static", "token"])
 def test_the_direct_write_takes_scales_for_any_number_of_heads(backend, rng, form, num_heads):

@@ -196,7 +196,7 @@ class TileExchange {
 
   // These two move all tiles between here and global memory.
   __device__ __forceinline__ void load(const BatchThread& thread, int64_t step) const {
-    Share share;
+    Share share{};
     if (!find_share(thread, kSrc, step, share)) return;
     Word words[kSide];
 #pragma unroll
@@ -207,7 +207,7 @@ class TileExchange {
   }
 
   __device__ __forceinline__ void store(const BatchThread& thread, int64_t step) const {
-    Share share;
+    Share share{};
     if (!find_share(thread, kDst, step, share)) return;
 #pragma unroll
     for (int turn = 0; turn < kSide; ++turn, share.at += share.turn_bytes)
@@ -228,7 +228,6 @@ class TileExchange {
   __device__ __forceinline__ bool find_share(const BatchThread& thread, int side, int64_t step,
                                              Share& share) const {
     uint32_t rest = threadIdx.x;
-    asm volatile("" : "+r"(rest));  // or all that follows would be kept from round to round, and spilled
     const uint32_t low_team = batch_.tile_teams.take_digit(rest), first = batch_.places.take_digit(rest);
     const uint32_t team = rest * batch_.tile_teams.value + low_team;
     if (team >= batch_.teams) return false;
