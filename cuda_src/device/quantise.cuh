@@ -21,8 +21,8 @@ __device__ __forceinline__ float limit_magnitude(float x, float bound) {
 
 static __device__ __noinline__ float divide_exactly(float x, float scale) { return __fdiv_rn(x, scale); }
 
-// Packs eight e2m1 a word, the first in the low bits. `quotient(index, eighth)` returns a float of that number's
-// sign, and sets an eighth of its magnitude, saturated; a NaN must be +0.
+// Packs eight e2m1 a word, the first in the low bits. `quotient(index, eighth)` returns a float of that
+// number's sign, and sets an eighth of its magnitude, saturated; a NaN must be +0.
 //
 // The codes of 0 to 2 and of 2 to 4 each lie on a line, a third line crosses from 6 to 7 just past 5, and a
 // magnitude's code is the least of the three. Added to 2^23 a line rounds itself, and leaves its low bits.
@@ -80,7 +80,8 @@ class Divider {
   }
 
   template <int kWords>
-  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords], uint32_t (&words)[kWords]) const {
+  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords],
+                                                uint32_t (&words)[kWords]) const {
     divide(values);
     pack_e2m1(words, [&](int index, float& eighth) {
       const float signed_eighth = __fmul_rn(values[index], 0.125f);
@@ -94,9 +95,9 @@ class Divider {
 };
 
 // The same at half the cost again, for values that came from 16-bit numbers. The reciprocal is the sum of two
-// floats of one sign, which is too large by under 2^-40. With 11 significant bits in x, only one quotient is that
-// near the edge of the floats that round to a tie of 8 or 4 bits, and it lies above the edge: that of a power
-// of two by the float before another.
+// floats of one sign, which is too large by under 2^-40. With 11 significant bits in x, only one quotient is
+// that near the edge of the floats that round to a tie of 8 or 4 bits, and it lies above the edge: that of a
+// power of two by the float before another.
 class ShortDivider {
  public:
   __device__ __forceinline__ void set_scale(float scale) {
@@ -121,7 +122,8 @@ class ShortDivider {
   }
 
   template <int kWords>
-  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords], uint32_t (&words)[kWords]) const {
+  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords],
+                                                uint32_t (&words)[kWords]) const {
     moderate(values);
     const float high = high_ * 0.125f, low = low_ * 0.125f;
     pack_e2m1(words, [&](int index, float& eighth) {

@@ -4,7 +4,7 @@ namespace kv::cuda {
 
 int64_t good_divisor(int64_t size, int64_t places) {
   int64_t divisor = 1;
-  for (int64_t next = 2; divisor * places < knob("KV_GL", kGoodLine) && next * places <= kLongestLine && next <= size;
+  for (int64_t next = 2; divisor * places < kGoodLine && next * places <= kLongestLine && next <= size;
        ++next) {
     if (size % next == 0) divisor = next;
   }
@@ -12,8 +12,8 @@ int64_t good_divisor(int64_t size, int64_t places) {
 }
 
 uint32_t fullest_teams(uint32_t team_threads) {
-  uint32_t teams = ceil_div<uint32_t>(knob("KV_BT", kBatchThreads), team_threads);
-  while (teams * team_threads < knob("KV_WU", 88) * 0.01 * (ceil_div(teams * team_threads, 32u) * 32)) ++teams;
+  uint32_t teams = ceil_div<uint32_t>(kBatchThreads, team_threads);
+  while (teams * team_threads < kGoodWarpUse * (ceil_div(teams * team_threads, 32u) * 32)) ++teams;
   return teams;
 }
 
@@ -23,7 +23,7 @@ Batch make_batch(const BatchShape& shape) {
   const uint32_t team_threads = std::max(places, turns * shape.line_rows);
   const uint32_t most_teams = kMaxCtaThreads / team_threads;
   uint32_t teams = shape.bounded ? most_teams : fullest_teams(team_threads);
-  uint32_t low_teams = shape.tile_teams ? shape.tile_teams : shape.interleaved ? knob("KV_IL", kInterleavedLines) : 1;
+  uint32_t low_teams = shape.tile_teams ? shape.tile_teams : shape.interleaved ? kInterleavedLines : 1;
   while (low_teams > most_teams) low_teams /= 2;
   teams = std::min(ceil_div(teams, low_teams), most_teams / low_teams) * low_teams;
 

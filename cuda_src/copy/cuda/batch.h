@@ -34,8 +34,7 @@ struct Batch {
   uint32_t rows;
   // The batches after these have one round, so that a launch ends on all SMs at once.
   uint32_t whole_batches;
-  bool prefetches_ends;
-  bool streams;  // see streaming.cuh
+  bool streams, prefetches_ends;  // see streaming.cuh
   // A thread's number spells its place between the low and the high digit of its team.
   FastDivmod low_teams, places;
   // A place spells the short axes and then the long one. Steps are for the source and the destination.
@@ -44,8 +43,8 @@ struct Batch {
   // A line of several rows has them along its long axis.
   FastDivmod line_rows, row_places;
   int32_t row_scale_bytes[2];
-  // Tiles pass through shared memory, where a team has `team_vectors` from `exchange_start` on. In a transposed
-  // side's memory order a thread's number has `tile_teams` in place of `low_teams`.
+  // Exchanged tiles lie in shared memory from `exchange_start` on, `team_vectors` for each team. In a
+  // transposed side's memory order a thread's number has `tile_teams` in place of `low_teams`.
   FastDivmod tile_teams;
   uint32_t team_vectors, exchange_start;
 
@@ -59,6 +58,10 @@ struct Batch {
     return kRecordBytes * (3 * lines + rows) +
            (computes_scales ? rows * odd_row_places() * sizeof(float) : 0);
   }
+  // With the tiles of such elements.
+  size_t exchange_shared_bytes(int element_bytes) const {
+    return exchange_start + teams * team_vectors * kVectorElements * element_bytes;
+  }
 };
 
 struct BatchShape {
@@ -66,7 +69,7 @@ struct BatchShape {
   int item_bytes;            // of the source
   int line_rows = 1;         // which divide the places
   bool interleaved = false;  // on one side, neighbouring lines lie closer than neighbouring places
-  int tile_teams = 0;
+  int tile_teams = 0;        // whose tiles lie side by side, if they are exchanged
   int rounds = 1;            // at most
   bool bounded = false;      // few SMs will run it
 };
@@ -90,8 +93,8 @@ struct Vectors {
   // together.
   bool transposed[2];
   int32_t element_steps[2], step_bits[2];
-  int run_lines;  // that lie side by side, if the ids are consecutive
-  bool exchanged[2];
+  int run_lines;      // that lie side by side if the ids are consecutive: a multiple of 8, or 0
+  bool exchanged[2];  // the side's tiles pass through shared memory
 
   KV_HD bool exchanges() const { return exchanged[kSrc] || exchanged[kDst]; }
   KV_HD bool transposes() const { return transposed[kSrc] || transposed[kDst]; }

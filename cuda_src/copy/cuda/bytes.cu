@@ -1,5 +1,5 @@
 // The kernels that move bytes. They specialise on width, never on dtype.
-#include "copy/cuda/batch.cuh"
+#include "copy/cuda/batch_vectors.cuh"
 #include "copy/cuda/cursor.cuh"
 
 namespace kv::cuda {
@@ -104,7 +104,8 @@ void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& para
 void launch_vectors(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
                     const Vectors& vectors, int element_bytes) {
   auto chosen = element_bytes == 1 ? kernel<copy_vectors<1>>() : kernel<copy_vectors<2>>();
-  launch_copy(launch, chosen, {ctas, batch.threads, batch.exchange_start + batch.teams * batch.team_vectors * 8 * element_bytes}, params, batch, vectors);
+  launch_copy(launch, chosen, {ctas, batch.threads, batch.exchange_shared_bytes(element_bytes)}, params,
+              batch, vectors);
 }
 
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {

@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
 #pragma unroll 1
   for (uint32_t number = blockIdx.x;;) {
     const uint32_t first = batch.first_line(number), lines = batch.first_line(number + 1) - first;
-    convert_batch<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, locate_line(params, first, lines), lines,
-                                                     conversion.formats[kDst].scale);
+    convert_batch<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, locate_line(params, first, lines),
+                                                     lines, conversion.formats[kDst].scale);
     number += gridDim.x;
     if (batch.first_line(number) >= params.num_units) return;
     __syncthreads();
@@ -41,7 +41,8 @@ void launch_convert(const Launch& launch, unsigned ctas, const CopyParams<4>& pa
                 : src_bytes == 1                ? kernel_to<1>(dst_bytes)
                 : src_bytes == 2                ? kernel_to<2>(dst_bytes)
                                                 : kernel_to<4>(dst_bytes);
-  const Grid grid{ctas, batch.threads, batch.exchange_start + batch.teams * batch.team_vectors * 8 * (conversion.vectors.exchanged[src_bytes == 2 ? kSrc : kDst] ? 2 : 1)};
+  const bool exchanges_halves = conversion.vectors.exchanged[src_bytes == 2 ? kSrc : kDst];
+  const Grid grid{ctas, batch.threads, batch.exchange_shared_bytes(exchanges_halves ? 2 : 1)};
   launch_copy(launch, chosen, grid, params, batch, conversion);
 }
 

@@ -2,7 +2,7 @@
 // scales are known.
 #pragma once
 
-#include "copy/cuda/batch.cuh"
+#include "copy/cuda/batch_vectors.cuh"
 #include "device/quantise.cuh"
 
 namespace kv::cuda {
@@ -78,8 +78,9 @@ __device__ __forceinline__ void measure(const BatchThread& thread, const BatchRo
 
 // Computes and stores the scale of this thread's own row.
 template <int kBytes>
-__device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Batch& batch, const BatchRows<kBytes>& rows,
-                                                 const Conversion& conversion, char* at) {
+__device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Batch& batch,
+                                                               const BatchRows<kBytes>& rows,
+                                                               const Conversion& conversion, char* at) {
   const Largest<kBytes>* of_vectors = rows.largest(threadIdx.x);
   Largest<kBytes> of_row = of_vectors[0];
 #pragma unroll 4
@@ -137,8 +138,10 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     __syncthreads();
   }
 
-  // Convert the vectors, and store them.
-  constexpr bool kStoresAtOnce = kDstBytes > 1 && !kTransposes;
+  // Convert the vectors, and store them. Narrow ones take fewer instructions if they are stored together, but
+  // single words would then crowd each other.
+  constexpr bool kIsWide = kDstBytes > 1;
+  const bool stores_at_once = !kTransposes && (kIsWide || conversion.vectors.in_words[kDst]);
   Vector<kDstBytes> results[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
@@ -147,15 +150,16 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     dequantise(vectors[turn], src_type, scales.src_scale, values);
     if constexpr (kDstBytes == 1) scales.divider.divide(values);
     results[turn].encode(dst_type, values);
-    if constexpr (kStoresAtOnce) store_turn(thread, turn, results[turn]);
+    if (stores_at_once) store_turn<!kIsWide>(thread, turn, results[turn]);
   }
-  if constexpr (!kStoresAtOnce) store_vectors<kTransposes>(thread, conversion.vectors, results);
+  if (!stores_at_once) store_vectors<kTransposes>(thread, conversion.vectors, results);
   if (streams) thread.release_source<kTurns>(rows.place_in_row() == 0);
 }
 
 template <int kSrcBytes, int kDstBytes, bool kTransposes>
 __device__ __forceinline__ void convert_batch(const Batch& batch, const Conversion& conversion,
-                                              const LocatedLine& located, uint32_t num_lines, float dst_scale) {
+                                              const LocatedLine& located, uint32_t num_lines,
+                                              float dst_scale) {
   const uint32_t line =
       publish<kTransposes * kSrcBytes, kTransposes * kDstBytes>(batch, located, conversion.vectors);
   if (threadIdx.x < batch.lines) scale_places(batch)[line] = {located.at[kSrcScale], located.at[kDstScale]};

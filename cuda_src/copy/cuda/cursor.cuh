@@ -7,8 +7,9 @@
 
 namespace kv::cuda {
 
-// The next launch may start once all CTAs have made this call. A launch that follows another has one more CTA,
-// which only waits for that one, so that whatever comes after the last launch has waited for all. It gets false.
+// The next launch may start once all CTAs have made this call. A launch that follows another has one more
+// CTA, which only waits for that one, so that whatever comes after the last launch has waited for all. It
+// gets false.
 __device__ __forceinline__ bool start_cta(const Overlap& overlap) {
   if (overlap.leads) launch_dependents();
   if (!overlap.follows || blockIdx.x != gridDim.x - 1) return true;
@@ -100,7 +101,8 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   // The ids and the arrays' addresses are all asked for before any is used: one round trip, not two.
   FetchedIndex fetched[kNumLists];
 #pragma unroll
-  for (int list = 0; list < kNumLists; ++list) fetched[list] = fetch_id(params, piece.lists[list], list, pair);
+  for (int list = 0; list < kNumLists; ++list)
+    fetched[list] = fetch_id(params, piece.lists[list], list, pair);
   for_each_role(params, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
 
   // Spell this thread's place in its group: the short axes, then the long one.
@@ -172,7 +174,8 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
 
 // This thread's line of a batch.
 template <int kRoles>
-__device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, uint32_t first_unit, uint32_t num_lines) {
+__device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, uint32_t first_unit,
+                                                   uint32_t num_lines) {
   LocatedLine line;
   Cursor<kRoles> cursor = {};
   const uint32_t unit = first_unit + threadIdx.x;

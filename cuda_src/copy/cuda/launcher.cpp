@@ -101,7 +101,7 @@ class Launcher {
   // Whether a launch loads as streaming.cuh says, where its kernel can.
   bool is_large_and_local(const Move& move, int item_bytes) const {
     return move.operands[kSrc].device == launch_.device &&
-           move.count() * item_bytes * num_pieces_ >= int64_t(knob("KV_ST", 64)) << 20;
+           move.count() * item_bytes * num_pieces_ >= kStreamedBytes;
   }
 
   Batch batch_for(const ThreadMap& map) const {
@@ -110,16 +110,17 @@ class Launcher {
     const Move& move = map.plan.move;
     batch.streams = map.reads_whole_rows() && is_large_and_local(move, map.item_bytes()) &&
                     move.element_bytes(kSrc) <= move.element_bytes(kDst);
-    batch.prefetches_ends = knob("KV_PF", 0);
-    const size_t bytes = move.work == Work::kBytes ? batch.copy_shared_bytes() : batch.convert_shared_bytes(move.computes_scales());
-    batch.exchange_start = uint32_t(ceil_div<size_t>(bytes, 16) * 16);
+    batch.prefetches_ends = move.operands[kDst].device == launch_.device && map.writes_parts_of_sectors();
+    const size_t bytes = move.work == Work::kBytes ? batch.copy_shared_bytes()
+                                                   : batch.convert_shared_bytes(move.computes_scales());
+    batch.exchange_start = uint32_t(ceil_div<size_t>(bytes, Batch::kRecordBytes) * Batch::kRecordBytes);
     return batch;
   }
 
   // A bounded launch would take more SMs by overlapping, and scales that are computed alone are read next.
   Overlap overlap_for(const ThreadMap& map, bool last) {
     const Work work = map.plan.move.work;
-    const bool can = !is_bounded() && (work == Work::kBytes || (map.batched && work != Work::kScalesOnly)) && knob("KV_PDL", 1);
+    const bool can = !is_bounded() && (work == Work::kBytes || (map.batched && work != Work::kScalesOnly));
     const Overlap overlap{can && !last, can && has_leader_};
     has_leader_ = overlap.leads;
     return overlap;
@@ -199,12 +200,13 @@ class Launcher {
     return reinterpret_cast<int64_t>(ids_.on_gpu(launch_) + ids.first_host_id);
   }
 
-  // Leaves the last lines to batches of one round, and returns the number of batches.
+  // Leaves as many lines as the GPU holds at once to batches of one round, and returns the number of batches.
   unsigned taper(Batch& batch, uint32_t num_lines) const {
     const uint32_t resident = device_info(launch_.device).num_sms * (kMaxCtaThreads / batch.threads);
-    const uint32_t last_lines = is_bounded() ? 0 : resident * batch.lines * knob("KV_TP", 2) / 4;
+    const uint32_t last_lines = is_bounded() ? 0 : resident * batch.lines;
     batch.whole_batches = (num_lines - std::min(num_lines, last_lines)) / batch.lines;
-    return batch.whole_batches + ceil_div(num_lines - batch.whole_batches * batch.lines, batch.round_lines.value);
+    return batch.whole_batches +
+           ceil_div(num_lines - batch.whole_batches * batch.lines, batch.round_lines.value);
   }
 
   // Ends a launch's pieces, and returns how many CTAs do the work of these many.

@@ -21,7 +21,8 @@ constexpr int kMaxInlineIds = 96;
 
 #ifdef __CUDACC__
 // IndexArray::fetch() through the read-only cache.
-__device__ __forceinline__ void fetch_constant(const IndexArray<1>& array, const char* at, FetchedIndex& index) {
+__device__ __forceinline__ void fetch_constant(const IndexArray<1>& array, const char* at,
+                                               FetchedIndex& index) {
   index.low = __ldg(reinterpret_cast<const int32_t*>(at));
   if (array.wide) index.high = __ldg(reinterpret_cast<const int32_t*>(at) + 1);
 }

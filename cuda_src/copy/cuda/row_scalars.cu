@@ -84,7 +84,7 @@ __device__ __forceinline__ void convert_row(const SpanView& span, const RowPair&
   }
 }
 
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __launch_bounds__(kMaxCtaThreads)
     convert_row_scalars(const __grid_constant__ RowParams params, const __grid_constant__ SpanView span) {
   const uint32_t warps = blockDim.x / 32;
 #pragma unroll 1

@@ -3,8 +3,7 @@
 // A CTA takes a batch of lines of one span. First one thread locates each line, and leaves its addresses in
 // shared memory. Then the threads form teams as in batch.h. An item is read once and stays in registers, and
 // the items of a group lie in neighbouring lanes, which share its largest magnitude.
-#include "copy/cuda/rows.h"
-#include "copy/cuda/streaming.cuh"
+#include "copy/cuda/row_lines.cuh"
 #include "device/launch.cuh"
 #include "device/quantise.cuh"
 #include "device/warp.cuh"
@@ -13,59 +12,8 @@
 namespace kv::cuda {
 namespace {
 
-// One side of a located line. Without numbers, a source is zeros and a destination is skipped.
-struct alignas(16) RowEnd {
-  char *numbers, *scales;
-};
-
-struct RowLine {
-  RowEnd ends[2];
-  float static_scales[2];
-};
-static_assert(VectorSpans::kLineBytes == sizeof(RowLine));
-
 // The batch's lines, and then one that is skipped.
 extern __shared__ RowLine row_lines[];
-
-// The address of the array that holds a row, if it is `wanted` and there is a table.
-__device__ __forceinline__ int64_t array_of(const LinearRows& rows, HeadIndex row, bool wanted) {
-  const int32_t entry = row.layer * rows.entries[kLayer] + row.block * rows.entries[kBlock] +
-                        row.token * rows.entries[kToken] + row.head * rows.entries[kHead];
-  return wanted && rows.table ? __ldg(reinterpret_cast<const long long*>(rows.table) + entry) : 0;
-}
-
-__device__ __forceinline__ char* address_of(const LinearRows& rows, HeadIndex row, int64_t array) {
-  return reinterpret_cast<char*>(rows.origin + row.layer * rows.bytes[kLayer] + row.block * rows.bytes[kBlock] +
-                                 row.token * rows.bytes[kToken] + row.head * rows.bytes[kHead] + array);
-}
-
-__device__ __forceinline__ RowLine locate_line(const RowParams& params, const VectorSpan& span, uint32_t row) {
-  RowLine line{{}, {1, 1}};
-  RowPair pair{};
-  if (!params.find(row, pair)) return line;
-
-  // The arrays' addresses are all asked for before any is used.
-  const bool exists[] = {!pair.zeros, true};
-  int64_t numbers[2], scales[2];
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    numbers[side] = array_of(span.numbers[side], pair.sides[side], exists[side]);
-    scales[side] = array_of(span.scales[side], pair.sides[side], exists[side]);
-  }
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    if (!exists[side]) continue;
-    line.static_scales[side] = span.static_scales[side].of(pair.sides[side], span.formats[side]);
-    line.ends[side].numbers = address_of(span.numbers[side], pair.sides[side], numbers[side]);
-    if (span.formats[side].has_token_scales())
-      line.ends[side].scales = address_of(span.scales[side], pair.sides[side], scales[side]);
-  }
-  if (span.prefetch_bytes) prefetch_ends(line.ends[kDst].numbers, span.prefetch_bytes);
-#pragma unroll 1
-  for (int spare = 0; spare < span.spare_bytes; ++spare)
-    *global<volatile char>(line.ends[kDst].scales + span.spare_start + spare) = 0;
-  return line;
-}
 
 // Calls visit() with a type of kBits as a constant, so that all of an item's vectors share one branch.
 template <int kBits, class Visit>
@@ -169,10 +117,10 @@ __device__ __forceinline__ void with_scale_type(DType type, Visit visit) {
 }
 
 // A thread's place in its team's lines. All threads of the CTA make each call.
-template <int kSrcBits, int kDstBits, int kShift>
+template <int kSrcBits, int kDstBits>
 class RowThread {
  public:
-  static constexpr int kVectors = item_numbers(kDstBits) / 8, kTurns = row_turns(kSrcBits, kDstBits) >> kShift;
+  static constexpr int kVectors = item_numbers(kDstBits) / 8, kTurns = row_turns(kSrcBits, kDstBits);
   static constexpr bool kReadsScales = kSrcBits <= 8, kWritesScales = kDstBits <= 8;
   using Source = Item<kSrcBits, kVectors>;
   using Result = Item<kDstBits, kVectors>;
@@ -197,7 +145,8 @@ class RowThread {
     }
     if constexpr (kReadsScales) {
       const uint32_t group = span.src_group_items.quotient(span.first_src_item + item);
-      scale_offsets_[kSrc] = row * span.row_scale_bytes[kSrc] + group * (from_.scale_dtype == kFloat32 ? 4 : 1);
+      scale_offsets_[kSrc] =
+          row * span.row_scale_bytes[kSrc] + group * (from_.scale_dtype == kFloat32 ? 4 : 1);
     }
     offsets_[kSrc] = row * span.row_bytes[kSrc] + item * Source::kBytes;
     offsets_[kDst] = row * span.row_bytes[kDst] + item * Result::kBytes;
@@ -255,10 +204,13 @@ class RowThread {
       with_scale_type(to_.scale_dtype, [&](auto type) {
 #pragma unroll
         for (int turn = 0; turn < kTurns; ++turn) {
-          const uint32_t bits = narrow_scale(span_.finder.scale_for(largest[turn]), type.value, dst_scales[turn]);
+          const uint32_t bits =
+              narrow_scale(span_.finder.scale_for(largest[turn]), type.value, dst_scales[turn]);
           char* scales = lines[turn]->ends[kDst].scales;
           if (scales && starts_group_) *global<ScaleBits<type.value>>(scales + scale_offsets_[kDst]) = bits;
-          dst_scales[turn] = type.value == kE4M3 ? widen_scale(bits, kE4M3, dst_scales[turn]) : type.value == kE8M0 ? float_of(bits << 23) : float_of(bits);
+          // A computed power of two is normal.
+          dst_scales[turn] =
+              type.value == kE8M0 ? float_of(bits << 23) : widen_scale(bits, type.value, dst_scales[turn]);
           if (type.value == kE4M3 && dst_scales[turn] == 0) kept_bits[turn] = 0;
           // Division changes none of such numbers, and would be slow.
           if (kSrcBits != 16 && (largest[turn] == 0 || !kept_bits[turn])) dst_scales[turn] = 1;
@@ -300,30 +252,20 @@ class RowThread {
   bool starts_group_;
 };
 
-template <int kSrcBits, int kDstBits, int kShift, bool kAhead>
+template <int kSrcBits, int kDstBits>
 __device__ __forceinline__ void convert_lines(const VectorSpan& span, uint32_t num_lines) {
 #pragma unroll 1
   for (uint32_t place = 0; place < span.line_places; place += span.team_threads.value) {
-    const RowThread<kSrcBits, kDstBits, kShift> thread(span, place, num_lines);
-    const uint32_t round_lines = thread.kTurns * span.teams;
-    if constexpr (kAhead) {
-      auto next = thread.load(0);
+    const RowThread<kSrcBits, kDstBits> thread(span, place, num_lines);
 #pragma unroll 1
-      for (uint32_t line = 0; line < num_lines; line += round_lines) {
-        const auto round = next;
-        if (line + round_lines < num_lines) next = thread.load(line + round_lines);
-        thread.convert(line, round);
-      }
-    } else {
-#pragma unroll 1
-      for (uint32_t line = 0; line < num_lines; line += round_lines) thread.convert(line, thread.load(line));
-    }
+    for (uint32_t line = 0; line < num_lines; line += thread.kTurns * span.teams)
+      thread.convert(line, thread.load(line));
   }
 }
 
 // A CTA takes one batch, or several if the launch is bounded.
-template <int kSrcBits, int kDstBits, int kShift = 0, bool kAhead = false, int kRegs = (kSrcBits == 16 || kDstBits == 16 ? 48 : 64)>
-__global__ void __maxnreg__(kRegs)
+template <int kSrcBits, int kDstBits>
+__global__ void __maxnreg__(row_registers(kSrcBits, kDstBits))
     convert_row_vectors(const __grid_constant__ RowParams params, const __grid_constant__ VectorSpans spans) {
 #pragma unroll 1
   for (uint32_t number = blockIdx.x;;) {
@@ -338,14 +280,21 @@ __global__ void __maxnreg__(kRegs)
 
     // Locate them, and convert them.
 #pragma unroll 1
-    for (uint32_t line = threadIdx.x; line < num_lines; line += blockDim.x)
-      row_lines[line] = locate_line(params, span, (stripe * spans.stripe_lines + first + line) * spans.line_rows);
+    for (uint32_t line = threadIdx.x; line < num_lines; line += blockDim.x) {
+      const uint32_t row = (stripe * spans.stripe_lines + first + line) * spans.line_rows;
+      const RowLine located = spans.slot_side >= 0 ? locate_token(params, span, spans.slot_side, row)
+                                                   : locate_line(params, span, row);
+      row_lines[line] = located;
+#pragma unroll 1
+      for (int spare = 0; spare < span.spare_bytes && located.ends[kDst].scales; ++spare)
+        *global<char>(located.ends[kDst].scales + span.spare_start + spare) = 0;
+    }
     if (threadIdx.x == blockDim.x - 1) row_lines[num_lines] = {{}, {1, 1}};
     __syncthreads();
     if (span.is_tail)
-      convert_lines<tail_bits(kSrcBits), tail_bits(kDstBits), 0, false>(span, num_lines);
+      convert_lines<tail_bits(kSrcBits), tail_bits(kDstBits)>(span, num_lines);
     else
-      convert_lines<kSrcBits, kDstBits, kShift, kAhead>(span, num_lines);
+      convert_lines<kSrcBits, kDstBits>(span, num_lines);
     number += gridDim.x;
     if (number >= spans.num_batches) return;
     __syncthreads();
@@ -370,8 +319,6 @@ void launch_row_vectors(const Launch& launch, CopyGrid grid, const RowParams& pa
                 : src_bits == 8  ? kernel_to<8>(dst_bits)
                 : src_bits == 16 ? kernel_to<16>(dst_bits)
                                  : kernel_to<32>(dst_bits);
-#define V(S, D) if (src_bits == S && dst_bits == D && knob("KV_RV", 0)) chosen = knob("KV_RV", 0) == 1 ? kernel<convert_row_vectors<S, D, 0, true, 64>>() : kernel<convert_row_vectors<S, D, 1, true, (S == 16 ? 48 : 40)>>();
-  V(16, 4) V(16, 8) V(8, 16) V(4, 16)
   const size_t shared_bytes = (spans.stripe_lines + 1) * VectorSpans::kLineBytes;
   launch_kernel(launch, chosen, {grid.ctas, grid.threads, shared_bytes}, params, spans);
 }

@@ -13,8 +13,8 @@ constexpr unsigned kScalarThreads = 128, kMostTeamThreads = 256;
 constexpr int64_t kMostBatchLines = 256;
 // The offsets within a line must fit 32 bits.
 constexpr int64_t kMostRowStepBytes = (1 << 30) / kLongestLine;
-// A small copy takes fewer rows a CTA, until each SM has this many CTAs.
-constexpr int64_t kCtasPerSm = 4;
+// A thread takes this many items for each lookup, or in a small copy fewer, until each SM has this many CTAs.
+constexpr int64_t kMostTurns = 12, kCtasPerSm = 20;
 constexpr int64_t kMostVectorNumbers = 1 << 20;
 
 void describe_lists(Launch& launch, const Move& move, HostIds& ids, RowParams& params) {
@@ -116,6 +116,7 @@ class RowLauncher {
     if (num_spans_ == 0) return;
     for (const RowLoop& loop : loops_) {
       const CopyGrid grid = divide_rows(loop);
+      batch_.slot_side = knob("KV_DL", 1) ? slot_side(loop) : -1;
       params_.loop = loop;
       launch_row_vectors(launch_, grid, params_, batch_, src_bits_, dst_bits_);
     }
@@ -125,6 +126,21 @@ class RowLauncher {
  private:
   auto view_of() {
     return [this](const Part& part) { return device_view(launch_, part, kAllLayers); };
+  }
+
+  // See VectorSpans.
+  int slot_side(const RowLoop& loop) const {
+    const Role side = loop.by_pair[kSrc] ? kDst : kSrc;
+    auto is_direct = [](const VectorSpan& span) {
+      return !span.numbers[kSrc].table && !span.numbers[kDst].table && !span.scales[kSrc].table &&
+             !span.scales[kDst].table && !span.static_scales[kSrc].at && !span.static_scales[kDst].at;
+    };
+    const bool has_only_slots = loop.by_token && !loop.by_pair[side] && params_.lists[side].array.data &&
+                                !params_.lists[1 - side].present && !params_.lists[kTokenCounts].present;
+    return has_only_slots && loop.counters[kLayer].size.value == 1 && !loop.skip_equal_ids &&
+                   std::all_of(batch_.spans, batch_.spans + num_spans_, is_direct)
+               ? side
+               : -1;
   }
 
   // Whether the rows along an axis lie at small fixed steps in every span, and differ in nothing else.
@@ -166,10 +182,12 @@ class RowLauncher {
     }
     choose_lines(loop, widest);
     const uint32_t team = std::min(widest * batch_.line_rows, kMostTeamThreads);
-    const uint32_t threads = max_sms_ ? kMaxRowThreads : ceil_div(fullest_teams(team) * team, 32u) * 32;
-    const int64_t ctas = max_sms_ ? max_sms_ : kCtasPerSm * num_sms_;
-    const int64_t turns = std::min<int64_t>(ceil_div(int64_t{loop.num_rows} * row_places, ctas * threads),
-                                            knob("KV_RN", dst_bits_ <= 8 ? 8 : 16));
+    const uint32_t threads = max_sms_ ? kMaxCtaThreads : ceil_div(fullest_teams(team) * team, 32u) * 32;
+    const int64_t ctas = max_sms_ ? max_sms_ : knob("KV_CS", kCtasPerSm) * num_sms_;
+    const int64_t round = row_turns(src_bits_, dst_bits_);
+    const int64_t turns =
+        std::min<int64_t>(ceil_div(int64_t{loop.num_rows} * row_places, ctas * threads * round) * round,
+                          knob("KV_RN", kMostTurns));
     batch_.stripe_lines = 1;
     for (VectorSpan* span = first; span != end; ++span) {
       span->line_places = span->row_places.value * batch_.line_rows;
@@ -202,7 +220,6 @@ class RowLauncher {
     VectorSpan vectors{};
     vectors.unchanged = span.unchanged;
     vectors.group_items = 1;
-    vectors.prefetch_bytes = knob("KV_PF", 0) ? span.dst.count * rows_.cache_of(kDst, span, span.dst).format.bits() / 8 : 0;
     for (Role side : {kSrc, kDst}) {
       const Stretch& stretch = side == kSrc ? span.sources[0] : span.dst;
       const NumberView view = number_view(rows_.cache_of(side, span, stretch), span.part, view_of());
@@ -234,7 +251,7 @@ class RowLauncher {
     describe_span(rows_, span, view_of(), view);
     explain(span);
     explain_reason(launch_, "vectors need ", lacking);
-    const unsigned threads = max_sms_ ? kMaxRowThreads : kScalarThreads;
+    const unsigned threads = max_sms_ ? kMaxCtaThreads : kScalarThreads;
     for (const RowLoop& loop : loops_) {
       params_.loop = loop;
       launch_row_scalars(launch_, grid_of(ceil_div(loop.num_rows, threads / 32), threads), params_, view);

@@ -36,18 +36,14 @@ struct RowParams {
         const List& list = lists[index];
         if (!list.present) continue;
         const int64_t given = list.array.value_of(fetched[index]);
-        checked[index] = index == kTokenCounts
-                             ? int32_t(faults.clamped(list.kind, given, -1, list.high))
-                             : faults.checked(list.kind, given, list.high + int64_t{1});
+        checked[index] = index == kTokenCounts ? int32_t(faults.clamped(list.kind, given, -1, list.high))
+                                               : faults.checked(list.kind, given, list.high + int64_t{1});
       }
     };
     return row < loop.num_rows && loop.find(row, entries, found);
   }
 #endif
 };
-
-// With more, a thread's items would not fit its registers.
-constexpr unsigned kMaxRowThreads = 1024;
 
 // An item is what a thread converts at once: one 16-byte vector of a 16-bit destination, or two of a 16-bit
 // source if the destination is narrower.
@@ -57,6 +53,11 @@ KV_HD constexpr int item_numbers(int dst_bits) { return dst_bits <= 8 ? 16 : 8; 
 KV_HD constexpr int row_turns(int src_bits, int dst_bits) {
   const int item_bytes = item_numbers(dst_bits) * src_bits / 8;
   return item_bytes >= 64 ? 1 : item_bytes >= 32 ? 2 : 4;
+}
+
+// A 16-bit side needs few, and then gains by the warps that fit.
+KV_HD constexpr int row_registers(int src_bits, int dst_bits) {
+  return src_bits == 16 || dst_bits == 16 ? 48 : 64;
 }
 
 // A kernel converts between its own two widths, and between these: those of a record's unquantised tail.
@@ -87,9 +88,8 @@ struct VectorSpan {
   uint32_t line_places, teams;
   FastDivmod team_threads;
   int32_t row_bytes[2], row_scale_bytes[2];  // within a line
-  int32_t spare_start, spare_bytes;  // from the destination's scales
+  int32_t spare_start, spare_bytes;          // from the destination's scales
   bool is_tail, unchanged;
-  int32_t prefetch_bytes;
   // From `first_cta` on, a stripe's CTAs take `cta_lines` each of this span.
   uint32_t first_cta, cta_lines;
 };
@@ -102,6 +102,9 @@ struct VectorSpans {
 
   FastDivmod stripe_ctas;
   uint32_t line_rows, stripe_lines, num_batches;
+  // Where one layer's tokens are written or read, the side that has the slots; else -1. Nothing but a slot is
+  // then looked up.
+  int32_t slot_side;
   VectorSpan spans[kMaxSpans];  // those that are not used start past the stripe's CTAs
 };
 

@@ -1,10 +1,11 @@
-// Loads for copies that are larger than L2.
+// Hints to L2, for copies that are larger than it.
 //
 // A line that is loaded to be evicted last, and set back to normal once it has been used, makes such a copy
 // about 2% faster on Hopper. Lines that were not set back would stay, and slow the kernels that follow.
 #pragma once
 
-#include "core/config.h"
+#include "copy/cuda/tuning.h"
+#include "device/warp.cuh"
 
 namespace kv::cuda {
 
@@ -40,11 +41,14 @@ __device__ __forceinline__ void release_held(const char* at) {
   if (reinterpret_cast<uintptr_t>(at) % kLineBytes == 0) release_line(at);
 }
 
-// Asks L2 for the sectors that a run covers only in part. Stores to such sectors are slow unless they hit.
+// Asks L2 for the sectors that a lane's run covers in part, unless the next lane's covers the rest. A store
+// to part of a sector is slow if it misses. All lanes of a warp make this call.
 __device__ __forceinline__ void prefetch_ends(const char* at, uint32_t bytes) {
-  for (const char* end : {at, at + bytes}) {
-    if (reinterpret_cast<uintptr_t>(end) % 32) asm volatile("prefetch.global.L2 [%0];" ::"l"(end));
-  }
+  const uint64_t start = reinterpret_cast<uint64_t>(at), end = start + bytes;
+  const bool follows = __shfl_up_sync(kAllLanes, end, 1) == start;
+  const bool is_followed = __shfl_down_sync(kAllLanes, start, 1) == end;
+  if (bytes && !follows && start % kSectorBytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(start));
+  if (bytes && !is_followed && end % kSectorBytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(end - 1));
 }
 
 }  // namespace kv::cuda

@@ -11,19 +11,20 @@ namespace {
 constexpr int64_t kMostAxisItems = 1 << 30;
 constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 
-// Plans bytes as vectors, if their runs are short and only a lookup can tell that they lie side by side: the
-// tokens of split keys, say. False, with nothing changed, for any others.
+// Plans bytes as vectors, if their runs are short and only a lookup can tell that they lie side by side, as
+// with the tokens of split keys, or if their tiles gain by an exchange. False, with nothing changed, for any
+// others.
 bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
   const int bytes = original.element_bytes(kSrc);
-  const int bv = knob("KV_BV", 1);
-  if ((map.plan.shape != Shape::kRuns && !(bv & 1)) || map.plan.run_bytes > 16 || bytes > 2) return false;
+  if (map.plan.run_bytes > 16 || bytes > 2) return false;
   Plan plan;
-  make_plan(original, {lead, 0, 0, false, knob("KV_ORD", 1)}, plan);
+  make_plan(original, {lead, 0, 0, false, true}, plan);
   if (plan.run_bytes > bytes)
     plan.move.axes.insert(0, {plan.run_bytes / bytes, {{bytes}, {bytes}}, 0, 0, true});
   Vectors vectors;
-  if (!find_vectors(plan.move, vectors) || !vectors.interleaved) return false;
-  if (!vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs && !(bv & 2)) return false;
+  if (!find_vectors(plan.move, false, vectors) || !vectors.interleaved) return false;
+  if (map.plan.shape == Shape::kTiles && !vectors.exchanges()) return false;
+  if (!vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs) return false;
   map.plan = plan;
   map.vectors = vectors;
   return true;
@@ -47,8 +48,8 @@ void visit_pairs_in_patches(ThreadMap& map) {
   const int64_t end_pair = move.first_pair + pairs.size * pairs.pairs;
   if (end_pair > kMostAxisItems) return;
   map.end_pair = int32_t(end_pair);
-  int64_t patch = knob("KV_PP", kPatchPairs);
-  if (const int run = map.vectors.run_lines; are_interleaved && run) patch = std::max<int64_t>(patch / run, 1) * run;
+  const int run = are_interleaved ? std::max(map.vectors.run_lines, 1) : 1;
+  const int64_t patch = kPatchPairs / run * run;
   MoveAxis patches = pairs.coarsened(patch);
   patches.size = ceil_div(pairs.size, patch);
   pairs.size = patch;
@@ -59,14 +60,13 @@ void visit_pairs_in_patches(ThreadMap& map) {
 void plan_items(const Move& original, bool bounded, ThreadMap& map) {
   // Across the link, the host's side decides the order: its transactions are the scarce ones.
   Role lead = original.operands[kSrc].device == kHost ? kSrc : kDst;
-  if (knob("KV_LEAD", 0)) lead = kSrc;
   Plan& plan = map.plan;
-  make_plan(original, {lead, kPatchBytes, kPatchItems, false, bounded ? 0 : knob("KV_ORD", 1)}, plan);
+  make_plan(original, {lead, kPatchBytes, kPatchItems, false, !bounded}, plan);
   Move& move = plan.move;
   map.vectors = {};
   map.end_pair = INT32_MAX;
   if (plan.shape == Shape::kElements) {
-    find_vectors(move, map.vectors);
+    find_vectors(move, bounded, map.vectors);
   } else if ((bounded || !plan_bytes_as_vectors(original, lead, map)) && plan.shape == Shape::kRuns &&
              plan.run_bytes > plan.width_bytes) {
     move.axes.insert(0, {plan.run_bytes / plan.width_bytes, {{plan.width_bytes}, {plan.width_bytes}}});
@@ -152,7 +152,7 @@ bool prefers_lines(const Plan& plan, const GroupShape& shape) {
       run.steps[kDst].bytes != plan.width_bytes || run.tokens) {
     return false;
   }
-  return plan.width_bytes < 16 || shape.use < kGoodRunUse;
+  return plan.width_bytes < 16 || shape.use < knob("KV_GU", 90) * 0.01;
 }
 
 void choose_group(ThreadMap& map, bool bounded) {
@@ -225,6 +225,15 @@ bool ThreadMap::reads_whole_rows() const {
          !vectors.interleaved && !vectors.in_words[kSrc] && plan.move.work != Work::kScalesOnly;
 }
 
+bool ThreadMap::writes_parts_of_sectors() const {
+  const Move& move = plan.move;
+  if (move.work != Work::kBytes || vectors.interleaved || num_chunks() > 1 || move.axes.size() < 2)
+    return false;
+  auto adjoins = [&](const MoveAxis& axis) { return axis.steps[kDst] == Step{plan.run_bytes, 0}; };
+  return move.axes[1].pairs && (address_bits(move, kDst, 0) | plan.run_bytes) % kSectorBytes &&
+         std::none_of(move.axes.begin(), move.axes.end(), adjoins);
+}
+
 void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
   ThreadMap map;
   plan_items(move, bounded, map);
@@ -238,9 +247,9 @@ Batch batch_of(const ThreadMap& map, bool bounded) {
   shape.item_bytes = map.item_bytes();
   shape.line_rows = std::max(map.vectors.line_rows, 1);
   shape.interleaved = map.vectors.interleaved;
-  if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = knob("KV_CR", kBatchRounds);
+  if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = kBatchRounds;
   shape.bounded = bounded;
-  if (map.vectors.exchanges()) shape.tile_teams = std::max(map.vectors.run_lines / kVectorElements, 1);
+  if (map.vectors.exchanges()) shape.tile_teams = map.vectors.run_lines / kVectorElements;
   Batch batch = make_batch(shape);
   for (int index = 0; index <= map.num_short; ++index) {
     const MoveAxis& axis = move.axes[index];

@@ -26,6 +26,8 @@ struct ThreadMap {
   // load.
   int item_bytes() const;
   bool reads_whole_rows() const;
+  // And whether a line is a whole run, which may end inside a sector whose rest only another pair writes.
+  bool writes_parts_of_sectors() const;
 };
 
 // The bits that an axis of this size takes.

@@ -6,15 +6,15 @@
 namespace kv::cuda {
 namespace {
 
-// The first part has the first `first_ctas` CTAs. A thread asks for its slot and its items together: the source
-// does not wait for the lookup. With equal types, bytes move unchanged.
+// The first part has the first `first_ctas` CTAs. A thread asks for its slot and its items together: the
+// source does not wait for the lookup. With equal types, bytes move unchanged.
 template <DType kFrom, DType kTo>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(kTokenWriteThreads)
     write_token_items(const __grid_constant__ TokenWrite write, uint32_t first_ctas, const FaultSink faults) {
   constexpr bool kConverts = kFrom != kTo;
   const bool is_second = blockIdx.x >= first_ctas;
   const TokenWrite::Part& part = write.parts[is_second];
-  uint32_t token = (blockIdx.x - (is_second ? first_ctas : 0)) * blockDim.x + threadIdx.x;
+  uint32_t token = (blockIdx.x - (is_second ? first_ctas : 0)) * kTokenWriteThreads + threadIdx.x;
   if (token >= part.num_threads) return;
 
   // Ask for the slot and the items.
@@ -69,7 +69,7 @@ struct WriteScales {
   HeadScales parts[2];
 };
 
-// The CTAs along y are the keys and the values, and a line is one head of one token.
+// The CTAs along y are the parts, and a line is one head of one token.
 template <bool kConverts>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     write_token_lines(const __grid_constant__ TokenWrite write, const __grid_constant__ Batch batch,
@@ -145,9 +145,11 @@ void run_token_write(Launch& launch, const TokenWrite& write) {
   auto chosen = write.src_type == write.dst_type ? kernel<write_token_items<kInt8, kInt8>>()
                 : write.src_type == kBFloat16    ? kernel_to<kBFloat16>(write.dst_type)
                                                  : kernel_to<kFloat16>(write.dst_type);
-  const unsigned threads = knob("KV_WT", kTokenWriteThreads);
-  auto ctas_of = [&](int part) { return part < write.num_parts ? ceil_div(write.parts[part].num_threads, threads) : 0; };
-  launch_kernel(launch, chosen, {ctas_of(0) + ctas_of(1), threads}, write, ctas_of(0), fault_sink(launch));
+  auto ctas_of = [&](int part) {
+    return part < write.num_parts ? ceil_div(write.parts[part].num_threads, kTokenWriteThreads) : 0;
+  };
+  launch_kernel(launch, chosen, {ctas_of(0) + ctas_of(1), kTokenWriteThreads}, write, ctas_of(0),
+                fault_sink(launch));
 }
 
 }  // namespace kv::cuda

@@ -5,7 +5,10 @@
 
 namespace kv::cuda {
 
-inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
+inline int knob(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}
 
 struct Tuning {
   int items;       // that a thread keeps in flight
@@ -45,6 +48,11 @@ constexpr int64_t kShortestLine = 4;
 // lines.
 constexpr int kInterleavedLines = 4;
 
+// The most lines that a transposed side is expected to hold side by side.
+constexpr int kLongestLineRun = 64;
+// Tiles pass through shared memory only if the teams of one such run have at most this many threads.
+constexpr int64_t kMostExchangeThreads = 256;
+
 // The items that a batch's thread keeps in flight.
 KV_HD constexpr int batch_turns(int item_bytes) { return item_bytes <= 4 ? 16 : item_bytes <= 16 ? 8 : 4; }
 
@@ -57,6 +65,8 @@ constexpr int64_t kStreamedBytes = 64 << 20;
 constexpr int64_t kManyItems = 1 << 21;
 // A group that is wider than a warp pays only along one long run.
 constexpr int kWarpBits = 5;
+// L2 keeps track of this many bytes at a time.
+constexpr int kSectorBytes = 32;
 // Eight threads of 16 bytes fill a cache line.
 constexpr int kFewestGroupBits = 3;
 // A shape that keeps this share of its threads and turns busy is taken without looking further.

@@ -130,9 +130,27 @@ void size_line(Move& move, Vectors& vectors) {
   }
 }
 
+// Finds how many lines lie side by side, and exchanges a side's tiles unless a warp reaches two whole sectors
+// at a time without.
+void plan_exchange(const Move& move, Vectors& vectors) {
+  const MoveAxis& across = move.axes[vectors.num_line_axes];
+  const auto& digits = move.operands[vectors.transposed[kDst] ? kDst : kSrc].digits;
+  const int64_t run = across.pairs && digits.size() ? digits[0].base : across.size;
+  for (int lines = kVectorElements; lines <= kLongestLineRun; lines += kVectorElements) {
+    if (run % lines == 0) vectors.run_lines = lines;
+  }
+  const int64_t threads = vectors.run_lines / kVectorElements * move.axes[0].size;
+  if (vectors.num_line_axes > 1 || threads == 0 || threads > kMostExchangeThreads) return;
+  for (Role side : {kSrc, kDst}) {
+    vectors.exchanged[side] =
+        vectors.transposed[side] &&
+        (move.element_bytes(side) == 1 || vectors.run_lines % (kInterleavedLines * kVectorElements));
+  }
+}
+
 }  // namespace
 
-bool find_vectors(Move& move, Vectors& result) {
+bool find_vectors(Move& move, bool bounded, Vectors& result) {
   // Find the vectors and a row's axes.
   for (Role scales : {kSrcScale, kDstScale}) {
     if (move.operands[scales].present && address_bits(move, scales) % sizeof(float)) return false;
@@ -163,16 +181,7 @@ bool find_vectors(Move& move, Vectors& result) {
   const int neighbours = across >= 0 ? vectors.num_line_axes : find_interleaved(move, vectors.num_line_axes);
   vectors.interleaved = neighbours >= 0;
   if (vectors.interleaved) move.axes.move_to(neighbours, vectors.num_line_axes);
-  if (across >= 0) {
-    const MoveAxis& lines = move.axes[vectors.num_line_axes];
-    const auto& digits = move.operands[vectors.transposed[kDst] ? kDst : kSrc].digits;
-    const int64_t run = lines.pairs && digits.size() ? digits[0].base : lines.size;
-    for (int lines = 8; lines <= knob("KV_XL", 64); lines += 8) {
-      if (run % lines == 0) vectors.run_lines = lines;
-    }
-    for (Role side : {kSrc, kDst})
-      vectors.exchanged[side] = vectors.transposed[side] && vectors.num_line_axes == 1 && (knob("KV_X", 1) == 2 || (knob("KV_X", 1) && (move.element_bytes(side) == 1 || vectors.run_lines % 32))) && count_places(move, 1) <= 256;
-  }
+  if (across >= 0 && !bounded) plan_exchange(move, vectors);
   size_line(move, vectors);
 
   for (Role side : {kSrc, kDst}) {

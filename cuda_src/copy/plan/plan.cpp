@@ -46,16 +46,13 @@ void collapse(Move& move) {
 }
 
 // Keeps the first axis, and sorts the others by the shorter of their two sides' steps.
-void interleave_orders(Move& move, int mode, int first) {
-  auto nearest = [&](const MoveAxis& axis) {
-    uint64_t s = move.distance(axis, kSrc), d = move.distance(axis, kDst);
-    if (mode == 2 && d < (uint64_t(1) << 60)) d *= 8;
-    if (mode == 3 && s < (uint64_t(1) << 60)) s *= 8;
-    return std::min(s, d);
+void interleave_orders(Move& move) {
+  auto nearest = [&](int index) {
+    return std::min(move.distance(move.axes[index], kSrc), move.distance(move.axes[index], kDst));
   };
-  for (int from = first + 1; from < move.axes.size(); ++from) {
+  for (int from = 2; from < move.axes.size(); ++from) {
     int to = from;
-    while (to > first && nearest(move.axes[to - 1]) > nearest(move.axes[from])) --to;
+    while (to > 1 && nearest(to - 1) > nearest(from)) --to;
     if (to != from) move.axes.move_to(from, to);
   }
 }
@@ -154,7 +151,7 @@ void make_plan(const Move& original, const Engine& engine, Plan& plan) {
   for (int role = 0; role < move.num_roles(); ++role) fold_table(move, role, !engine.keeps_arrays_apart);
   move.sort_axes(move.operands[engine.lead].present ? engine.lead : kSrc);
   collapse(move);
-  if (engine.serves_both) interleave_orders(move, engine.serves_both, 1);
+  if (engine.serves_both) interleave_orders(move);
   if (move.work == Work::kBytes)
     plan_bytes(plan, engine);
   else

@@ -21,8 +21,9 @@ struct Engine {
   int64_t patch_items = 0;
   // Whether no run may cross from one array into another, however they lie in memory.
   bool keeps_arrays_apart = false;
-  // Whether an axis comes early if its steps are short on either side.
-  int serves_both = 0;
+  // Whether, after the lead's innermost axis, the axes come in the order of their shorter step on either
+  // side.
+  bool serves_both = false;
 };
 
 // A move whose axes count items, innermost first. With computed scales the axes of a row come first.

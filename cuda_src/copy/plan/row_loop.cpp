@@ -21,16 +21,9 @@ std::vector<RowLoop> row_loops(const Move& move) {
   const Role lead = lead_side(rows);
   const Axis* axes =
       rows.cache_of(lead, span, lead == kSrc ? span.sources[0] : span.dst).parts[span.part].axes;
-  const Axis* other_axes =
-      rows.cache_of(Role(1 - lead), span, lead == kDst ? span.sources[0] : span.dst).parts[span.part].axes;
-  auto distance_in = [&](const Axis* axes, AxisName name) {
+  auto distance = [&](AxisName name) {
     const bool steps_by_token = name == kBlock && rows.by_token && axes[kToken].size > 1;
     return axes[steps_by_token ? kToken : name].step.distance();
-  };
-  const int mode = getenv("KV_RO") ? atoi(getenv("KV_RO")) : 0;
-  auto distance = [&](AxisName name) {
-    const uint64_t own = distance_in(axes, name), other = distance_in(other_axes, name);
-    return mode == 0 ? own : mode == 1 ? other : std::min(own, other);
   };
   AxisName order[] = {kHead, kToken, kBlock, kLayer};
   std::sort(order, order + kDim, [&](AxisName a, AxisName b) { return distance(a) < distance(b); });

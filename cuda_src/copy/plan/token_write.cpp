@@ -61,8 +61,8 @@ int64_t head_address_bits(const Part& part, const char* first) {
 }
 
 // Describes a part in lines.
-const char* describe_part(const Cache& cache, const Part& numbers, int index, int64_t layer, const View& tokens,
-                          TokenWrite& write) {
+const char* describe_part(const Cache& cache, const Part& numbers, int index, int64_t layer,
+                          const View& tokens, TokenWrite& write) {
   const Axis* axes = numbers.axes;
   if (const char* failed = check_strides(numbers)) return failed;
   if (stride_from_end(tokens, 0) != tokens.itemsize || axes[kDim].step.bytes != cache.format.itemsize)
