@@ -100,6 +100,14 @@ def test_split_keys_in_blocks_of_any_size(backend, rng, formats, block_size, hea
         run_and_check("copy_tokens", src, dst, *slots)
 
 
+def test_many_tiles_are_exchanged(cuda, rng):
+    sizes = {"num_layers": 1, "num_blocks": 70, "block_size": 48, "num_heads": 8, "head_dim": 80}
+    src, dst = pair_of(cuda, rng, ("dynamo", "split-keys"), ("bfloat16", "bfloat16"), **sizes)
+    with reaching("copy_vectors"):
+        run_and_check("copy_blocks", src, dst, list(range(70)), rng.permutation(70).tolist())
+        run_and_check("copy_blocks", dst, src, list(range(70)), rng.permutation(70).tolist())
+
+
 @pytest.mark.parametrize("layout", ["vllm", "split-keys"])
 def test_a_large_conversion_ends_in_shorter_batches(cuda, rng, layout):
     sizes = {"num_layers": 1, "num_blocks": 131, "block_size": 64, "num_heads": 9, "head_dim": 240}
