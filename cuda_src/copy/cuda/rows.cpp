@@ -116,7 +116,7 @@ class RowLauncher {
     if (num_spans_ == 0) return;
     for (const RowLoop& loop : loops_) {
       const CopyGrid grid = divide_rows(loop);
-      batch_.slot_side = knob("KV_DL", 1) ? slot_side(loop) : -1;
+      batch_.slot_side = slot_side(loop);
       params_.loop = loop;
       launch_row_vectors(launch_, grid, params_, batch_, src_bits_, dst_bits_);
     }
@@ -183,11 +183,10 @@ class RowLauncher {
     choose_lines(loop, widest);
     const uint32_t team = std::min(widest * batch_.line_rows, kMostTeamThreads);
     const uint32_t threads = max_sms_ ? kMaxCtaThreads : ceil_div(fullest_teams(team) * team, 32u) * 32;
-    const int64_t ctas = max_sms_ ? max_sms_ : knob("KV_CS", kCtasPerSm) * num_sms_;
+    const int64_t ctas = max_sms_ ? max_sms_ : kCtasPerSm * num_sms_;
     const int64_t round = row_turns(src_bits_, dst_bits_);
-    const int64_t turns =
-        std::min<int64_t>(ceil_div(int64_t{loop.num_rows} * row_places, ctas * threads * round) * round,
-                          knob("KV_RN", kMostTurns));
+    const int64_t turns = std::min<int64_t>(
+        ceil_div(int64_t{loop.num_rows} * row_places, ctas * threads * round) * round, kMostTurns);
     batch_.stripe_lines = 1;
     for (VectorSpan* span = first; span != end; ++span) {
       span->line_places = span->row_places.value * batch_.line_rows;

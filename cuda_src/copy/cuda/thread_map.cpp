@@ -17,6 +17,7 @@ constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
   const int bytes = original.element_bytes(kSrc);
   if (map.plan.run_bytes > 16 || bytes > 2) return false;
+  if (map.plan.shape == Shape::kTiles && original.count() < kManyItems) return false;
   Plan plan;
   make_plan(original, {lead, 0, 0, false, true}, plan);
   if (plan.run_bytes > bytes)
@@ -152,7 +153,7 @@ bool prefers_lines(const Plan& plan, const GroupShape& shape) {
       run.steps[kDst].bytes != plan.width_bytes || run.tokens) {
     return false;
   }
-  return plan.width_bytes < 16 || shape.use < knob("KV_GU", 90) * 0.01;
+  return plan.width_bytes < 16 || shape.use < kGoodRunUse;
 }
 
 void choose_group(ThreadMap& map, bool bounded) {

@@ -5,11 +5,6 @@
 
 namespace kv::cuda {
 
-inline int knob(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}
-
 struct Tuning {
   int items;       // that a thread keeps in flight
   int rounds;      // of them for each lookup, where there are threads to spare
@@ -72,7 +67,7 @@ constexpr int kFewestGroupBits = 3;
 // A shape that keeps this share of its threads and turns busy is taken without looking further.
 constexpr double kGoodUse = 0.8;
 // Below this share, a large copy of runs is faster as lines.
-constexpr double kGoodRunUse = 0.9;
+constexpr double kGoodRunUse = 0.99;
 // Where the sides' orders differ, two sectors of one side are visited at a time.
 constexpr int64_t kPatchBytes = 64, kPatchItems = 16;
 

@@ -109,17 +109,17 @@ void cut_axis(Move& move, int index, int64_t size, int rest) {
   if (coarse.size > 1) move.axes.insert(rest, coarse);
 }
 
-// Makes a long line shorter, or a short one of several rows, so that one lookup serves a good number of
-// vectors.
-void size_line(Move& move, Vectors& vectors) {
+// Makes a long line of an interleaved side shorter.
+void shorten_line(Move& move, const Vectors& vectors) {
+  const int num_axes = vectors.num_line_axes, last = num_axes - 1;
+  cut_axis(move, last, good_divisor(move.axes[last].size, count_places(move, last)), num_axes + 1);
+}
+
+// Makes a short line one of several rows, so that one lookup serves a good number of vectors.
+void lengthen_line(Move& move, Vectors& vectors) {
   const int num_axes = vectors.num_line_axes, first_free = num_axes + vectors.interleaved;
   const int64_t places = count_places(move, num_axes);
-  vectors.line_rows = 1;
-  if (places > kGoodLine && vectors.interleaved && !move.computes_scales()) {
-    const int last = num_axes - 1;
-    return cut_axis(move, last, good_divisor(move.axes[last].size, count_places(move, last)), first_free);
-  }
-  if (vectors.exchanges() || places < kVectorElements || num_axes > kMaxShortAxes) return;
+  if (places < kVectorElements || num_axes > kMaxShortAxes) return;
   for (int index = first_free; index < move.axes.size(); ++index) {
     const int64_t rows = can_be_in_line(move.axes[index]) ? good_divisor(move.axes[index].size, places) : 1;
     if (rows == 1) continue;
@@ -181,8 +181,14 @@ bool find_vectors(Move& move, bool bounded, Vectors& result) {
   const int neighbours = across >= 0 ? vectors.num_line_axes : find_interleaved(move, vectors.num_line_axes);
   vectors.interleaved = neighbours >= 0;
   if (vectors.interleaved) move.axes.move_to(neighbours, vectors.num_line_axes);
+
+  // Give a line a good length.
+  const bool is_long =
+      vectors.interleaved && !move.computes_scales() && count_places(move, vectors.num_line_axes) > kGoodLine;
+  if (is_long) shorten_line(move, vectors);
   if (across >= 0 && !bounded) plan_exchange(move, vectors);
-  size_line(move, vectors);
+  vectors.line_rows = 1;
+  if (!is_long && !vectors.exchanges()) lengthen_line(move, vectors);
 
   for (Role side : {kSrc, kDst}) {
     vectors.step_bits[side] = vectors.element_steps[side];
