@@ -120,7 +120,7 @@ def test_any_bits_convert(backend, rng, name, dtype):
     run_and_check("copy_blocks", narrow, wide, SRC_IDS, DST_IDS, any_nan=True)
 
 
-@pytest.mark.parametrize("scale", [1, 0.37, 3e-20, 7e25])
+@pytest.mark.parametrize("scale", [1, 0.37, 1 - 2**-24, 3e-20, 7e25, 1e30])
 def test_every_bfloat16_becomes_the_oracles_e2m1(backend, rng, scale):
     sizes = {"num_layers": 1, "num_blocks": 1, "block_size": 512, "head_dim": 128}
     target = format_pair(rng, backend.device, "e2m1-static", "mla", scales=scale, **sizes)
@@ -149,6 +149,17 @@ def test_groups_need_not_nest_or_be_powers_of_two(backend, rng, head_dim, value_
     dst = format_pair(rng, backend.device, "nvfp4", scale_group=groups[1], **options)
     run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
     run_and_check("copy_blocks", dst, src, SRC_IDS, DST_IDS)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layout", ["flashinfer", "trtllm"])
+@pytest.mark.parametrize(("num_heads", "head_dim"), [(6, 32), (7, 96), (1, 4128)])
+def test_groups_in_short_and_long_rows(backend, rng, layout, num_heads, head_dim):
+    sizes = {"num_heads": num_heads, "head_dim": head_dim, "block_size": 6}
+    wide, narrow = (format_pair(rng, backend.device, name, layout, **sizes) for name in ("float16", "mxfp4"))
+    for max_sms in None, 1:
+        run_and_check("copy_blocks", wide, narrow, SRC_IDS, DST_IDS, max_sms=max_sms)
+        run_and_check("copy_blocks", narrow, wide, DST_IDS, [3, 0, 1, 4], max_sms=max_sms)
 
 
 @pytest.mark.parametrize("name", NEW)

@@ -21,8 +21,28 @@ __device__ __forceinline__ float limit_magnitude(float x, float bound) {
 
 static __device__ __noinline__ float divide_exactly(float x, float scale) { return __fdiv_rn(x, scale); }
 
-static __device__ __noinline__ uint32_t quantise_e2m1_exactly(float x, float scale) {
-  return Number<kE2M1>::encode(__fdiv_rn(x, scale));
+// Packs eight e2m1 a word, the first in the low bits. `quotient(index, eighth)` returns a float of that
+// number's sign, and sets an eighth of its magnitude, saturated; a NaN must be +0.
+//
+// The codes of 0 to 2 and of 2 to 4 each lie on a line, a third line crosses from 6 to 7 just past 5, and a
+// magnitude's code is the least of the three. Added to 2^23 a line rounds itself, and leaves its low bits.
+template <int kWords, class Quotient>
+__device__ __forceinline__ void pack_e2m1(uint32_t (&words)[kWords], Quotient quotient) {
+  constexpr float kUnits = 0x1p23f, kUnderFourFifths = 0x1.999998p-1f;
+#pragma unroll
+  for (int word = 0; word < kWords; ++word) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int index = 7; index >= 0; --index) {
+      float eighth;
+      const float sign = quotient(8 * word + index, eighth);
+      const uint32_t code =
+          __vimin3_u32(bits_of(__fmaf_rn(eighth, 16, kUnits)), bits_of(__fmaf_rn(eighth, 8, kUnits + 2)),
+                       bits_of(__fmaf_rn(eighth, kUnderFourFifths, kUnits + 6)));
+      bits = __funnelshift_l(bits_of(sign), bits, 1) * 8 + code;
+    }
+    words[word] = bits - bits_of(kUnits) * 0x11111111;
+  }
 }
 
 // x / scale for values about to be rounded to 8 bits, at half the cost of IEEE division and with its bits.
@@ -59,35 +79,76 @@ class Divider {
     }
   }
 
-  // The quotients as e2m1, the first in the low bits. The codes of 0 to 2, of 2 to 4 and of 4 to 6 each lie
-  // on a line, and a magnitude's code is the least of the three. Evaluated in units of the least subnormal, a
-  // line rounds itself, and its bits are that integer.
-  __device__ __forceinline__ uint32_t quantise_e2m1(const float (&values)[8]) const {
-    uint32_t word = 0;
-    if (reciprocal_ == 0) {
-#pragma unroll
-      for (int index = 0; index < 8; ++index)
-        word |= quantise_e2m1_exactly(values[index], scale_) << 4 * index;
-      return word;
-    }
-    // An eighth of the quotient is below 1, so saturating it only turns NaN into 0.
-    const float bound = 6 * scale_, divisor = 8 * scale_, reciprocal = reciprocal_ * 0.125f;
-#pragma unroll
-    for (int index = 7; index >= 0; --index) {
-      const float x = limit_magnitude(values[index], bound), estimate = __fmul_rn(fabsf(x), reciprocal);
-      const float eighth =
-          __saturatef(__fmaf_rn(__fmaf_rn(estimate, -divisor, fabsf(x)), reciprocal, estimate));
-      const uint32_t code =
-          min(min(bits_of(__fmul_rn(eighth, 0x1p-145f)), bits_of(__fmaf_rn(eighth, 0x1p-146f, 0x1p-148f))),
-              bits_of(__fmaf_rn(eighth, 0x1p-147f, 0x1p-147f)));
-      word = __funnelshift_l(bits_of(x), word, 1) * 8 + code;
-    }
-    return word;
+  template <int kWords>
+  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords],
+                                                uint32_t (&words)[kWords]) const {
+    divide(values);
+    pack_e2m1(words, [&](int index, float& eighth) {
+      const float signed_eighth = __fmul_rn(values[index], 0.125f);
+      eighth = __saturatef(fabsf(signed_eighth));
+      return signed_eighth;
+    });
   }
 
  private:
   float scale_ = 1, reciprocal_ = 1;
 };
+
+// The same at half the cost again, for values that came from 16-bit numbers. The reciprocal is the sum of two
+// floats of one sign, which is too large by under 2^-40. With 11 significant bits in x, only one quotient is
+// that near the edge of the floats that round to a tie of 8 or 4 bits, and it lies above the edge: that of a
+// power of two by the float before another.
+class ShortDivider {
+ public:
+  __device__ __forceinline__ void set_scale(float scale) {
+    unit_ = fabsf(scale) > 0x1p64f ? 0x1p-64f : fabsf(scale) < 0x1p-64f ? 0x1p64f : 1;
+    const float divisor = __fmul_rn(scale, unit_);
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
+    const float below = float_of(bits_of(estimate) - 3), above = float_of(bits_of(estimate) + 3);
+    const float remainder = __fmaf_rn(below, -divisor, 1);
+    // The estimate is exact for a live scale of 0, infinity or NaN.
+    high_ = remainder < 0.5f ? below : estimate;
+    low_ = remainder < 0.5f ? __fmul_rn(remainder, above) : estimate;
+  }
+
+  __device__ __forceinline__ void set_own_scale(float scale, float) { set_scale(scale); }
+
+  template <int kElements>
+  __device__ __forceinline__ void divide(float (&values)[kElements]) const {
+    moderate(values);
+#pragma unroll
+    for (float& value : values) value = __fmaf_rn(value, high_, __fmul_rn(value, low_));
+  }
+
+  template <int kWords>
+  __device__ __forceinline__ void quantise_e2m1(float (&values)[8 * kWords],
+                                                uint32_t (&words)[kWords]) const {
+    moderate(values);
+    const float high = high_ * 0.125f, low = low_ * 0.125f;
+    pack_e2m1(words, [&](int index, float& eighth) {
+      const float rest = __fmul_rn(values[index], low);
+      eighth = __saturatef(__fmaf_rn(fabsf(values[index]), fabsf(high), fabsf(rest)));
+      return rest;
+    });
+  }
+
+ private:
+  // An extreme scale and its values are multiplied by a power of two. That spoils only the values whose
+  // quotients saturate or round to zero.
+  template <int kElements>
+  __device__ __forceinline__ void moderate(float (&values)[kElements]) const {
+    if (__builtin_expect(unit_ == 1, 1)) return;
+#pragma unroll
+    for (float& value : values) asm volatile("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(unit_));
+  }
+
+  float unit_ = 1, high_ = 1, low_ = 0x1p-60f;
+};
+
+// For the values of numbers of kBits.
+template <int kBits>
+using DividerOf = std::conditional_t<kBits == 16, ShortDivider, Divider>;
 
 // The numbers that a vector stands for. Only 8-bit types have a scale.
 template <int kBytes>

@@ -86,6 +86,8 @@ class BatchThread {
   __device__ __forceinline__ bool has_team() const { return along_ != INT32_MAX; }
   __device__ __forceinline__ uint32_t place() const { return place_; }
   __device__ __forceinline__ uint32_t team() const { return team_; }
+  __device__ __forceinline__ uint32_t round_line() const { return first_line_ - team_; }
+  __device__ __forceinline__ const Batch& batch() const { return batch_; }
 
   // Whether a side has an item for this turn, and where.
   __device__ __forceinline__ bool find(int side, int turn, char*& at) const {
@@ -127,6 +129,8 @@ template <class Word>
 __device__ __forceinline__ void copy_batch(const Batch& batch, const LocatedLine& located) {
   constexpr int kTurns = batch_turns(sizeof(Word));
   publish(batch, located);
+  if (batch.prefetches_ends && threadIdx.x / 32 * 32 < batch.lines)
+    prefetch_ends(located.at[kDst], max(located.count, 0) * sizeof(Word));
   const BatchThread thread(batch);
   __syncthreads();
   Word words[kTurns] = {};
@@ -158,72 +162,6 @@ __device__ __forceinline__ void load_held_vectors(const BatchThread& thread,
     if (!thread.find(kSrc, turn, at)) continue;
     const auto word = load_held<std::conditional_t<kBytes == 1, uint2, uint4>>(at);
     memcpy(vectors[turn].words, &word, sizeof word);
-  }
-}
-
-template <int kBytes>
-__device__ __forceinline__ void load_transposed(const BatchThread& thread, int64_t step,
-                                                Vector<kBytes> (&vectors)[kVectorElements]) {
-  char* at;
-  if (!thread.has_tile(kSrc)) {
-#pragma unroll
-    for (int turn = 0; turn < kVectorElements; ++turn) {
-      if (thread.find(kSrc, turn, at)) vectors[turn] = gather<kBytes>(at, step);
-    }
-  } else if (thread.find(kSrc, 0, at)) {
-#pragma unroll
-    for (int turn = 0; turn < kVectorElements; ++turn) vectors[turn].load(at + turn * step);
-    transpose(vectors);
-  }
-}
-
-template <bool kTransposes, int kBytes, int kTurns>
-__device__ __forceinline__ void load_vectors(const BatchThread& thread, const Vectors& layout,
-                                             Vector<kBytes> (&vectors)[kTurns]) {
-  if constexpr (kTransposes) {
-    if (layout.transposed[kSrc]) return load_transposed(thread, layout.element_steps[kSrc], vectors);
-  }
-  char* at;
-  if (kBytes == 1 && layout.in_words[kSrc]) {
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (thread.find(kSrc, turn, at)) vectors[turn].load_words(at);
-    }
-    return;
-  }
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    if (thread.find(kSrc, turn, at)) vectors[turn].load(at);
-  }
-}
-
-// For a destination that is not transposed.
-template <int kBytes>
-__device__ __forceinline__ void store_turn(const BatchThread& thread, const Vectors& layout, int turn,
-                                           const Vector<kBytes>& vector) {
-  char* at;
-  const bool has_item = thread.find(kDst, turn, at), in_words = kBytes == 1 && layout.in_words[kDst];
-  if (has_item && in_words) vector.store_words(at);
-  if (has_item && !in_words) vector.store(at);
-}
-
-template <int kBytes>
-__device__ __forceinline__ void store_vectors(const BatchThread& thread, const Vectors& layout,
-                                              Vector<kBytes> (&vectors)[kVectorElements]) {
-  const int64_t step = layout.element_steps[kDst];
-  char* at;
-  if (!layout.transposed[kDst]) {
-#pragma unroll
-    for (int turn = 0; turn < kVectorElements; ++turn) store_turn(thread, layout, turn, vectors[turn]);
-  } else if (!thread.has_tile(kDst)) {
-#pragma unroll
-    for (int turn = 0; turn < kVectorElements; ++turn) {
-      if (thread.find(kDst, turn, at)) scatter(vectors[turn], at, step);
-    }
-  } else if (thread.find(kDst, 0, at)) {
-    transpose(vectors);
-#pragma unroll
-    for (int turn = 0; turn < kVectorElements; ++turn) vectors[turn].store(at + turn * step);
   }
 }
 

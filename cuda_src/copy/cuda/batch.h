@@ -9,6 +9,7 @@
 
 #include "copy/cuda/tuning.h"
 #include "core/fast_divmod.h"
+#include "device/scale_finder.h"
 
 namespace kv::cuda {
 
@@ -31,7 +32,9 @@ struct Batch {
   // The lines are located at once, and moved in rounds. These many lines and rows make one.
   FastDivmod round_lines;
   uint32_t rows;
-  bool streams;  // see streaming.cuh
+  // The batches after these have one round, so that a launch ends on all SMs at once.
+  uint32_t whole_batches;
+  bool streams, prefetches_ends;  // see streaming.cuh
   // A thread's number spells its place between the low and the high digit of its team.
   FastDivmod low_teams, places;
   // A place spells the short axes and then the long one. Steps are for the source and the destination.
@@ -40,12 +43,24 @@ struct Batch {
   // A line of several rows has them along its long axis.
   FastDivmod line_rows, row_places;
   int32_t row_scale_bytes[2];
+  // Exchanged tiles lie in shared memory from `exchange_start` on, `team_vectors` for each team. In a
+  // transposed side's memory order a thread's number has `tile_teams` in place of `low_teams`.
+  FastDivmod tile_teams;
+  uint32_t team_vectors, exchange_start;
 
+  KV_HD uint32_t first_line(uint32_t number) const {
+    const uint32_t whole = number < whole_batches ? number : whole_batches;
+    return whole * lines + (number - whole) * round_lines.value;
+  }
   KV_HD uint32_t odd_row_places() const { return row_places.value | 1; }  // a stride free of bank conflicts
   size_t copy_shared_bytes() const { return 2 * kRecordBytes * lines; }
   size_t convert_shared_bytes(bool computes_scales) const {
     return kRecordBytes * (3 * lines + rows) +
            (computes_scales ? rows * odd_row_places() * sizeof(float) : 0);
+  }
+  // With the tiles of such elements.
+  size_t exchange_shared_bytes(int element_bytes) const {
+    return exchange_start + teams * team_vectors * kVectorElements * element_bytes;
   }
 };
 
@@ -54,9 +69,16 @@ struct BatchShape {
   int item_bytes;            // of the source
   int line_rows = 1;         // which divide the places
   bool interleaved = false;  // on one side, neighbouring lines lie closer than neighbouring places
+  int tile_teams = 0;        // whose tiles lie side by side, if they are exchanged
   int rounds = 1;            // at most
   bool bounded = false;      // few SMs will run it
 };
+
+// The least divisor of `size` that makes a good line of so many times `places`, or failing that the greatest.
+int64_t good_divisor(int64_t size, int64_t places);
+
+// The fewest teams that make a CTA large enough, and leave little of its last warp idle.
+uint32_t fullest_teams(uint32_t team_threads);
 
 // A batch whose lines have no short axes, and whose steps are left to the caller.
 Batch make_batch(const BatchShape& shape);
@@ -71,7 +93,10 @@ struct Vectors {
   // together.
   bool transposed[2];
   int32_t element_steps[2], step_bits[2];
+  int run_lines;      // that lie side by side if the ids are consecutive: a multiple of 8, or 0
+  bool exchanged[2];  // the side's tiles pass through shared memory
 
+  KV_HD bool exchanges() const { return exchanged[kSrc] || exchanged[kDst]; }
   KV_HD bool transposes() const { return transposed[kSrc] || transposed[kDst]; }
 };
 
@@ -80,6 +105,7 @@ struct Conversion {
   Format formats[2];
   bool has_scales[2];  // in arrays
   Vectors vectors;
+  ScaleFinder finder{{}, formats[kDst].dtype};
 
   KV_HD bool computes_scales() const { return work != Work::kConvert; }
 };

@@ -1,5 +1,5 @@
 // The kernels that move bytes. They specialise on width, never on dtype.
-#include "copy/cuda/batch.cuh"
+#include "copy/cuda/batch_vectors.cuh"
 #include "copy/cuda/cursor.cuh"
 
 namespace kv::cuda {
@@ -8,6 +8,7 @@ namespace {
 // An item is one Word. A thread loads all its items, then stores them.
 template <class Word, int kItems = kNarrowRuns.items, bool kStreams = false>
 __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constant__ CopyParams<2> params) {
+  if (!start_cta(params.overlap)) return;
   for_each_round<kItems>(params, [&](const Cursor<2>& cursor) {
     Word words[kItems] = {};
 #pragma unroll
@@ -33,7 +34,8 @@ __global__ void __launch_bounds__(kMaxCtaThreads) copy_runs(const __grid_constan
 template <class Word>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_lines(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch) {
-  copy_batch<Word>(batch, locate_line(params, batch, blockIdx.x));
+  if (!start_cta(params.overlap)) return;
+  copy_batch<Word>(batch, locate_line(params, blockIdx.x * batch.lines, batch.lines));
 }
 
 // An item is a vector, where the lines of one side are interleaved or transposed.
@@ -41,12 +43,13 @@ template <int kBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     copy_vectors(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch,
                  const __grid_constant__ Vectors layout) {
-  publish<kBytes, kBytes>(batch, locate_line(params, batch, blockIdx.x), layout);
+  if (!start_cta(params.overlap)) return;
+  publish<kBytes, kBytes>(batch, locate_line(params, blockIdx.x * batch.lines, batch.lines), layout);
   const BatchThread thread(batch);
   __syncthreads();
   Vector<kBytes> vectors[kVectorElements] = {};
   load_vectors<true>(thread, layout, vectors);
-  store_vectors(thread, layout, vectors);
+  store_vectors<true>(thread, layout, vectors);
 }
 
 // An item is a square tile. A thread loads its lines, transposes them in registers and stores the new lines.
@@ -58,6 +61,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
     Word word;
     Element elements[kSide];
   };
+  if (!start_cta(params.overlap)) return;
   for_each_round<1>(params, [&](const Cursor<2>& cursor) {
     Line lines[kSide];
 #pragma unroll
@@ -86,7 +90,7 @@ void launch_runs(const Launch& launch, CopyGrid grid, const CopyParams<2>& param
                 : width_bytes == 4 ? kernel<copy_runs<uint32_t>>()
                 : width_bytes == 2 ? kernel<copy_runs<uint16_t>>()
                                    : kernel<copy_runs<uint8_t>>();
-  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params);
+  launch_copy(launch, chosen, {grid.ctas, grid.threads}, params);
 }
 
 void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
@@ -94,20 +98,21 @@ void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& para
   auto chosen = width_bytes == 16  ? kernel<copy_lines<uint4>>()
                 : width_bytes == 8 ? kernel<copy_lines<uint2>>()
                                    : kernel<copy_lines<uint32_t>>();
-  launch_kernel(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch);
+  launch_copy(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch);
 }
 
 void launch_vectors(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
                     const Vectors& vectors, int element_bytes) {
   auto chosen = element_bytes == 1 ? kernel<copy_vectors<1>>() : kernel<copy_vectors<2>>();
-  launch_kernel(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch, vectors);
+  launch_copy(launch, chosen, {ctas, batch.threads, batch.exchange_shared_bytes(element_bytes)}, params,
+              batch, vectors);
 }
 
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {
   auto chosen = tiling.element_bytes == 1   ? kernel<copy_tiles<uint8_t, uint2>>()
                 : tiling.element_bytes == 2 ? kernel<copy_tiles<uint16_t, uint4>>()
                                             : kernel<copy_tiles<uint32_t, uint4>>();
-  launch_kernel(launch, chosen, {grid.ctas, grid.threads}, params, tiling);
+  launch_copy(launch, chosen, {grid.ctas, grid.threads}, params, tiling);
 }
 
 }  // namespace kv::cuda

@@ -10,12 +10,14 @@ template <int kSrcBytes, int kDstBytes, bool kTransposes = false>
 __global__ void __launch_bounds__(kMaxCtaThreads)
     convert(const __grid_constant__ CopyParams<4> params, const __grid_constant__ Batch batch,
             const __grid_constant__ Conversion conversion) {
+  if (!start_cta(params.overlap)) return;
 #pragma unroll 1
   for (uint32_t number = blockIdx.x;;) {
-    convert_batch<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, locate_line(params, batch, number),
-                                                     conversion.formats[kDst].scale);
+    const uint32_t first = batch.first_line(number), lines = batch.first_line(number + 1) - first;
+    convert_batch<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, locate_line(params, first, lines),
+                                                     lines, conversion.formats[kDst].scale);
     number += gridDim.x;
-    if (number * batch.lines >= params.num_units) return;
+    if (batch.first_line(number) >= params.num_units) return;
     __syncthreads();
   }
 }
@@ -39,8 +41,9 @@ void launch_convert(const Launch& launch, unsigned ctas, const CopyParams<4>& pa
                 : src_bytes == 1                ? kernel_to<1>(dst_bytes)
                 : src_bytes == 2                ? kernel_to<2>(dst_bytes)
                                                 : kernel_to<4>(dst_bytes);
-  const Grid grid{ctas, batch.threads, batch.convert_shared_bytes(conversion.computes_scales())};
-  launch_kernel(launch, chosen, grid, params, batch, conversion);
+  const bool exchanges_halves = conversion.vectors.exchanged[src_bytes == 2 ? kSrc : kDst];
+  const Grid grid{ctas, batch.threads, batch.exchange_shared_bytes(exchanges_halves ? 2 : 1)};
+  launch_copy(launch, chosen, grid, params, batch, conversion);
 }
 
 }  // namespace kv::cuda

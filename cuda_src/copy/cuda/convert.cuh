@@ -2,7 +2,7 @@
 // scales are known.
 #pragma once
 
-#include "copy/cuda/batch.cuh"
+#include "copy/cuda/batch_vectors.cuh"
 #include "device/quantise.cuh"
 
 namespace kv::cuda {
@@ -21,7 +21,7 @@ template <int kSrcBytes>
 class BatchRows {
  public:
   struct alignas(Batch::kRecordBytes) Scales {
-    Divider divider;
+    DividerOf<8 * kSrcBytes> divider;
     float src_scale;
   };
 
@@ -78,16 +78,17 @@ __device__ __forceinline__ void measure(const BatchThread& thread, const BatchRo
 
 // Computes and stores the scale of this thread's own row.
 template <int kBytes>
-__device__ __forceinline__ Divider compute_scale(const Batch& batch, const BatchRows<kBytes>& rows,
-                                                 const Conversion& conversion, char* at) {
+__device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Batch& batch,
+                                                               const BatchRows<kBytes>& rows,
+                                                               const Conversion& conversion, char* at) {
   const Largest<kBytes>* of_vectors = rows.largest(threadIdx.x);
   Largest<kBytes> of_row = of_vectors[0];
 #pragma unroll 4
   for (uint32_t place = 0; place < batch.row_places.value; ++place) of_row.join(of_vectors[place]);
   const float largest = of_row.value(conversion.formats[kSrc].dtype);
-  const float scale = ScaleRule().scale_for(largest, conversion.formats[kDst].dtype);
+  const float scale = conversion.finder.scale_for(largest);
   *global<float>(at) = scale;
-  Divider divider;
+  DividerOf<8 * kBytes> divider;
   divider.set_own_scale(scale, largest);
   return divider;
 }
@@ -124,7 +125,7 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     __syncthreads();
   }
   if constexpr (kDstBytes == 1) {
-    Divider divider;
+    DividerOf<8 * kSrcBytes> divider{};
     if (computes) {
       measure(thread, rows, src_type, vectors);
       if (find_own_row(batch, round_line, scales_at))
@@ -137,7 +138,10 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     __syncthreads();
   }
 
-  // Convert each vector, and store it at once unless it may have to be transposed.
+  // Convert the vectors, and store them. Narrow ones take fewer instructions if they are stored together, but
+  // single words would then crowd each other.
+  constexpr bool kIsWide = kDstBytes > 1;
+  const bool stores_at_once = !kTransposes && (kIsWide || conversion.vectors.in_words[kDst]);
   Vector<kDstBytes> results[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
@@ -146,20 +150,21 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     dequantise(vectors[turn], src_type, scales.src_scale, values);
     if constexpr (kDstBytes == 1) scales.divider.divide(values);
     results[turn].encode(dst_type, values);
-    if constexpr (!kTransposes) store_turn(thread, conversion.vectors, turn, results[turn]);
+    if (stores_at_once) store_turn<!kIsWide>(thread, turn, results[turn]);
   }
-  if constexpr (kTransposes) store_vectors(thread, conversion.vectors, results);
+  if (!stores_at_once) store_vectors<kTransposes>(thread, conversion.vectors, results);
   if (streams) thread.release_source<kTurns>(rows.place_in_row() == 0);
 }
 
 template <int kSrcBytes, int kDstBytes, bool kTransposes>
 __device__ __forceinline__ void convert_batch(const Batch& batch, const Conversion& conversion,
-                                              const LocatedLine& located, float dst_scale) {
+                                              const LocatedLine& located, uint32_t num_lines,
+                                              float dst_scale) {
   const uint32_t line =
       publish<kTransposes * kSrcBytes, kTransposes * kDstBytes>(batch, located, conversion.vectors);
   if (threadIdx.x < batch.lines) scale_places(batch)[line] = {located.at[kSrcScale], located.at[kDstScale]};
 #pragma unroll 1
-  for (uint32_t round_line = 0; round_line < batch.lines; round_line += batch.round_lines.value) {
+  for (uint32_t round_line = 0; round_line < num_lines; round_line += batch.round_lines.value) {
     __syncthreads();
     convert_round<kSrcBytes, kDstBytes, kTransposes>(batch, conversion, round_line, dst_scale);
   }

@@ -7,6 +7,24 @@
 
 namespace kv::cuda {
 
+// The next launch may start once all CTAs have made this call. A launch that follows another has one more
+// CTA, which only waits for that one, so that whatever comes after the last launch has waited for all. It
+// gets false.
+__device__ __forceinline__ bool start_cta(const Overlap& overlap) {
+  if (overlap.leads) launch_dependents();
+  if (!overlap.follows || blockIdx.x != gridDim.x - 1) return true;
+  grid_dependency_wait();
+  return false;
+}
+
+template <class Function, int kRoles, class... Args>
+void launch_copy(const Launch& launch, const Kernel<Function>* kernel, Grid grid,
+                 const CopyParams<kRoles>& params, const Args&... args) {
+  grid.overlaps = params.overlap.follows;
+  grid.ctas.x += params.overlap.follows;
+  launch_kernel(launch, kernel, grid, params, args...);
+}
+
 // A thread's next item, and how many follow.
 template <int kRoles>
 struct Cursor {
@@ -39,13 +57,15 @@ __device__ __forceinline__ void for_each_role(const CopyParams<kRoles>& params, 
 }
 
 template <int kRoles>
-__device__ __forceinline__ int64_t read_list(const CopyParams<kRoles>& params, int64_t start, int list,
-                                             uint32_t pair) {
+__device__ __forceinline__ FetchedIndex fetch_id(const CopyParams<kRoles>& params, int64_t start, int list,
+                                                 uint32_t pair) {
   using IdList = typename CopyParams<kRoles>::IdList;
   const IdList& ids = params.lists[list];
-  if (ids.place == IdList::kAbsent) return 0;
-  if (ids.place == IdList::kInline) return params.inline_ids[uint32_t(start) + pair];
-  return ids.array.load_constant_at(reinterpret_cast<const char*>(start + pair * ids.array.strides[0]));
+  FetchedIndex id{0, 0};
+  if (ids.place == IdList::kInline) id.low = params.inline_ids[uint32_t(start) + pair];
+  if (ids.place == IdList::kInMemory)
+    fetch_constant(ids.array, reinterpret_cast<const char*>(start + pair * ids.array.strides[0]), id);
+  return id;
 }
 
 __device__ __forceinline__ int64_t read_table(char* const* table, int32_t entry) {
@@ -79,9 +99,10 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   if (pair >= params.end_pair) return false;
 
   // The ids and the arrays' addresses are all asked for before any is used: one round trip, not two.
-  int64_t ids[kNumLists];
+  FetchedIndex fetched[kNumLists];
 #pragma unroll
-  for (int list = 0; list < kNumLists; ++list) ids[list] = read_list(params, piece.lists[list], list, pair);
+  for (int list = 0; list < kNumLists; ++list)
+    fetched[list] = fetch_id(params, piece.lists[list], list, pair);
   for_each_role(params, [&](int role) { arrays[role] = read_table(piece.tables[role], entries[role]); });
 
   // Spell this thread's place in its group: the short axes, then the long one.
@@ -100,6 +121,9 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
   start += member;
 
   // Check the ids, and cut the chunk at the pair's token count.
+  int64_t ids[kNumLists];
+#pragma unroll
+  for (int list = 0; list < kNumLists; ++list) ids[list] = params.lists[list].array.value_of(fetched[list]);
   cursor.zeros = false;
   if (uint64_t(ids[kSrc]) >= uint32_t(params.lists[kSrc].limit) ||
       uint64_t(ids[kDst]) >= uint32_t(params.lists[kDst].limit)) {
@@ -117,6 +141,8 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
                    token;
     if (left <= 0)
       stop = 0;
+    else if (params.long_axis.tokens == 1)
+      stop = min(stop, left);
     else if (params.long_axis.tokens)
       stop = min(stop, int32_t(ceil_div<uint32_t>(left, params.long_axis.tokens)));
   }
@@ -148,12 +174,12 @@ __device__ __forceinline__ bool locate(const CopyParams<kRoles>& params, uint32_
 
 // This thread's line of a batch.
 template <int kRoles>
-__device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, const Batch& batch,
-                                                   uint32_t batch_number) {
+__device__ __forceinline__ LocatedLine locate_line(const CopyParams<kRoles>& params, uint32_t first_unit,
+                                                   uint32_t num_lines) {
   LocatedLine line;
   Cursor<kRoles> cursor = {};
-  const uint32_t unit = batch_number * batch.lines + threadIdx.x;
-  if (threadIdx.x >= batch.lines || unit >= params.num_units || !locate(params, unit, cursor)) return line;
+  const uint32_t unit = first_unit + threadIdx.x;
+  if (threadIdx.x >= num_lines || unit >= params.num_units || !locate(params, unit, cursor)) return line;
 #pragma unroll
   for (int role = 0; role < kRoles; ++role) line.at[role] = cursor.at[role];
   line.count = cursor.turns;

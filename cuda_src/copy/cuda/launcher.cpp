@@ -87,12 +87,12 @@ class Launcher {
   // A byte move waits for others of its shape, unless it is the last.
   void add(const ThreadMap& map, bool last) {
     if (num_pieces_ == CopyParams<2>::kMaxPieces || (num_pieces_ && !same_shape(first_, map)))
-      launch_bytes(first_);
-    if (map.plan.move.work != Work::kBytes) return launch_elements(map);
+      launch_bytes(first_, false);
+    if (map.plan.move.work != Work::kBytes) return launch_elements(map, last);
     if (!num_pieces_) open(bytes_, map);
     add_piece(bytes_, map.plan.move);
     if (last)
-      launch_bytes(map);
+      launch_bytes(map, true);
     else if (num_pieces_ == 1)
       first_ = map;
   }
@@ -110,10 +110,24 @@ class Launcher {
     const Move& move = map.plan.move;
     batch.streams = map.reads_whole_rows() && is_large_and_local(move, map.item_bytes()) &&
                     move.element_bytes(kSrc) <= move.element_bytes(kDst);
+    batch.prefetches_ends = move.operands[kDst].device == launch_.device && map.writes_parts_of_sectors();
+    const size_t bytes = move.work == Work::kBytes ? batch.copy_shared_bytes()
+                                                   : batch.convert_shared_bytes(move.computes_scales());
+    batch.exchange_start = uint32_t(ceil_div<size_t>(bytes, Batch::kRecordBytes) * Batch::kRecordBytes);
     return batch;
   }
 
-  void launch_bytes(const ThreadMap& map) {
+  // A bounded launch would take more SMs by overlapping, and scales that are computed alone are read next.
+  Overlap overlap_for(const ThreadMap& map, bool last) {
+    const Work work = map.plan.move.work;
+    const bool can = !is_bounded() && (work == Work::kBytes || (map.batched && work != Work::kScalesOnly));
+    const Overlap overlap{can && !last, can && has_leader_};
+    has_leader_ = overlap.leads;
+    return overlap;
+  }
+
+  void launch_bytes(const ThreadMap& map, bool last) {
+    bytes_.overlap = overlap_for(map, last);
     const Plan& plan = map.plan;
     const Move& move = plan.move;
     if (map.batched) {
@@ -130,18 +144,19 @@ class Launcher {
     launch_tiles(launch_, grid, bytes_, {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
   }
 
-  void launch_elements(const ThreadMap& map) {
+  void launch_elements(const ThreadMap& map, bool last) {
     const Move& move = map.plan.move;
     CopyParams<4> params;
     open(params, map);
+    params.overlap = overlap_for(map, last);
     add_piece(params, move);
     Conversion conversion{move.work,
                           {move.formats[kSrc], move.formats[kDst]},
                           {move.operands[kSrcScale].present, move.operands[kDstScale].present},
                           map.vectors};
     if (map.batched) {
-      const Batch batch = batch_for(map);
-      const unsigned ctas = close(params, map, batch.lines);
+      Batch batch = batch_for(map);
+      const unsigned ctas = close_grid(params, map, taper(batch, params.num_units));
       return launch_convert(launch_, ctas, params, batch, conversion);
     }
     uint32_t row_units = 1;
@@ -185,15 +200,28 @@ class Launcher {
     return reinterpret_cast<int64_t>(ids_.on_gpu(launch_) + ids.first_host_id);
   }
 
-  // Ends a launch's pieces, and returns how many CTAs take its units.
+  // Leaves as many lines as the GPU holds at once to batches of one round, and returns the number of batches.
+  unsigned taper(Batch& batch, uint32_t num_lines) const {
+    const uint32_t resident = device_info(launch_.device).num_sms * (kMaxCtaThreads / batch.threads);
+    const uint32_t last_lines = is_bounded() ? 0 : resident * batch.lines;
+    batch.whole_batches = (num_lines - std::min(num_lines, last_lines)) / batch.lines;
+    return batch.whole_batches +
+           ceil_div(num_lines - batch.whole_batches * batch.lines, batch.round_lines.value);
+  }
+
+  // Ends a launch's pieces, and returns how many CTAs do the work of these many.
   template <int kRoles>
-  unsigned close(CopyParams<kRoles>& params, const ThreadMap& map, unsigned units_per_cta) {
+  unsigned close_grid(CopyParams<kRoles>& params, const ThreadMap& map, unsigned ctas) {
     params.num_pieces = FastDivmod::of(num_pieces_);
     params.num_units *= num_pieces_;
     num_pieces_ = 0;
     if (launch_.explanation) explain(map);
-    const unsigned ctas = ceil_div(params.num_units, units_per_cta);
     return is_bounded() ? std::min<unsigned>(ctas, max_sms_) : ctas;
+  }
+
+  template <int kRoles>
+  unsigned close(CopyParams<kRoles>& params, const ThreadMap& map, unsigned units_per_cta) {
+    return close_grid(params, map, ceil_div(params.num_units * num_pieces_, units_per_cta));
   }
 
   template <int kRoles>
@@ -216,6 +244,7 @@ class Launcher {
   Launch& launch_;
   HostIds& ids_;
   const int max_sms_;
+  bool has_leader_ = false;  // the last launch lets the next overlap it
   // The launch that is gathering pieces.
   int num_pieces_ = 0;
   ThreadMap first_;

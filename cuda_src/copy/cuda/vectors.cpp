@@ -102,16 +102,6 @@ int64_t count_places(const Move& move, int num_axes) {
   return places;
 }
 
-// The least divisor of `size` that makes a good line of so many times `places`, or failing that the greatest.
-int64_t good_divisor(int64_t size, int64_t places) {
-  int64_t divisor = 1;
-  for (int64_t next = 2; divisor * places < kGoodLine && next * places <= kLongestLine && next <= size;
-       ++next) {
-    if (size % next == 0) divisor = next;
-  }
-  return divisor;
-}
-
 // Leaves `size` steps in an axis, and puts what remains of it at index `rest`.
 void cut_axis(Move& move, int index, int64_t size, int rest) {
   const MoveAxis coarse = move.axes[index].coarsened(size);
@@ -119,16 +109,16 @@ void cut_axis(Move& move, int index, int64_t size, int rest) {
   if (coarse.size > 1) move.axes.insert(rest, coarse);
 }
 
-// Makes a long line shorter, or a short one of several rows, so that one lookup serves a good number of
-// vectors.
-void size_line(Move& move, Vectors& vectors) {
+// Makes a long line of an interleaved side shorter.
+void shorten_line(Move& move, const Vectors& vectors) {
+  const int num_axes = vectors.num_line_axes, last = num_axes - 1;
+  cut_axis(move, last, good_divisor(move.axes[last].size, count_places(move, last)), num_axes + 1);
+}
+
+// Makes a short line one of several rows, so that one lookup serves a good number of vectors.
+void lengthen_line(Move& move, Vectors& vectors) {
   const int num_axes = vectors.num_line_axes, first_free = num_axes + vectors.interleaved;
   const int64_t places = count_places(move, num_axes);
-  vectors.line_rows = 1;
-  if (places > kGoodLine && vectors.interleaved && !move.computes_scales()) {
-    const int last = num_axes - 1;
-    return cut_axis(move, last, good_divisor(move.axes[last].size, count_places(move, last)), first_free);
-  }
   if (places < kVectorElements || num_axes > kMaxShortAxes) return;
   for (int index = first_free; index < move.axes.size(); ++index) {
     const int64_t rows = can_be_in_line(move.axes[index]) ? good_divisor(move.axes[index].size, places) : 1;
@@ -140,9 +130,27 @@ void size_line(Move& move, Vectors& vectors) {
   }
 }
 
+// Finds how many lines lie side by side, and exchanges a side's tiles unless a warp reaches two whole sectors
+// at a time without.
+void plan_exchange(const Move& move, Vectors& vectors) {
+  const MoveAxis& across = move.axes[vectors.num_line_axes];
+  const auto& digits = move.operands[vectors.transposed[kDst] ? kDst : kSrc].digits;
+  const int64_t run = across.pairs && digits.size() ? digits[0].base : across.size;
+  for (int lines = kVectorElements; lines <= kLongestLineRun; lines += kVectorElements) {
+    if (run % lines == 0) vectors.run_lines = lines;
+  }
+  const int64_t threads = vectors.run_lines / kVectorElements * move.axes[0].size;
+  if (vectors.num_line_axes > 1 || threads == 0 || threads > kMostExchangeThreads) return;
+  for (Role side : {kSrc, kDst}) {
+    vectors.exchanged[side] =
+        vectors.transposed[side] &&
+        (move.element_bytes(side) == 1 || vectors.run_lines % (kInterleavedLines * kVectorElements));
+  }
+}
+
 }  // namespace
 
-bool find_vectors(Move& move, Vectors& result) {
+bool find_vectors(Move& move, bool bounded, Vectors& result) {
   // Find the vectors and a row's axes.
   for (Role scales : {kSrcScale, kDstScale}) {
     if (move.operands[scales].present && address_bits(move, scales) % sizeof(float)) return false;
@@ -173,7 +181,14 @@ bool find_vectors(Move& move, Vectors& result) {
   const int neighbours = across >= 0 ? vectors.num_line_axes : find_interleaved(move, vectors.num_line_axes);
   vectors.interleaved = neighbours >= 0;
   if (vectors.interleaved) move.axes.move_to(neighbours, vectors.num_line_axes);
-  size_line(move, vectors);
+
+  // Give a line a good length.
+  const bool is_long =
+      vectors.interleaved && !move.computes_scales() && count_places(move, vectors.num_line_axes) > kGoodLine;
+  if (is_long) shorten_line(move, vectors);
+  if (across >= 0 && !bounded) plan_exchange(move, vectors);
+  vectors.line_rows = 1;
+  if (!is_long && !vectors.exchanges()) lengthen_line(move, vectors);
 
   for (Role side : {kSrc, kDst}) {
     vectors.step_bits[side] = vectors.element_steps[side];

@@ -45,6 +45,18 @@ void collapse(Move& move) {
   move.axes.truncate(kept);
 }
 
+// Keeps the first axis, and sorts the others by the shorter of their two sides' steps.
+void interleave_orders(Move& move) {
+  auto nearest = [&](int index) {
+    return std::min(move.distance(move.axes[index], kSrc), move.distance(move.axes[index], kDst));
+  };
+  for (int from = 2; from < move.axes.size(); ++from) {
+    int to = from;
+    while (to > 1 && nearest(to - 1) > nearest(from)) --to;
+    if (to != from) move.axes.move_to(from, to);
+  }
+}
+
 // Tiles serve where each side is contiguous along a different axis.
 bool try_tiles(Plan& plan) {
   Move& move = plan.move;
@@ -139,6 +151,7 @@ void make_plan(const Move& original, const Engine& engine, Plan& plan) {
   for (int role = 0; role < move.num_roles(); ++role) fold_table(move, role, !engine.keeps_arrays_apart);
   move.sort_axes(move.operands[engine.lead].present ? engine.lead : kSrc);
   collapse(move);
+  if (engine.serves_both) interleave_orders(move);
   if (move.work == Work::kBytes)
     plan_bytes(plan, engine);
   else
