@@ -5,7 +5,7 @@ Released pickles name this module, so it keeps its path.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -52,3 +52,15 @@ class Routing:
     problem_sizes1: Any = None
     problem_sizes2: Any = None
     row_routes: Any = None
+
+    def __copy__(self) -> Routing:
+        return replace(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _without_neighbours(field) for name, field in vars(self).items()}
+
+
+def _without_neighbours(field: Any) -> Any:
+    """A tensor is pickled with all of its storage, which may hold the other fields too."""
+    is_part = hasattr(field, "untyped_storage") and field.untyped_storage().nbytes() > field.nbytes
+    return field.clone() if is_part else field

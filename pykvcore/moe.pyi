@@ -16,6 +16,15 @@ def prepare(
     out: Routing | None = None,
     stream: Any = None,
 ) -> Routing: ...
+def _prepare_apart(
+    topk_ids: Any,
+    expert_map: Any,
+    num_experts: int,
+    hidden_size: int | None,
+    intermediate_size: int | None,
+    gated: bool,
+    align: int,
+) -> Routing: ...
 def dispatch(x: Any, routing: Routing, *, out: Any = None, stream: Any = None) -> Any: ...
 def dispatch_scaled(
     x: Any,

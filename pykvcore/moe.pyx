@@ -3,12 +3,15 @@
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
+from pykvcore._core.array_import cimport TORCH
+from pykvcore._core.arrays cimport Array
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype, real
 from pykvcore._core.kvcore cimport (
     DType, Launch, View, is_8bit, is_convertible, is_float, kFloat32, kHost, kInt32, kMaxIndex,
     raise_error,
 )
+from pykvcore._core.tensors cimport tensor_within
 
 from pykvcore._moe_routing import Routing
 
@@ -71,11 +74,61 @@ cdef tuple FIELDS = (
 )
 cdef tuple OUT_NAMES = tuple([f"out.{field}".encode() for field in FIELDS])
 
+cdef enum:
+    FIELD_ALIGNMENT = 64  # entries: 256 bytes, like an array of its own
+
 
 cdef int require_routing(object routing, str op, str name) except -1:
     if not isinstance(routing, Routing):
         raise TypeError(f"{op}: {name} must be a kv.moe.Routing; got {type(routing).__name__}")
     return 0
+
+
+cdef inline bint has_field(const PrepareJob* job, int field) noexcept:
+    return field < kProblemSizes1 or (job.has_row_routes if field == kRowRoutes else job.hidden_size != 0)
+
+
+cdef list fields_apart(Call call, PrepareJob* job, int64_t rows, object out):
+    """The fields of `out`, or new arrays."""
+    cdef int64_t shape[2]
+    cdef int field
+    cdef list fields = [None] * <int>kNumRoutingFields
+    for field in range(<int>kNumRoutingFields):
+        if not has_field(job, field):
+            continue
+        ndim = routing_field_shape(job[0], field, rows, shape)
+        given = None if out is None else getattr(out, FIELDS[field])
+        if out is not None and given is None:
+            raise TypeError(f"moe.prepare: out.{FIELDS[field]} must be an array; got None")
+        name = OUT_NAMES[field]
+        fields[field] = call.result(given, <bytes>name, ndim, shape, kInt32, &job.fields[field])
+    return fields
+
+
+cdef list fields_together(Call call, PrepareJob* job, int64_t rows):
+    """New tensors in one allocation, since nine would take most of the call."""
+    cdef int64_t offsets[kNumRoutingFields]
+    cdef int64_t entries = 0
+    cdef int field
+    cdef View memory
+    cdef View* view
+    for field in range(<int>kNumRoutingFields):
+        if has_field(job, field):
+            view, offsets[field] = &job.fields[field], entries
+            view.ndim = routing_field_shape(job[0], field, rows, view.shape)
+            entries += (view.size() + FIELD_ALIGNMENT - 1) & -FIELD_ALIGNMENT
+    whole = call.result(None, "out", 1, &entries, kInt32, &memory)
+    if type(whole) is Array:  # this torch has no CUDA
+        return fields_apart(call, job, rows, None)
+    cdef list fields = [None] * <int>kNumRoutingFields
+    for field in range(<int>kNumRoutingFields):
+        if has_field(job, field):
+            view = &job.fields[field]
+            view.data = memory.data + offsets[field] * memory.itemsize
+            view.device, view.dtype, view.itemsize = memory.device, memory.dtype, memory.itemsize
+            view.make_contiguous()
+            fields[field] = tensor_within(whole, offsets[field], view.ndim, view.shape)
+    return fields
 
 
 def prepare(
@@ -111,13 +164,27 @@ def prepare(
     -------
     Routing
         With ``routes + min(num_experts, routes) * (align - 1)`` rows, rounded down to ``align``, where
-        ``routes = tokens * topk``.
+        ``routes = tokens * topk``. New torch fields share one allocation.
     """
+    return sort_routes(
+        topk_ids, num_experts, hidden_size, intermediate_size, gated, expert_map, align, out, stream, True
+    )
+
+
+def _prepare_apart(topk_ids, expert_map, num_experts, hidden_size, intermediate_size, gated, align):
+    """`prepare` for a torch operator, whose results must not share memory."""
+    return sort_routes(
+        topk_ids, num_experts, hidden_size, intermediate_size, gated, expert_map, align, None, None, False
+    )
+
+
+cdef object sort_routes(
+    topk_ids, num_experts, hidden_size, intermediate_size, gated, expert_map, align, out, stream, bint may_share
+):
     cdef Call call = begin("moe.prepare", stream)
     cdef const char* op = call.launch.op
     cdef PrepareJob job
-    cdef int64_t shape[2]
-    cdef int field, ndim
+    cdef int field
     cdef bint has_sizes = hidden_size is not None
     if has_sizes != (intermediate_size is not None):
         raise ValueError(
@@ -152,21 +219,15 @@ def prepare(
         device = job.fields[0].device
     cdef int64_t rows = plan_prepare(job, op)
 
-    cdef list results = []
+    cdef list results
     call.start(device)
     try:
         if job.has_expert_map:
             call.reachable(&job.expert_map, "expert_map")
-        for field in range(<int>kNumRoutingFields):
-            if field >= kProblemSizes1 and not (job.has_row_routes if field == kRowRoutes else has_sizes):
-                results.append(None)
-                continue
-            ndim = routing_field_shape(job, field, rows, shape)
-            given = None if out is None else getattr(out, FIELDS[field])
-            if out is not None and given is None:
-                raise TypeError(f"moe.prepare: out.{FIELDS[field]} must be an array; got None")
-            name = OUT_NAMES[field]
-            results.append(call.result(given, <bytes>name, ndim, shape, kInt32, &job.fields[field]))
+        if may_share and out is None and call.library == TORCH:
+            results = fields_together(call, &job, rows)
+        else:
+            results = fields_apart(call, &job, rows, out)
         scratch_bytes = moe_prepare_scratch_bytes(job, call.launch)
         job.scratch = call.scratch(scratch_bytes) if scratch_bytes else NULL
         with nogil:

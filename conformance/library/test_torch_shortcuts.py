@@ -1,5 +1,6 @@
 """The quick ways into torch, and the public ones that stand in for them, give the same answers."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -45,7 +46,7 @@ def test_a_result_is_what_torch_empty_gives(torch, backend, count):
     assert key.all()
 
 
-def test_a_routings_fields_are_tensors_of_their_own(torch, backend):
+def test_a_routings_fields_are_pickled_without_their_neighbours(torch, backend):
     ids = torch.tensor([[1, 0], [1, -1]], device=backend.device)
     for sizes in ({}, {"hidden_size": 8, "intermediate_size": 4}):
         routing, want = kv.moe.prepare(ids, 2, **sizes), kv.moe.prepare(ids.cpu().numpy(), 2, **sizes)
@@ -55,6 +56,20 @@ def test_a_routings_fields_are_tensors_of_their_own(torch, backend):
             if field is not None:
                 assert np.array_equal(field.cpu(), getattr(want, name))
                 assert field.untyped_storage().nbytes() == field.nbytes
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 33])
+def test_a_routings_fields_lie_apart_in_one_allocation(torch, backend, tokens):
+    ids = torch.zeros(tokens, 2, dtype=torch.int32, device=backend.device)
+    routing = kv.moe.prepare(ids, 64, hidden_size=8, intermediate_size=4)
+    fields = list(vars(routing).values())
+    assert len({field.untyped_storage().data_ptr() for field in fields}) == 1
+    assert copy.copy(routing).row_experts is routing.row_experts
+    for number, field in enumerate(fields):
+        assert type(field) is torch.Tensor and field.stride() == torch.empty(field.shape).stride()
+        assert field.data_ptr() % 64 == 0 and field._base is None
+        field.fill_(number)
+    assert all((field == number).all() for number, field in enumerate(fields))
 
 
 def test_a_result_that_does_not_fit(torch, backend):

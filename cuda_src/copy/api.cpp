@@ -273,6 +273,14 @@ void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
   run_moves(launch, options_, moves, copies_[0].num_pairs, host_ids_, &pack_buffer_);
 }
 
+std::function<void(int64_t)> CopyJob::in_steps(Launch& launch, int64_t step_layers) {
+  const int64_t num_layers = copies_.empty() ? 0 : copies_[0].caches[kSrc].size(kLayer);
+  return [this, &launch, step_layers, num_layers](int64_t step) {
+    const int64_t first = step * step_layers;
+    run(launch, first, std::min(step_layers, num_layers - first));
+  };
+}
+
 void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,
                   const View& slots) {
   TokenWrite write;

@@ -45,6 +45,9 @@ class CopyJob {
   // Every run of a job must use the same launch, before it is finished: the ids go up once.
   void run(Launch& launch, int64_t first_layer, int64_t num_layers);
 
+  // A function that runs one step of `step_layers` layers, given its number.
+  std::function<void(int64_t)> in_steps(Launch& launch, int64_t step_layers);
+
  private:
   struct IdList {
     const char* data;

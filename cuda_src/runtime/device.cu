@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "runtime/device.h"
 #include "runtime/driver.h"
+#include "runtime/feeder.h"
 
 namespace kv::cuda {
 namespace {
@@ -223,6 +224,7 @@ void wait_for_default_stream(int device, const char* op) {
 
 void wait_for_devices(const char* op) {
   if (!is_started()) return;
+  wait_for_feeders();
   for (int device = 0, count = device_count(); device < count; ++device) {
     if (!devices[device].used && !has_primary_context(device)) continue;
     DeviceScope scope(device, op);

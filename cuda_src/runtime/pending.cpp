@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/device.h"
+#include "runtime/feeder.h"
 
 namespace kv::cuda {
 namespace {
@@ -126,6 +127,7 @@ void collect(std::vector<void*>& owners) {
 }
 
 void order_after_pending(int device, void* stream, const char* op) {
+  wait_for_feeders();
   if (!has_pending()) return;
   DeviceScope scope(device, op);
   if (is_capturing({op, device, stream})) return;

@@ -12,7 +12,7 @@ from pykvcore._core cimport dlpack as dl
 from pykvcore._core.anchor cimport anchor_tensor, unpin_stale
 from pykvcore._core.arrays cimport Array, check_axes, check_in_place, max_span_bytes, shape_of
 from pykvcore._core.dtypes cimport dtype_bytes, dtype_from_dlpack, dtype_from_numpy, dtype_name, parse_dtype
-from pykvcore._core.kvcore cimport kHost, kMaxDims
+from pykvcore._core.kvcore cimport kHost, kInt32, kInt64, kMaxDims
 from pykvcore._core.tensors cimport is_neg
 
 
@@ -296,7 +296,7 @@ cdef Anchor anchor_of(
 cdef str why_read_only(object array, const View* view, Origin origin):
     if not origin.writable:
         return "a JAX array, which is immutable" if origin.library == JAX else "a read-only array"
-    if origin.library == TORCH and array.requires_grad:
+    if origin.library == TORCH and view.dtype not in (kInt32, kInt64) and array.requires_grad:
         return "a tensor that requires grad"
     for axis in range(view.ndim):
         if view.strides[axis] == 0 and view.shape[axis] > 1 and (<View*>view).size():

@@ -72,6 +72,9 @@ cdef class Call:
 
     cdef int finish(self) except -1
 
+    # For a call that another thread finishes: what must outlast its work on the GPU, or None.
+    cdef list outlasting(self)
+
     # Copies one array to another of its shape and dtype, and then calls finish().
     cdef int finish_with_copy(self, const View* src, const View* dst) except -1
 

@@ -348,18 +348,22 @@ cdef class Call:
         self.take(words, "scratch memory", &view, False, False)
         return view.data
 
-    cdef int finish(self) except -1:
-        if self.launch.device == kHost or self.launch.explanation:
-            return 0
+    cdef list outlasting(self):
         held = self.owners
         if self.torch_owners is not None and not self.on_torch_stream:
             held = [*(held or ()), *self.torch_owners]
         if self.cupy_owners is not None and not self.on_cupy_stream:
             held = [*(held or ()), *self.cupy_owners]
+        return None if held is None else _with_storages(held)
+
+    cdef int finish(self) except -1:
+        if self.launch.device == kHost or self.launch.explanation:
+            return 0
+        held = self.outlasting()
         # Whoever keeps a graph keeps the arguments. Results may be known to nobody else.
         if held is not None and is_capturing(self.launch):
             held = self.allocated
-        return finish_launch(self.launch, None if held is None else _with_storages(held))
+        return finish_launch(self.launch, held)
 
     cdef int finish_with_copy(self, const View* src, const View* dst) except -1:
         try:

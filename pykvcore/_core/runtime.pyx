@@ -21,11 +21,9 @@ cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
         DeviceScope(int device, const char* op) except +raise_error
 
     cdef cppclass NativeEvent "kv::cuda::Event":
-        NativeEvent(int device, const char* op, cbool timed) except +raise_error
+        NativeEvent(int device, const char* op) except +raise_error
         void record(void* stream) except +raise_error
         cbool wait_for(int milliseconds) except +raise_error
-        void hold_back(void* stream) except +raise_error
-        double seconds_since(const NativeEvent& start) except +raise_error
 
     int device_count()
     int current_device() except +raise_error
@@ -95,16 +93,13 @@ cdef class Event:
 
     cdef NativeEvent* event
 
-    def __init__(self, int device, size_t stream, bint timed=False):
+    def __init__(self, int device, size_t stream):
         with OnDevice(device):
-            self.event = new NativeEvent(device, "synchronize", timed)
+            self.event = new NativeEvent(device, "synchronize")
             self.event.record(<void*>stream)
 
     def __dealloc__(self):
         del self.event
-
-    def done(self):
-        return self.event.wait_for(0)
 
     def wait(self):
         cdef bint done = False
@@ -112,14 +107,6 @@ cdef class Event:
             with nogil:
                 done = self.event.wait_for(SIGNAL_INTERVAL_MS)
             PyErr_CheckSignals()
-
-    def hold_back(self, int device, size_t stream):
-        with OnDevice(device):
-            self.event.hold_back(<void*>stream)
-
-    def seconds_since(self, Event start not None):
-        """Both must be timed, and done."""
-        return self.event.seconds_since(start.event[0])
 
 
 def handle_of(stream, str op):

@@ -13,7 +13,7 @@ from libcpp cimport bool as cbool
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
 from pykvcore._core.dtypes cimport dtype_name
-from pykvcore._core.kvcore cimport kHost
+from pykvcore._core.kvcore cimport kHost, kMaxDims
 
 
 cdef extern from "<dlfcn.h>":
@@ -25,6 +25,12 @@ cdef struct LibTorch:
     cbool (*is_neg)(const void* tensor) noexcept nogil
     int32_t (*get_data_ptr)(const void* tensor, size_t* address) noexcept nogil
     int32_t (*get_storage_size)(const void* tensor, size_t* size_bytes) noexcept nogil
+    int32_t (*reinterpret)(
+        const void* tensor, int64_t ndim, const int64_t* shape, const int64_t* strides, int64_t offset,
+        void** result,
+    ) noexcept nogil
+    int32_t (*delete_tensor)(void* tensor) noexcept nogil
+    object (*to_python)(void* tensor) except +
 
 
 cdef LibTorch _libtorch
@@ -45,7 +51,11 @@ cdef bint _find_libtorch(object tensor) except -1:
     if (<const size_t*>_native(tensor))[0] != getattr(tensor, "_cdata", None):
         return False
     cdef void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)
-    if library:
+    cdef void* bindings = dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD)
+    if library and bindings:
+        (<void**>&_libtorch.reinterpret)[0] = dlsym(library, "aoti_torch__reinterpret_tensor")
+        (<void**>&_libtorch.delete_tensor)[0] = dlsym(library, "aoti_torch_delete_tensor_object")
+        (<void**>&_libtorch.to_python)[0] = dlsym(bindings, "_Z16THPVariable_WrapON2at10TensorBaseE")
         (<void**>&_libtorch.is_neg)[0] = dlsym(library, "_ZN2at6native6is_negERKNS_6TensorE")
         (<void**>&_libtorch.get_data_ptr)[0] = dlsym(library, "aoti_torch_get_data_ptr")
         (<void**>&_libtorch.get_storage_size)[0] = dlsym(library, "aoti_torch_get_storage_size")
@@ -142,3 +152,20 @@ cdef object empty_tensor(int ndim, const int64_t* shape, DType dtype, int device
         if isinstance(error, allocator.torch.OutOfMemoryError) or "allocate memory" in str(error):
             raise MemoryError(f"{op}: allocating a result of shape {sizes} failed") from error
         raise
+
+
+cdef object tensor_within(object whole, int64_t offset, int ndim, const int64_t* shape):
+    cdef int64_t strides[kMaxDims]
+    cdef int64_t stride = 1
+    cdef void* native
+    if not (_find_libtorch(whole) and _libtorch.reinterpret and _libtorch.delete_tensor and _libtorch.to_python):
+        return whole.as_strided(_as_tuple(ndim, shape), _row_major_strides(ndim, shape), offset).detach()
+    for axis in reversed(range(ndim)):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    if _libtorch.reinterpret(_native(whole), ndim, shape, strides, offset, &native):
+        raise MemoryError("pykvcore ran out of host memory")
+    try:
+        return _libtorch.to_python(native)
+    finally:
+        _libtorch.delete_tensor(native)

@@ -10,7 +10,6 @@ import contextlib
 import os
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, NamedTuple, Self
@@ -21,6 +20,7 @@ from pykvcore._core.kvcore import CudaError, release_finished
 from pykvcore._core.ordering import Stream, refuse_capture, waiting_streams
 from pykvcore._core.runtime import Event, OnDevice, check_indices, handle_of
 from pykvcore._ops.copy import TASKS
+from pykvcore._ops.steps import Feeder, Steps
 from pykvcore._ops.task import CopyTask, OwnFaults
 
 # How long an awaiting coroutine sleeps between looks, at first and at most.
@@ -43,17 +43,10 @@ class Transfer:
     [1, 1]
     """
 
-    def __init__(self, task: CopyTask, step_layers: int, faults: OwnFaults | None) -> None:
+    def __init__(self, task: CopyTask, steps: Steps, faults: OwnFaults | None) -> None:
         self._nbytes, self._gpus, self._of_cupy = task.nbytes, task.gpus, task.of_cupy
-        self._num_layers, self._step_layers = task.num_layers, step_layers
-        self._num_steps = -(-self._num_layers // step_layers)
+        self._num_layers, self._steps = task.num_layers, steps
         self._pid = os.getpid()
-        # One for each step that the host has finished with: where it ends on the GPU, or None if it is over.
-        self._events: list[Event | None] = []
-        # If the worker runs it: a lock for each step, held until the step is published.
-        self._gates: list[threading.Lock] = []
-        self._start: Event | None = None
-        self._host_seconds = 0.0
         self._faults = faults
         self._error: Exception | None = None
         self._error_seen = False
@@ -62,27 +55,21 @@ class Transfer:
         if self._pid != os.getpid():
             raise ValueError("Transfer: it belongs to the process that this one was forked from")
 
-    def _close_gates(self) -> None:
-        self._gates = [threading.Lock() for _ in range(self._num_steps)]
-        for gate in self._gates:
-            gate.acquire()
-
-    def _publish(self, event: Event | None) -> None:
-        self._events.append(event)
-        self._gates[len(self._events) - 1].release()
+    def _failure(self) -> Exception | None:
+        """The error that the host has met with it so far."""
+        if self._error is None:
+            try:
+                self._steps.check()
+            except Exception as error:
+                self._error = error.with_traceback(None)
+        return self._error
 
     def _reach(self, step: int) -> None:
         """Waits until the host has done its part of a step."""
-        if len(self._events) <= step:
-            with self._gates[step]:
-                pass
-
-    def _event(self, step: int) -> Event | None:
-        self._reach(step)
-        if self._error is not None:
+        self._steps.reach(step)
+        if (failure := self._failure()) is not None:
             self._error_seen = True
-            raise self._error
-        return self._events[step]
+            raise failure
 
     @property
     def nbytes(self) -> int:
@@ -96,10 +83,7 @@ class Transfer:
     @property
     def seconds(self) -> float | None:
         """The time that the copy itself took, without its wait for earlier work; None until it is done."""
-        if not self.done():
-            return None
-        end = self._events[-1]
-        return self._host_seconds if end is None or self._start is None else end.seconds_since(self._start)
+        return self._steps.seconds() if self.done() else None
 
     @property
     def error(self) -> Exception | None:
@@ -110,7 +94,7 @@ class Transfer:
         try:
             if not self.done():
                 return None
-            if self._error is None and self._faults is not None:
+            if self._failure() is None and self._faults is not None:
                 self._faults.check()
         except (CudaError, IndexError) as error:
             return error.with_traceback(None)
@@ -119,10 +103,7 @@ class Transfer:
     def done(self) -> bool:
         """Whether the copy has finished or failed. It does not wait."""
         self._check_process()
-        if len(self._events) < self._num_steps:
-            return False
-        event = self._events[-1]
-        if event is not None and not event.done():
+        if not self._steps.done():
             return False
         release_finished()
         return True
@@ -130,19 +111,19 @@ class Transfer:
     def wait(self) -> None:
         """Block until the copy has finished. Raises its error, or IndexError for any call's bad GPU index."""
         self._check_process()
-        event = self._event(self._num_steps - 1)
-        if event is not None:
-            event.wait()
+        self._reach(self._steps.count - 1)
+        self._steps.wait()
         check_indices()
 
     def wait_on(self, stream: Any = None, layer: int | None = None) -> None:
         """Make a stream wait for the copy, or for one layer of it.
 
-        The host waits instead for a copy between host caches, and for the host's share of a copy with
-        pageable memory. Without ``layerwise=True``, waiting for a layer waits for all.
+        The host waits until that much is on the copy's stream. That takes all of a copy between host caches,
+        and the host's share of one with pageable memory. Without ``layerwise=True``, waiting for a layer
+        waits for all.
         """
         self._check_process()
-        step = self._num_steps - 1
+        step = self._steps.count - 1
         if layer is not None:
             if isinstance(layer, bool) or not hasattr(layer, "__index__"):
                 raise TypeError(f"wait_on: layer must be an integer; got {layer!r}")
@@ -150,14 +131,13 @@ class Transfer:
                 raise IndexError(
                     f"wait_on: layer must be from {-self._num_layers} to {self._num_layers - 1}; got {layer}"
                 )
-            step = layer.__index__() % self._num_layers // self._step_layers
+            step = layer.__index__() % self._num_layers // self._steps.step_layers
         handle = handle_of(stream, "wait_on")
         waiters = waiting_streams(MACHINE, handle, self._gpus, self._of_cupy) if self._gpus else []
         refuse_capture(MACHINE, waiters, "wait_on")
-        event = self._event(step)
-        if event is not None:
-            for waiter in waiters:
-                event.hold_back(*waiter)
+        self._reach(step)
+        for waiter in waiters:
+            self._steps.hold_back(step, *waiter)
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio
@@ -192,11 +172,13 @@ def _create_stream(gpu: int) -> int:
     return int(stream)
 
 
-def _destroy_streams(handles: list[int], pid: int) -> None:
+def _destroy_streams(handles: list[int], feeder: Feeder, pid: int) -> None:
     from cuda.bindings import driver
 
-    while handles and pid == os.getpid():
-        driver.cuStreamDestroy(handles.pop())
+    if pid == os.getpid():
+        feeder.close()
+        while handles:
+            driver.cuStreamDestroy(handles.pop())
 
 
 def _start_thread(target: Callable[..., None], *args: object) -> None:
@@ -223,7 +205,6 @@ def _start_thread(target: Callable[..., None], *args: object) -> None:
 class _Queued(NamedTuple):
     task: CopyTask
     transfer: Transfer
-    ready: list[Event]  # where the caller's streams had got to
     needs_host: bool
 
 
@@ -256,6 +237,9 @@ class CopyStream:
         self._queue: collections.deque[_Queued] = collections.deque()
         self._worker = 0  # the number of the only one that may take from the queue
         self._failed: list[Transfer] = []
+        # It queues the steps of a GPU's layerwise copy, and what follows them. Those may yet fail.
+        self._feeder = Feeder()
+        self._fed: collections.deque[Transfer] = collections.deque()
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -269,7 +253,7 @@ class CopyStream:
         if self._gpu < 0:
             raise ValueError("CopyStream: this needs a GPU, but device is the host")
         if not self._handles:
-            weakref.finalize(self, _destroy_streams, self._handles, self._pid).atexit = False
+            weakref.finalize(self, _destroy_streams, self._handles, self._feeder, self._pid).atexit = False
             self._handles.append(_create_stream(self._gpu))
         return self._gpu, self._handles[0]
 
@@ -281,6 +265,7 @@ class CopyStream:
     def __cuda_stream__(self) -> tuple[int, int]:
         self._check_open()
         with self._lock:
+            self._feeder.wait()
             return 0, self._stream()[1]
 
     def submit(
@@ -323,43 +308,43 @@ class CopyStream:
                 refuse_capture(MACHINE, [(gpu, handle)], "submit", "the CopyStream")
                 faults = task.move_to(gpu, handle)
             needs_host = task.check() or not task.gpus
-            transfer = Transfer(
-                task, _step_layers(task, needs_host) if layerwise else task.num_layers, faults
-            )
-            if task.gpus and transfer._num_steps > 1:
+            steps = Steps(task, _step_layers(task, needs_host) if layerwise else task.num_layers, callers)
+            transfer = Transfer(task, steps, faults)
+            if task.gpus and steps.count > 1:
                 task.set_link_stream(self._link_stream())
-            queued = _Queued(task, transfer, [Event(*caller) for caller in callers], needs_host)
             if needs_host or self._queue:
-                transfer._close_gates()
                 if not self._queue:
                     # If Ctrl-C strikes before the append, it finds nothing to do, or a successor, and ends.
                     self._worker += 1
                     _start_thread(self._work, self._worker)
-                self._queue.append(queued)
+                self._queue.append(_Queued(task, transfer, needs_host))
+            elif steps.count > 1 or self._feeder.is_busy():
+                self._review_fed()
+                self._feeder.push(steps, task)
+                self._fed.append(transfer)
             else:
-                transfer._events.append(self._run(queued, transfer._events.append))
+                steps.run(task)
+                steps.publish_all()
         return transfer
 
+    def _review_fed(self) -> None:
+        """Of the transfers that the feeder is done with, it keeps only those that failed."""
+        while self._fed and self._fed[0]._steps.are_published():
+            if self._fed[0]._failure() is not None:
+                self._failed.append(self._fed[0])
+            self._fed.popleft()
+
     def _wait_for_stream(self) -> None:
+        self._feeder.wait()
         if self._handles:
             Event(*self._stream()).wait()
 
-    def _run(self, queued: _Queued, publish: Callable[[Event | None], None]) -> Event | None:
-        """Publishes each step but the last, whose event it returns."""
-        task, transfer, ready, needs_host = queued
-        for event in ready:
-            if needs_host:
-                event.wait()
-            else:
-                event.hold_back(*self._stream())
+    def _run(self, queued: _Queued) -> None:
+        task, transfer, needs_host = queued
         if needs_host:
+            transfer._steps.wait_for_followed()
             self._wait_for_stream()
-        started_s = time.perf_counter()
-        try:
-            transfer._start, end = task.run_steps(transfer._step_layers, publish)
-        finally:
-            transfer._host_seconds = time.perf_counter() - started_s
-        return end
+        transfer._steps.run(task)
 
     def _work(self, worker: int) -> None:
         while True:
@@ -367,9 +352,10 @@ class CopyStream:
                 if self._worker != worker or not self._queue:
                     return
                 queued = self._queue[0]
-            transfer, end = queued.transfer, None
+            transfer = queued.transfer
             try:
-                end = self._run(queued, transfer._publish)
+                self._feeder.wait()
+                self._run(queued)
             except Exception as error:
                 transfer._error = error.with_traceback(None)
                 # What it had queued must be over by the time that it counts as done.
@@ -382,8 +368,7 @@ class CopyStream:
                 # Its arrays must be free by the time that a wait returns. The last reference may run any
                 # finalizer, which is why the lock is re-entrant.
                 del queued
-                while len(transfer._events) < transfer._num_steps:
-                    transfer._publish(end)
+                transfer._steps.publish_all()
 
     def close(self) -> None:
         """Wait for every transfer, and raise any error not yet seen. Closing again does nothing."""
@@ -393,12 +378,13 @@ class CopyStream:
             self._closed = True
             unfinished = [queued.transfer for queued in self._queue]
         for transfer in unfinished:
-            transfer._reach(transfer._num_steps - 1)
+            transfer._steps.reach(transfer._steps.count - 1)
         with self._lock:
             if self._handles:
                 self._wait_for_stream()
-                _destroy_streams(self._handles, self._pid)
+                _destroy_streams(self._handles, self._feeder, self._pid)
                 release_finished()
+            self._review_fed()
             unseen = [transfer._error for transfer in self._failed if not transfer._error_seen]
             self._failed = []
             if unseen and unseen[0] is not None:

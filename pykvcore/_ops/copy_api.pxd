@@ -14,6 +14,9 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         Method method
         int max_sms
 
+    cdef cppclass StepFunction "std::function<void(int64_t)>":
+        pass
+
     cdef cppclass CopyJob:
         void begin(const char* op, cbool by_token, const CopyOptions& options)
         int add_ids(const View& ids, const Cache& cache, const char* name) except +raise_error
@@ -30,6 +33,7 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         cbool check(Launch& launch) except +raise_error
         int64_t layers_per_step(Launch& launch) except +raise_error
         void run(Launch& launch, int64_t first_layer, int64_t num_layers) except +raise_error
+        StepFunction in_steps(Launch& launch, int64_t step_layers) except +raise_error
 
     void write_tokens(
         Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids

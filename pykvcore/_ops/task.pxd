@@ -22,8 +22,6 @@ cdef class CopyTask:
     cdef int take_list(self, object entries, const char* name, View* view) except -1
     cdef int limit_tokens(self, object num_tokens, KVCache cache) except -1
     cdef int run_now(self) except -1
-    cdef int run_layers(self, int64_t first, int64_t count) except -1
-    cdef object mark(self, bint timed)
 
 
 # The checked task for the arguments of copy_blocks or reshard; with `by_token`, of their token forms.

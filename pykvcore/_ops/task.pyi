@@ -1,7 +1,4 @@
-from collections.abc import Callable
 from typing import final
-
-from pykvcore._core.runtime import Event
 
 @final
 class OwnFaults:
@@ -23,6 +20,3 @@ class CopyTask:
     def check(self) -> bool: ...
     def layers_per_step(self) -> int: ...
     def set_link_stream(self, stream: int) -> None: ...
-    def run_steps(
-        self, step_layers: int, publish: Callable[[Event | None], object]
-    ) -> tuple[Event | None, Event | None]: ...

@@ -6,7 +6,6 @@ cimport cython
 from libcpp.memory cimport shared_ptr
 
 from pykvcore._cache.cache cimport as_cache, check_memory, use_cache
-from pykvcore._core.anchor cimport Anchor
 from pykvcore._core.array_import cimport CUPY
 from pykvcore._core.arrays cimport device_name
 from pykvcore._core.call cimport begin
@@ -17,7 +16,6 @@ from pykvcore._core.kvcore cimport (
 from pykvcore._ops.copy_api cimport CopyOptions, Method
 
 from pykvcore._cache.heads import head_moves
-from pykvcore._core.runtime import Event
 
 
 cdef extern from "runtime/faults.h" nogil:
@@ -105,15 +103,11 @@ cdef class CopyTask:
             if len(self.gpus) > 1:
                 self.job.check(self.call.launch)
             self.call.meet_peers(True)
-            self.run_layers(0, self.num_layers)
+            with nogil:
+                self.job.run(self.call.launch, 0, self.num_layers)
             self.call.meet_peers(False)
         finally:
             self.call.finish()
-        return 0
-
-    cdef int run_layers(self, int64_t first, int64_t count) except -1:
-        with nogil:
-            self.job.run(self.call.launch, first, count)
         return 0
 
     @property
@@ -171,30 +165,6 @@ cdef class CopyTask:
     def set_link_stream(self, size_t stream):
         """Gives it a second stream, with which a restore in steps keeps the link busy."""
         self.job.set_link_stream(<void*>stream)
-
-    def run_steps(self, int64_t step_layers, publish):
-        """Runs `step_layers` layers at a time, and calls `publish` between steps with where the last ended.
-
-        Returns timed events for the start and the end. On the host, every event is None. Being compiled, it
-        can't be interrupted halfway.
-        """
-        cdef int64_t first = 0
-        try:
-            for anchor in self.anchors:
-                (<Anchor>anchor).check(self.call.launch.op, "each cache", "cache")
-            start = self.mark(True)
-            while first < self.num_layers:
-                if first:
-                    publish(self.mark(False))
-                self.run_layers(first, min(step_layers, self.num_layers - first))
-                first += step_layers
-        finally:
-            self.call.finish()
-        # After finish(), so that whoever sees the end can also release the arrays.
-        return start, self.mark(True)
-
-    cdef object mark(self, bint timed):
-        return Event(self.call.launch.device, <size_t>self.call.launch.stream, timed) if self.gpus else None
 
 
 cdef int _add_list(CopyTask task, const View* ids, KVCache cache, const char* name) except -1:

@@ -115,17 +115,7 @@ class Peer:
             self.query = self.query.contiguous()
         inputs = self.qkv, weight, weight, self.table, self.positions, QUERY_HEADS, HEADS, DIM, EPS
         cache = None, None, 0, self.slots, None, cells.flatten(3).transpose(1, 2), None, BLOCK_SIZE
-        results = (
-            None if in_place else self.query.flatten(1),
-            None,
-            "auto",
-            False,
-            None,
-            1.0,
-            None,
-            None,
-            in_place,
-        )
+        results = None if in_place else self.query.flatten(1), None, "auto"
         return partial(self.ops._C.fused_minimax_m3_qknorm_rope_kv_insert.default, *inputs, *cache, *results)
 
     def reset(self) -> None:

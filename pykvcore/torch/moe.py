@@ -19,14 +19,8 @@ def _sort(
     gated: bool,
     align: int,
 ) -> list[Tensor]:
-    routing = _moe.prepare(
-        topk_ids,
-        num_experts,
-        hidden_size=hidden_size,
-        intermediate_size=intermediate_size,
-        gated=gated,
-        expert_map=expert_map,
-        align=align,
+    routing = _moe._prepare_apart(
+        topk_ids, expert_map, num_experts, hidden_size, intermediate_size, gated, align
     )
     return [field for field in vars(routing).values() if field is not None]
 
