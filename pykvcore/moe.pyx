@@ -179,7 +179,8 @@ def _prepare_apart(topk_ids, expert_map, num_experts, hidden_size, intermediate_
 
 
 cdef object sort_routes(
-    topk_ids, num_experts, hidden_size, intermediate_size, gated, expert_map, align, out, stream, bint may_share
+    topk_ids, num_experts, hidden_size, intermediate_size, gated, expert_map, align, out, stream,
+    bint may_share,
 ):
     cdef Call call = begin("moe.prepare", stream)
     cdef const char* op = call.launch.op

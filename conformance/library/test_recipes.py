@@ -1,11 +1,14 @@
 """Runs the scripts in docs/recipes. Each checks its own results, and uses the GPU if there is one."""
 
 import importlib.util
+import multiprocessing
 import os
 import re
 import runpy
 import shutil
+import signal
 import sysconfig
+import time
 from pathlib import Path
 
 import pytest
@@ -67,6 +70,16 @@ def test_generate(model):
 def test_prefill_decode():
     need("torch", "transformers")
     assert "the tokens equal" in run_apart(RECIPES / "prefill_decode.py", "--model", "random")
+
+
+def test_prefill_decode_ends_the_other_ranks_when_one_fails():
+    all_succeed = runpy.run_path(str(RECIPES / "prefill_decode.py"))["all_succeed"]
+    spawn = multiprocessing.get_context("spawn")
+    ranks = [spawn.Process(target=time.sleep, args=(60,)), spawn.Process(target=os._exit, args=(3,))]
+    for rank in ranks:
+        rank.start()
+    assert not all_succeed(ranks)
+    assert [rank.exitcode for rank in ranks] == [-signal.SIGKILL, 3]
 
 
 def test_sparse_decode(capsys):

@@ -2,7 +2,7 @@
 
 import argparse
 import datetime
-import multiprocessing
+import multiprocessing.connection
 import os
 import tempfile
 
@@ -60,6 +60,22 @@ def run(rank, args, store):
     dist.destroy_process_group()
 
 
+def all_succeed(ranks):
+    """Ends the others as soon as one fails, since they would wait for it until Gloo's timeout."""
+    running = {rank.sentinel: rank for rank in ranks}
+    try:
+        while running:
+            rank = running.pop(multiprocessing.connection.wait(running)[0])
+            rank.join()
+            if rank.exitcode:
+                return False
+        return True
+    finally:
+        for rank in running.values():
+            rank.kill()
+            rank.join()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama, or 'random'")
@@ -73,10 +89,8 @@ def main():
         ]
         for rank in ranks:
             rank.start()
-        for rank in ranks:
-            rank.join()
-    if any(rank.exitcode for rank in ranks):
-        raise SystemExit("a rank failed")
+        if not all_succeed(ranks):
+            raise SystemExit("a rank failed")
 
 
 if __name__ == "__main__":

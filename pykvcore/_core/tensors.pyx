@@ -158,7 +158,9 @@ cdef object tensor_within(object whole, int64_t offset, int ndim, const int64_t*
     cdef int64_t strides[kMaxDims]
     cdef int64_t stride = 1
     cdef void* native
-    if not (_find_libtorch(whole) and _libtorch.reinterpret and _libtorch.delete_tensor and _libtorch.to_python):
+    if not (
+        _find_libtorch(whole) and _libtorch.reinterpret and _libtorch.delete_tensor and _libtorch.to_python
+    ):
         return whole.as_strided(_as_tuple(ndim, shape), _row_major_strides(ndim, shape), offset).detach()
     for axis in reversed(range(ndim)):
         strides[axis] = stride
