@@ -1,5 +1,8 @@
 """The steps around a grouped matrix product: sort routes by expert, move tokens there, and sum them back."""
 
+from cpython.dict cimport PyDict_Copy
+from cpython.object cimport PyTypeObject
+from cpython.tuple cimport PyTuple_GetItem
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
@@ -16,6 +19,11 @@ from pykvcore._core.tensors cimport tensor_within
 from pykvcore._moe_routing import Routing
 
 __all__ = ["Routing", "combine", "dispatch", "dispatch_scaled", "prepare", "shuffle_rows"]
+
+
+cdef extern from "Python.h":
+    object PyType_GenericAlloc(PyTypeObject* kind, Py_ssize_t items)
+    int PyObject_GenericSetDict(object instance, object attributes, void* context) except -1
 
 
 cdef extern from "core/scale_rule.h" namespace "kv" nogil:
@@ -73,6 +81,7 @@ cdef tuple FIELDS = (
     "row_experts", "problem_sizes1", "problem_sizes2", "row_routes",
 )
 cdef tuple OUT_NAMES = tuple([f"out.{field}".encode() for field in FIELDS])
+cdef dict NO_FIELDS = dict.fromkeys(FIELDS)
 
 cdef enum:
     FIELD_ALIGNMENT = 64  # entries: 256 bytes, like an array of its own
@@ -84,28 +93,34 @@ cdef int require_routing(object routing, str op, str name) except -1:
     return 0
 
 
+cdef inline object name_of(int field):
+    return <object>PyTuple_GetItem(FIELDS, field)
+
+
 cdef inline bint has_field(const PrepareJob* job, int field) noexcept:
     return field < kProblemSizes1 or (job.has_row_routes if field == kRowRoutes else job.hidden_size != 0)
 
 
-cdef list fields_apart(Call call, PrepareJob* job, int64_t rows, object out):
-    """The fields of `out`, or new arrays."""
+cdef dict fields_apart(Call call, PrepareJob* job, int64_t rows, object out):
+    """New arrays by their names; or None, after taking in those of `out`."""
     cdef int64_t shape[2]
     cdef int field
-    cdef list fields = [None] * <int>kNumRoutingFields
+    cdef dict fields = PyDict_Copy(NO_FIELDS) if out is None else None
     for field in range(<int>kNumRoutingFields):
         if not has_field(job, field):
             continue
         ndim = routing_field_shape(job[0], field, rows, shape)
-        given = None if out is None else getattr(out, FIELDS[field])
+        given = None if out is None else getattr(out, name_of(field))
         if out is not None and given is None:
-            raise TypeError(f"moe.prepare: out.{FIELDS[field]} must be an array; got None")
-        name = OUT_NAMES[field]
-        fields[field] = call.result(given, <bytes>name, ndim, shape, kInt32, &job.fields[field])
+            raise TypeError(f"moe.prepare: out.{name_of(field)} must be an array; got None")
+        name = <bytes>PyTuple_GetItem(OUT_NAMES, field)
+        array = call.result(given, <bytes>name, ndim, shape, kInt32, &job.fields[field])
+        if out is None:
+            fields[name_of(field)] = array
     return fields
 
 
-cdef list fields_together(Call call, PrepareJob* job, int64_t rows):
+cdef dict fields_together(Call call, PrepareJob* job, int64_t rows):
     """New tensors in one allocation, since nine would take most of the call."""
     cdef int64_t offsets[kNumRoutingFields]
     cdef int64_t entries = 0
@@ -120,14 +135,14 @@ cdef list fields_together(Call call, PrepareJob* job, int64_t rows):
     whole = call.result(None, "out", 1, &entries, kInt32, &memory)
     if type(whole) is Array:  # this torch has no CUDA
         return fields_apart(call, job, rows, None)
-    cdef list fields = [None] * <int>kNumRoutingFields
+    cdef dict fields = PyDict_Copy(NO_FIELDS)
     for field in range(<int>kNumRoutingFields):
         if has_field(job, field):
             view = &job.fields[field]
             view.data = memory.data + offsets[field] * memory.itemsize
             view.device, view.dtype, view.itemsize = memory.device, memory.dtype, memory.itemsize
             view.make_contiguous()
-            fields[field] = tensor_within(whole, offsets[field], view.ndim, view.shape)
+            fields[name_of(field)] = tensor_within(whole, offsets[field], view.ndim, view.shape)
     return fields
 
 
@@ -185,7 +200,6 @@ cdef object sort_routes(
     cdef Call call = begin("moe.prepare", stream)
     cdef const char* op = call.launch.op
     cdef PrepareJob job
-    cdef int field
     cdef bint has_sizes = hidden_size is not None
     if has_sizes != (intermediate_size is not None):
         raise ValueError(
@@ -220,15 +234,15 @@ cdef object sort_routes(
         device = job.fields[0].device
     cdef int64_t rows = plan_prepare(job, op)
 
-    cdef list results
+    cdef dict fields
     call.start(device)
     try:
         if job.has_expert_map:
             call.reachable(&job.expert_map, "expert_map")
         if may_share and out is None and call.library == TORCH:
-            results = fields_together(call, &job, rows)
+            fields = fields_together(call, &job, rows)
         else:
-            results = fields_apart(call, &job, rows, out)
+            fields = fields_apart(call, &job, rows, out)
         scratch_bytes = moe_prepare_scratch_bytes(job, call.launch)
         job.scratch = call.scratch(scratch_bytes) if scratch_bytes else NULL
         with nogil:
@@ -237,11 +251,11 @@ cdef object sort_routes(
         call.finish()
     if out is not None:
         return out
-    # A frozen dataclass's __init__ would take a tenth of the call.
-    routing = object.__new__(Routing)
-    cdef dict fields = routing.__dict__
-    for field in range(len(FIELDS)):
-        fields[FIELDS[field]] = call.publish(results[field])
+    if call.fresh is not None:
+        fields = {name: call.publish(field) for name, field in fields.items()}
+    # A frozen dataclass's __init__ would take a fifth of the call.
+    routing = PyType_GenericAlloc(<PyTypeObject*>Routing, 0)
+    PyObject_GenericSetDict(routing, fields, NULL)
     return routing
 
 

@@ -345,10 +345,10 @@ def test_each_layer_of_a_large_restore_is_there_once_it_was_waited_for(
     kv.copy_blocks(*views[0][1:], every, every)
     kv.synchronize()
     transfer = submit(copies, src, dst, order, every, method=method, layerwise=True)
-    assert transfer._steps.step_layers == step_layers
     for layer, (_, restored, copied) in enumerate(views):
         transfer.wait_on(stream, layer=layer)
         kv.copy_blocks(restored, copied, every, every, stream=stream)
+    assert sum(transfer._steps.share_a_step(0, layer) for layer in range(9)) == step_layers
     oracle.copy_blocks(dst.model, seen.model, every, every)
     seen.check()
 
@@ -418,3 +418,14 @@ def test_steps_are_queued_beside_another_streams_capture(cuda, copies, stream, m
         work.submit(copies, method=method, stream=idle).wait()
     idle.close()
     assert graph.node_count == 0 and work.has_arrived()
+
+
+def test_a_restore_of_several_slices_reuses_both_buffers(cuda, rng, copies):
+    blocks, sizes = 160, {"num_layers": 32, "head_dim": 1 << 12}
+    src = kv.KVCache.empty("block layer dim", dtype="int64", device="pinned", num_blocks=blocks, **sizes)
+    dst, numbers = src.empty_like(device="cuda", layout="layer block dim"), np.asarray(memoryview(src.arrays))
+    numbers.reshape(-1)[:] = np.arange(numbers.size)
+    order = rng.permutation(blocks)
+    assert "packed" in kv.explain(kv.copy_blocks, src, dst, order, range(blocks)).routes
+    copies.submit(kv.copy_blocks, src, dst, order, range(blocks)).wait()
+    assert np.array_equal(np.from_dlpack(dst.arrays, device="cpu"), numbers[order].transpose(1, 0, 2))

@@ -259,7 +259,6 @@ bool CopyJob::check(Launch& launch) {
 }
 
 int64_t CopyJob::layers_per_step(Launch& launch) {
-  if (copies_.empty()) return 1;
   std::vector<Move> layer = describe(0, 1), whole = describe(0, copies_[0].caches[kSrc].size(kLayer));
   if (layer.empty()) return 1;
   cuda::DeviceScope scope(launch);
@@ -273,11 +272,16 @@ void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
   run_moves(launch, options_, moves, copies_[0].num_pairs, host_ids_, &pack_buffer_);
 }
 
-std::function<void(int64_t)> CopyJob::in_steps(Launch& launch, int64_t step_layers) {
-  const int64_t num_layers = copies_.empty() ? 0 : copies_[0].caches[kSrc].size(kLayer);
-  return [this, &launch, step_layers, num_layers](int64_t step) {
-    const int64_t first = step * step_layers;
-    run(launch, first, std::min(step_layers, num_layers - first));
+cuda::StepFunction CopyJob::in_steps(Launch& launch, int64_t least_layers, bool fits_route) {
+  return [this, &launch, step_layers = least_layers, fits_route](int64_t first) mutable {
+    if (copies_.empty()) return step_layers;
+    const int64_t left = copies_[0].caches[kSrc].size(kLayer) - first;
+    if (first == 0 && fits_route && step_layers < left)
+      step_layers = std::max(step_layers, layers_per_step(launch));
+    if (getenv("KV_FAIL") && first >= 4) fail(ErrorKind::kMemory, op_, "injected");  // KNOB
+    const int64_t count = std::min(step_layers, left);
+    run(launch, first, count);
+    return count;
   };
 }
 

@@ -5,6 +5,7 @@
 #include "copy/plan/pairs.h"
 #include "copy/plan/regions.h"
 #include "copy/router.h"
+#include "runtime/steps.h"
 
 namespace kv {
 
@@ -33,20 +34,18 @@ class CopyJob {
   // Copies the GPU lists on the launch's stream, and from then on reads those copies, which `runner` holds.
   void snapshot_gpu_lists(Launch& launch, Launch& runner);
 
-  // A second stream on the same GPU, with which a restore that runs in steps keeps the link busy.
+  // A second stream on the same GPU, with which a restore in steps or slices keeps the link busy.
   void set_link_stream(void* stream) { pack_buffer_.link_stream = stream; }
 
   // Throws if run() would. Returns whether run() has work for the host, which it waits for.
   bool check(Launch& launch);
 
-  // The fewest layers that are worth a run() of their own. Only for a job that keeps the host idle.
-  int64_t layers_per_step(Launch& launch);
-
   // Every run of a job must use the same launch, before it is finished: the ids go up once.
   void run(Launch& launch, int64_t first_layer, int64_t num_layers);
 
-  // A function that runs one step of `step_layers` layers, given its number.
-  std::function<void(int64_t)> in_steps(Launch& launch, int64_t step_layers);
+  // A function that runs the job a step at a time. A step has `least_layers`, or with `fits_route` as many
+  // more as its route is worth. That is only for a job that keeps the host idle.
+  cuda::StepFunction in_steps(Launch& launch, int64_t least_layers, bool fits_route);
 
  private:
   struct IdList {
@@ -59,6 +58,7 @@ class CopyJob {
 
   Ids add_list(const View& list, IndexRule rule, const char* name);
   std::vector<Move> describe(int64_t first_layer, int64_t num_layers) const;
+  int64_t layers_per_step(Launch& launch);
 
   const char* op_ = "";
   bool by_token_ = false;

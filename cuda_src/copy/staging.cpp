@@ -166,7 +166,8 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
   move.sort_axes(host);
   move.operands[host].staged = true;
   if (!buffer.data) {
-    buffer.bytes = std::min(kPackBytes, staged_bytes(move));
+    if (host == kDst) buffer.link_stream = nullptr;
+    buffer.bytes = std::min(kPackBytes / (buffer.link_stream ? 2 : 1), staged_bytes(move));
     try {
       buffer.data = static_cast<char*>(scratch(launch, buffer.bytes * (buffer.link_stream ? 2 : 1)));
     } catch (const Error& error) {

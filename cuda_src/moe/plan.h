@@ -88,10 +88,14 @@ struct RoutingWriter {
     problem_sizes2.store(intermediate_size, expert, 2);
   }
 
-  KV_HD void write_row(uint32_t row, int32_t route, int32_t token, int32_t expert) const {
+  KV_HD void write_source(uint32_t row, int32_t route, int32_t token) const {
     input_permutation.store(token, row);
-    row_experts.store(expert, row);
     if (row_routes.data) row_routes.store(route, row);
+  }
+
+  KV_HD void write_row(uint32_t row, int32_t route, int32_t token, int32_t expert) const {
+    write_source(row, route, token);
+    row_experts.store(expert, row);
   }
 
   KV_HD void write_empty_row(uint32_t row) const { write_row(row, num_routes, -1, -1); }

@@ -5,6 +5,7 @@
 #include <deque>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "runtime/pending.h"
 
@@ -29,7 +30,15 @@ State* state = [] {
   return new State;
 }();
 
-void feed(const Job& job) {
+void wait_for_stream(int device, void* stream, const char* op) {
+  DeviceScope scope(device, op);
+  Event event(device, op);
+  event.record(stream);
+  event.wait();
+}
+
+// Returns the first error, if any.
+std::exception_ptr feed(const Job& job) {
   std::exception_ptr error;
   auto attempt = [&](const auto& action) {
     try {
@@ -41,14 +50,14 @@ void feed(const Job& job) {
   // Once it is finished, another thread may release the owner, and the launch with it.
   const int device = job.launch->device;
   void* const stream = job.launch->stream;
+  const char* const op = job.launch->op;
   RelaxedCapture relaxed;
   attempt([&] { job.steps->run(*job.launch, job.run_step); });
   attempt([&] { finish(*job.launch, job.owner); });
   attempt([&] { job.steps->mark_end(device, stream); });
   // What it had queued must be over by the time that a wait raises the error.
-  if (const Event* end = job.steps->end_of(job.steps->count() - 1); end && error)
-    attempt([&] { end->wait(); });
-  job.steps->publish_all(error);
+  if (error) attempt([&] { wait_for_stream(device, stream, op); });
+  return error;
 }
 
 }  // namespace
@@ -57,6 +66,7 @@ struct Feeder::Queue {
   State* const process = state;
   std::condition_variable changed;
   std::deque<Job> jobs;
+  std::vector<std::shared_ptr<Steps>> failed;
   bool is_closed = false;
 
   void serve() {
@@ -67,8 +77,10 @@ struct Feeder::Queue {
       const Job job = std::move(jobs.front());
       jobs.pop_front();
       lock.unlock();
-      feed(job);
+      const std::exception_ptr error = feed(job);
       std::lock_guard again(process->mutex);
+      if (error) failed.push_back(job.steps);
+      job.steps->publish_all(error);
       process->unfed.erase(job.steps);
     }
   }
@@ -89,9 +101,24 @@ void Feeder::push(std::shared_ptr<Steps> steps, Launch& launch, StepFunction run
   {
     std::lock_guard lock(state->mutex);
     queue_->jobs.push_back({steps, &launch, std::move(run_step), owner});
-    state->unfed.insert(std::move(steps));
+    state->unfed.insert(steps);
   }
+  last_ = steps;
   queue_->changed.notify_one();
+}
+
+std::shared_ptr<Steps> Feeder::unfinished() const {
+  std::shared_ptr<Steps> last = last_.lock();
+  return last && !last->is_at_end() ? last : nullptr;
+}
+
+void Feeder::check() {
+  std::unique_lock lock(state->mutex);
+  const auto failed = std::exchange(queue_->failed, {});
+  lock.unlock();
+  for (const std::shared_ptr<Steps>& steps : failed) {
+    if (!steps->is_error_seen) steps->check();
+  }
 }
 
 void wait_for_feeders() {

@@ -17,9 +17,16 @@ class Feeder {
   // `owner` goes to finish(), and must keep the launch and what `run_step` uses alive.
   void push(std::shared_ptr<Steps> steps, Launch& launch, StepFunction run_step, void* owner);
 
+  // What was pushed last, unless it is all published.
+  std::shared_ptr<Steps> unfinished() const;
+
+  // Throws the first error that nobody has seen, and forgets them all.
+  void check();
+
  private:
   struct Queue;
   std::shared_ptr<Queue> queue_;
+  std::weak_ptr<Steps> last_;
 };
 
 // Waits until all that any feeder has been given so far is on its stream.

@@ -30,33 +30,30 @@ void Steps::run(const Launch& launch, const StepFunction& run_step) {
   }
   const auto started = std::chrono::steady_clock::now();
   mark(start_, launch.device, launch.stream, true);
-  for (int64_t step = 0; step < count(); ++step) {
-    if (step) {
-      mark(ends_[step - 1], launch.device, launch.stream, false);
-      publish(step);
-    }
-    run_step(step);
+  for (int64_t done = run_step(0); done < num_layers(); done += run_step(done)) {
+    mark(ends_[done - 1], launch.device, launch.stream, false);
+    publish(done);
   }
   host_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
 }
 
 void Steps::mark_end(int device, void* stream) { mark(ends_.back(), device, stream, true); }
 
-void Steps::publish(int64_t steps) {
+void Steps::publish(int64_t layers) {
   {
     std::lock_guard lock(mutex_);
-    published_ = steps;
+    published_ = layers;
   }
   progress_.notify_all();
 }
 
 void Steps::publish_all(std::exception_ptr error) {
   error_ = error;
-  publish(count());
+  publish(num_layers());
 }
 
-bool Steps::reach(int64_t step, int milliseconds) {
-  auto is_published = [&] { return published_ > step; };
+bool Steps::reach(int64_t layer, int milliseconds) {
+  auto is_published = [&] { return published_ > layer; };
   if (is_published() || !milliseconds) return is_published();
   std::unique_lock lock(mutex_);
   return progress_.wait_for(lock, std::chrono::milliseconds(milliseconds), is_published);
@@ -65,6 +62,13 @@ bool Steps::reach(int64_t step, int milliseconds) {
 void Steps::reach_end() {
   std::unique_lock lock(mutex_);
   progress_.wait(lock, [&] { return is_at_end(); });
+}
+
+const Event* Steps::end_of(int64_t layer) const {
+  for (const int64_t published = published_; layer < published; ++layer) {
+    if (ends_[layer]) return &*ends_[layer];
+  }
+  return nullptr;
 }
 
 void Steps::check() const {

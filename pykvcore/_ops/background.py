@@ -11,7 +11,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Self
 
 from pykvcore._core.arrays import parse_device
@@ -28,6 +28,8 @@ _FIRST_POLL_S, _LONGEST_POLL_S = 20e-6, 1e-3
 # Layers smaller than this share a step of a layerwise copy on a GPU. It is 40 µs on the link, which is less
 # than a layer takes to compute, and several times what a step costs the host and the link.
 _LEAST_STEP_BYTES = 2 << 20
+# A larger restore is packed in several slices, between which a second stream keeps the link busy.
+_ONE_SLICE_BYTES = 64 << 20
 
 
 class Transfer:
@@ -43,13 +45,12 @@ class Transfer:
     [1, 1]
     """
 
-    def __init__(self, task: CopyTask, steps: Steps, faults: OwnFaults | None) -> None:
+    _error: Exception | None = None
+    _error_seen = False
+
+    def __init__(self, task: CopyTask, steps: Steps, faults: OwnFaults | None, pid: int) -> None:
         self._nbytes, self._gpus, self._of_cupy = task.nbytes, task.gpus, task.of_cupy
-        self._num_layers, self._steps = task.num_layers, steps
-        self._pid = os.getpid()
-        self._faults = faults
-        self._error: Exception | None = None
-        self._error_seen = False
+        self._num_layers, self._steps, self._faults, self._pid = task.num_layers, steps, faults, pid
 
     def _check_process(self) -> None:
         if self._pid != os.getpid():
@@ -64,11 +65,12 @@ class Transfer:
                 self._error = error.with_traceback(None)
         return self._error
 
-    def _reach(self, step: int) -> None:
-        """Waits until the host has done its part of a step."""
-        self._steps.reach(step)
+    def _reach(self, layer: int) -> None:
+        """Waits until the host has done its part of a layer."""
+        self._steps.reach(layer)
         if (failure := self._failure()) is not None:
             self._error_seen = True
+            self._steps.note_error_seen()
             raise failure
 
     @property
@@ -111,7 +113,7 @@ class Transfer:
     def wait(self) -> None:
         """Block until the copy has finished. Raises its error, or IndexError for any call's bad GPU index."""
         self._check_process()
-        self._reach(self._steps.count - 1)
+        self._reach(self._num_layers - 1)
         self._steps.wait()
         check_indices()
 
@@ -123,7 +125,7 @@ class Transfer:
         waits for all.
         """
         self._check_process()
-        step = self._steps.count - 1
+        last = self._num_layers - 1
         if layer is not None:
             if isinstance(layer, bool) or not hasattr(layer, "__index__"):
                 raise TypeError(f"wait_on: layer must be an integer; got {layer!r}")
@@ -131,13 +133,13 @@ class Transfer:
                 raise IndexError(
                     f"wait_on: layer must be from {-self._num_layers} to {self._num_layers - 1}; got {layer}"
                 )
-            step = layer.__index__() % self._num_layers // self._steps.step_layers
+            last = layer.__index__() % self._num_layers
         handle = handle_of(stream, "wait_on")
         waiters = waiting_streams(MACHINE, handle, self._gpus, self._of_cupy) if self._gpus else []
         refuse_capture(MACHINE, waiters, "wait_on")
-        self._reach(step)
+        self._reach(last)
         for waiter in waiters:
-            self._steps.hold_back(step, *waiter)
+            self._steps.hold_back(last, *waiter)
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio
@@ -149,12 +151,9 @@ class Transfer:
         self.wait()
 
 
-def _step_layers(task: CopyTask, needs_host: bool) -> int:
-    """How many layers of a layerwise copy travel together."""
-    if not task.gpus:
-        return 1
-    enough_bytes = -(-_LEAST_STEP_BYTES * task.num_layers // max(task.nbytes, 1))
-    return enough_bytes if needs_host else max(enough_bytes, task.layers_per_step())
+def _least_layers(task: CopyTask) -> int:
+    """The fewest layers of a layerwise copy that travel together."""
+    return -(-_LEAST_STEP_BYTES * task.num_layers // max(task.nbytes, 1)) if task.gpus else 1
 
 
 def _create_stream(gpu: int) -> int:
@@ -176,7 +175,7 @@ def _destroy_streams(handles: list[int], feeder: Feeder, pid: int) -> None:
     from cuda.bindings import driver
 
     if pid == os.getpid():
-        feeder.close()
+        feeder.wait()
         while handles:
             driver.cuStreamDestroy(handles.pop())
 
@@ -205,7 +204,6 @@ def _start_thread(target: Callable[..., None], *args: object) -> None:
 class _Queued(NamedTuple):
     task: CopyTask
     transfer: Transfer
-    needs_host: bool
 
 
 class CopyStream:
@@ -228,7 +226,7 @@ class CopyStream:
 
     def __init__(self, device: Any = None) -> None:
         self._gpu: int | None = None if device is None else parse_device(device, "CopyStream")[0]
-        # The stream of the copies, and then one for the link's share of a layerwise restore, once needed.
+        # The stream of the copies, and then one for the link's share of a restore, once needed.
         self._handles: list[int] = []
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -237,9 +235,8 @@ class CopyStream:
         self._queue: collections.deque[_Queued] = collections.deque()
         self._worker = 0  # the number of the only one that may take from the queue
         self._failed: list[Transfer] = []
-        # It queues the steps of a GPU's layerwise copy, and what follows them. Those may yet fail.
+        # It queues the steps of a GPU's layerwise copy, and what follows them.
         self._feeder = Feeder()
-        self._fed: collections.deque[Transfer] = collections.deque()
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -291,7 +288,7 @@ class CopyStream:
             It must not be under graph capture.
         """
         self._check_open()
-        make_task = TASKS.get(operation) if isinstance(operation, Hashable) else None
+        make_task = TASKS.get(operation) if type(operation).__hash__ is not None else None
         if make_task is None:
             raise TypeError(
                 "submit: operation must be copy_blocks, copy_tokens, reshard or reshard_tokens; "
@@ -308,31 +305,24 @@ class CopyStream:
                 refuse_capture(MACHINE, [(gpu, handle)], "submit", "the CopyStream")
                 faults = task.move_to(gpu, handle)
             needs_host = task.check() or not task.gpus
-            steps = Steps(task, _step_layers(task, needs_host) if layerwise else task.num_layers, callers)
-            transfer = Transfer(task, steps, faults)
-            if task.gpus and steps.count > 1:
+            least_layers = _least_layers(task) if layerwise else task.num_layers
+            steps = Steps(task, least_layers, needs_host, callers)
+            transfer = Transfer(task, steps, faults, self._pid)
+            has_steps = least_layers < task.num_layers
+            if task.gpus and (has_steps or transfer._nbytes > _ONE_SLICE_BYTES):
                 task.set_link_stream(self._link_stream())
             if needs_host or self._queue:
                 if not self._queue:
                     # If Ctrl-C strikes before the append, it finds nothing to do, or a successor, and ends.
                     self._worker += 1
                     _start_thread(self._work, self._worker)
-                self._queue.append(_Queued(task, transfer, needs_host))
-            elif steps.count > 1 or self._feeder.is_busy():
-                self._review_fed()
+                self._queue.append(_Queued(task, transfer))
+            elif has_steps or self._feeder.is_busy():
                 self._feeder.push(steps, task)
-                self._fed.append(transfer)
             else:
                 steps.run(task)
                 steps.publish_all()
         return transfer
-
-    def _review_fed(self) -> None:
-        """Of the transfers that the feeder is done with, it keeps only those that failed."""
-        while self._fed and self._fed[0]._steps.are_published():
-            if self._fed[0]._failure() is not None:
-                self._failed.append(self._fed[0])
-            self._fed.popleft()
 
     def _wait_for_stream(self) -> None:
         self._feeder.wait()
@@ -340,8 +330,9 @@ class CopyStream:
             Event(*self._stream()).wait()
 
     def _run(self, queued: _Queued) -> None:
-        task, transfer, needs_host = queued
-        if needs_host:
+        task, transfer = queued
+        self._feeder.wait()
+        if transfer._steps.needs_host:
             transfer._steps.wait_for_followed()
             self._wait_for_stream()
         transfer._steps.run(task)
@@ -354,7 +345,6 @@ class CopyStream:
                 queued = self._queue[0]
             transfer = queued.transfer
             try:
-                self._feeder.wait()
                 self._run(queued)
             except Exception as error:
                 transfer._error = error.with_traceback(None)
@@ -378,15 +368,15 @@ class CopyStream:
             self._closed = True
             unfinished = [queued.transfer for queued in self._queue]
         for transfer in unfinished:
-            transfer._steps.reach(transfer._steps.count - 1)
+            transfer._steps.reach(transfer._num_layers - 1)
         with self._lock:
             if self._handles:
                 self._wait_for_stream()
                 _destroy_streams(self._handles, self._feeder, self._pid)
                 release_finished()
-            self._review_fed()
             unseen = [transfer._error for transfer in self._failed if not transfer._error_seen]
             self._failed = []
+            self._feeder.close()
             if unseen and unseen[0] is not None:
                 raise unseen[0]
 

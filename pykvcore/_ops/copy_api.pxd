@@ -14,7 +14,7 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         Method method
         int max_sms
 
-    cdef cppclass StepFunction "std::function<void(int64_t)>":
+    cdef cppclass StepFunction "kv::cuda::StepFunction":
         pass
 
     cdef cppclass CopyJob:
@@ -31,9 +31,8 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         void snapshot_gpu_lists(Launch& launch, Launch& runner) except +raise_error
         void set_link_stream(void* stream)
         cbool check(Launch& launch) except +raise_error
-        int64_t layers_per_step(Launch& launch) except +raise_error
         void run(Launch& launch, int64_t first_layer, int64_t num_layers) except +raise_error
-        StepFunction in_steps(Launch& launch, int64_t step_layers) except +raise_error
+        StepFunction in_steps(Launch& launch, int64_t least_layers, cbool fits_route) except +raise_error
 
     void write_tokens(
         Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids

@@ -10,6 +10,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
+from libcpp.atomic cimport atomic
 from libcpp.memory cimport shared_ptr, unique_ptr
 
 from pykvcore._core.anchor cimport Anchor
@@ -29,16 +30,18 @@ cdef extern from "runtime/device.h" namespace "kv::cuda" nogil:
 
 cdef extern from "runtime/feeder.h" namespace "kv::cuda" nogil:
     cdef cppclass NativeSteps "kv::cuda::Steps":
-        NativeSteps(int64_t count, const char* op) except +raise_error
+        NativeSteps(int64_t num_layers, const char* op) except +raise_error
+        int64_t num_layers()
         void follow(int device, void* stream) except +raise_error
         cbool may_start(int milliseconds) except +raise_error
         void run(const Launch& launch, const StepFunction& run_step) except +raise_error
         void mark_end(int device, void* stream) except +raise_error
         void publish_all()
-        cbool reach(int64_t step, int milliseconds)
+        cbool reach(int64_t layer, int milliseconds)
         cbool is_at_end()
-        const Event* end_of(int64_t step)
+        const Event* end_of(int64_t layer)
         void check() except +raise_error
+        atomic[cbool] is_error_seen
         double seconds() except +raise_error
 
     cdef cppclass NativeFeeder "kv::cuda::Feeder":
@@ -46,6 +49,8 @@ cdef extern from "runtime/feeder.h" namespace "kv::cuda" nogil:
         void push(
             shared_ptr[NativeSteps] steps, Launch& launch, StepFunction run_step, void* owner
         ) except +raise_error
+        shared_ptr[NativeSteps] unfinished()
+        void check() except +raise_error
 
     void wait_for_feeders() except +raise_error
 
@@ -54,21 +59,35 @@ cdef extern from "runtime/feeder.h" namespace "kv::cuda" nogil:
 cdef int SIGNAL_INTERVAL_MS = 50
 
 
+cdef int _reach(NativeSteps* steps, int64_t layer) except -1:
+    cdef bint reached = steps.reach(layer, 0)
+    while not reached:
+        with nogil:
+            reached = steps.reach(layer, SIGNAL_INTERVAL_MS)
+        PyErr_CheckSignals()
+    return 0
+
+
 @cython.final
 cdef class Steps:
     """How far a task has got. It starts after the work now on the `followed` streams, each (GPU, handle).
 
-    A step is published once the host has done its part. The task is not held, so that its arrays can go.
+    A step has `least_layers` or more. A layer is published once the host has done its part. The task is not
+    held, so that its arrays can go.
     """
 
     cdef shared_ptr[NativeSteps] native
-    cdef readonly int64_t count, step_layers
+    cdef int64_t least_layers
+    cdef readonly bint needs_host
 
-    def __init__(self, CopyTask task not None, int64_t step_layers, followed):
-        self.count, self.step_layers = (task.num_layers + step_layers - 1) // step_layers, step_layers
-        self.native.reset(new NativeSteps(self.count, task.call.launch.op))
+    def __init__(self, CopyTask task not None, int64_t least_layers, bint needs_host, followed):
+        self.least_layers, self.needs_host = least_layers, needs_host
+        self.native.reset(new NativeSteps(task.num_layers, task.call.launch.op))
         for gpu, handle in followed:
             self.native.get().follow(gpu, <void*><size_t>handle)
+
+    cdef StepFunction function_for(self, CopyTask task) except *:
+        return task.job.in_steps(task.call.launch, self.least_layers, not self.needs_host)
 
     def wait_for_followed(self):
         with nogil:
@@ -78,11 +97,12 @@ cdef class Steps:
     def run(self, CopyTask task not None):
         """Publishes every step but the last."""
         cdef Launch* launch = &task.call.launch
+        cdef StepFunction run_step = self.function_for(task)
         try:
             for anchor in task.anchors:
                 (<Anchor>anchor).check(launch.op, "each cache", "cache")
             with nogil:
-                self.native.get().run(launch[0], task.job.in_steps(launch[0], self.step_layers))
+                self.native.get().run(launch[0], run_step)
         finally:
             task.call.finish()
         self.native.get().mark_end(launch.device, launch.stream)
@@ -90,24 +110,24 @@ cdef class Steps:
     def publish_all(self):
         self.native.get().publish_all()
 
-    def are_published(self):
-        return self.native.get().is_at_end()
-
-    def reach(self, int64_t step):
+    def reach(self, int64_t layer):
         """Waits until it is published."""
-        cdef bint reached = self.native.get().reach(step, 0)
-        while not reached:
-            with nogil:
-                reached = self.native.get().reach(step, SIGNAL_INTERVAL_MS)
-            PyErr_CheckSignals()
+        _reach(self.native.get(), layer)
 
     def check(self):
         """Raises the error that a `Feeder` has met."""
         self.native.get().check()
 
-    def hold_back(self, int64_t step, int gpu, size_t stream):
-        """Makes a stream wait for a published step."""
-        cdef const Event* end = self.native.get().end_of(step)
+    def note_error_seen(self):
+        self.native.get().is_error_seen.store(True)
+
+    def share_a_step(self, int64_t layer, int64_t other):
+        """For tests: whether two published layers on a GPU end together."""
+        return self.native.get().end_of(layer) == self.native.get().end_of(other)
+
+    def hold_back(self, int64_t layer, int gpu, size_t stream):
+        """Makes a stream wait for a published layer."""
+        cdef const Event* end = self.native.get().end_of(layer)
         cdef DeviceScope* scope
         if end:
             scope = new DeviceScope(gpu, "wait_on")
@@ -117,15 +137,15 @@ cdef class Steps:
                 del scope
 
     cdef bint is_over(self, int milliseconds) except -1 nogil:
-        cdef const Event* end = self.native.get().end_of(self.count - 1)
+        cdef const Event* end = self.native.get().end_of(self.native.get().num_layers() - 1)
         return not end or end.wait_for(milliseconds)
 
     def done(self):
         return self.native.get().is_at_end() and self.is_over(0)
 
     def wait(self):
+        """Only once every layer is published."""
         cdef bint over = False
-        self.reach(self.count - 1)
         while not over:
             with nogil:
                 over = self.is_over(SIGNAL_INTERVAL_MS)
@@ -141,33 +161,35 @@ cdef class Feeder:
     """Runs tasks that keep the host idle, in order, on a native thread that starts with the first."""
 
     cdef unique_ptr[NativeFeeder] native
-    cdef Steps last
 
     def push(self, Steps steps not None, CopyTask task not None):
-        cdef Launch* launch = &task.call.launch
         release_finished()
         if not self.native:
             self.native.reset(new NativeFeeder())
         owner = task, task.call.outlasting()
-        self.native.get().push(
-            steps.native, launch[0], task.job.in_steps(launch[0], steps.step_layers), <void*>owner
-        )
+        self.native.get().push(steps.native, task.call.launch, steps.function_for(task), <void*>owner)
         # The GIL is held, so nobody can collect the reference before it has been counted.
         Py_INCREF(owner)
-        self.last = steps
 
     def is_busy(self):
-        return self.last is not None and not self.last.native.get().is_at_end()
+        return self.native.get() != NULL and self.native.get().unfinished().get() != NULL
 
     def wait(self):
         """Waits until its tasks are on their stream."""
-        cdef Steps last = self.last
-        if last is not None:
-            last.reach(last.count - 1)
+        cdef shared_ptr[NativeSteps] last
+        if self.native:
+            last = self.native.get().unfinished()
+        if last:
+            _reach(last.get(), last.get().num_layers() - 1)
 
     def close(self):
+        """Ends the thread, and raises any error that nobody has seen."""
         self.wait()
-        self.native.reset()
+        try:
+            if self.native:
+                self.native.get().check()
+        finally:
+            self.native.reset()
 
 
 @atexit.register

@@ -158,12 +158,8 @@ cdef class CopyTask:
         """Raises if running it would. Returns whether running it keeps the host busy."""
         return self.job.check(self.call.launch)
 
-    def layers_per_step(self):
-        """The fewest layers that suit its route, if it does not keep the host busy."""
-        return self.job.layers_per_step(self.call.launch)
-
     def set_link_stream(self, size_t stream):
-        """Gives it a second stream, with which a restore in steps keeps the link busy."""
+        """Gives it a second stream, with which a restore in steps or slices keeps the link busy."""
         self.job.set_link_stream(<void*>stream)
 
 

@@ -11,7 +11,7 @@
 namespace kv::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 256;
 constexpr int kRowAxes = 2;  // tokens and heads, which don't join if an lse has its heads first
 constexpr int kMaxInlinePartials = 16;
 constexpr int kBatch = 2;
@@ -54,8 +54,7 @@ struct RowSum {
       if (first + i >= job.num_partials) continue;
       const Partial& partial = job.partials[first + i];
       lses[i] = *reinterpret_cast<const float*>(partial.lse.at(inner, outer));
-      const auto* from = reinterpret_cast<const uint4*>(partial.out.at(inner, outer) + offset);
-      bits[i] = __ldcs(from);  // read once, so first out of the cache
+      bits[i] = *reinterpret_cast<const uint4*>(partial.out.at(inner, outer) + offset);
     }
 
     // An empty row's out may hold anything. As zeros with a weight of 0 it needs no branch.
@@ -87,7 +86,7 @@ struct RowSum {
 };
 
 template <DType kType, bool kOneBatch>
-__global__ void __launch_bounds__(2 * kThreads, kOneBatch ? 8 : 6)
+__global__ void __launch_bounds__(kThreads, kOneBatch ? 8 : 6)
     merge_vectors(const __grid_constant__ VectorMerge job) {
   const uint32_t lane = threadIdx.x;
   uint32_t outer = blockIdx.x * blockDim.y + threadIdx.y;

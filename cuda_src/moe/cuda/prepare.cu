@@ -123,6 +123,14 @@ __device__ __forceinline__ uint32_t assign_rows(const Sort& sort, uint32_t* coun
   return used_rows;
 }
 
+// A route without an expert has row ~0. Others are in range anyway, unless the ids change under the kernel.
+__device__ __forceinline__ void write_route(const Routes& routes, const RoutingWriter& writer, uint32_t route,
+                                            int32_t expert, uint32_t row, uint32_t num_rows) {
+  uint32_t token = route, choice = routes.topk.take_digit(token);
+  writer.output_permutation.store(row < num_rows ? int32_t(row) : -1, token, choice);
+  if (row < num_rows) writer.write_row(row, route, token, expert);
+}
+
 // One warp takes a strip's routes in order, 32 at a time. `id` is the lane's first.
 __device__ __forceinline__ void place_strip(const Sort& sort, uint32_t begin, uint32_t end, FetchedIndex id,
                                             uint32_t* next_rows) {

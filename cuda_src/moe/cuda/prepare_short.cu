@@ -14,7 +14,7 @@ constexpr int64_t kSpanRoutes = 2048;
 static_assert(kSpanRoutes >= kMinSpanRoutes && kSpanRoutes >= kMaxThreads, "or scratch memory falls short");
 
 // Longer tiles for a large batch, so that fewer CTAs read the spans' counts.
-constexpr int kOneLaunchStrips = 8;
+constexpr int kOneLaunchStrips = 4;
 constexpr int kTwoLaunchStrips = 16;
 
 struct ShortSort {
@@ -23,7 +23,19 @@ struct ShortSort {
   uint32_t num_rows;
   SpanCounts spans;
   FastDivmod span_routes;
+  FastDivmod expert_threads;  // of the grid, for each expert
 };
+
+// Reads a word of each line of the constant cache, so that no parameter misses it later.
+__device__ __forceinline__ void warm_parameters(const ShortSort& sort) {
+  constexpr int kWords = sizeof(ShortSort) / 4, kLineWords = 16;
+  [[maybe_unused]] __shared__ volatile uint32_t sink;
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(&sort);
+  uint32_t all = words[kWords - 1];
+#pragma unroll
+  for (int word = 0; word < kWords; word += kLineWords) all ^= words[word];
+  if (threadIdx.x == 0) sink = all;
+}
 
 // One expert's routes in each strip of a tile, a byte each.
 template <int kStrips>
@@ -67,6 +79,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   const uint32_t span = min(sort.span_routes.quotient(begin), sort.spans.num_spans - 1);
   const uint32_t span_begin = span * sort.span_routes.value;
   const uint32_t span_end = min(span_begin + sort.span_routes.value, routes.count);
+
+  // Work out the addresses and clear the tallies, while the kernel before this one ends.
+  uint32_t token = begin + thread;
+  const uint32_t choice = routes.topk.take_digit(token);
+  char* const route_row = settled(writer.output_permutation.at(token, choice));
+  const IndexArray<2> own_place = routes.from(begin + thread);
+  IndexArray<2> first_places[kBatch];
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) first_places[i] = routes.from(span_begin + thread + i * blockDim.x);
+  warm_parameters(sort);
   tallies.strip_counts[thread] = {};
   tallies.counts[0][thread] = tallies.counts[1][thread] = 0;
   if (thread < 32) tallies.warp_ends[thread] = tallies.warp_scale_ends[thread] = 0;
@@ -75,13 +97,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   launch_dependents();
 
   // Count each expert's routes before this tile, and from it on.
-  const FetchedIndex own_id = routes.fetch(begin + thread, end);
-  FetchedIndex ids[kBatch];
-  auto fetch_ids = [&](uint32_t first) {
+  FetchedIndex ids[kBatch], own_id;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) ids[i] = routes.fetch(first + i * blockDim.x, span_end);
-  };
-  fetch_ids(span_begin + thread);
+  for (int i = 0; i < kBatch; ++i) {
+    if (span_begin + thread + i * blockDim.x < span_end) first_places[i].fetch(ids[i], 0, 0);
+  }
+  if (begin + thread < end) own_place.fetch(own_id, 0, 0);
   if constexpr (kStrips == kTwoLaunchStrips) {
     sort.spans.add_others(span, tallies.counts[0], tallies.counts[1]);
   }
@@ -93,7 +114,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
       if (counted >= 0) atomicAdd(&tallies.counts[first + i * blockDim.x >= begin][counted], 1);
     }
     first += kBatch * blockDim.x;
-    if (first < span_end) fetch_ids(first);
+    if (first >= span_end) break;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) ids[i] = routes.fetch(first + i * blockDim.x, span_end);
   }
 
   // Rank this thread's route among those of its expert in its strip.
@@ -122,14 +145,20 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   }
   __syncthreads();
 
-  // Write the route, the experts' fields and the padding.
-  auto next_row_of = [&](uint32_t id) {
-    return tallies.warp_ends[id / 32] + tallies.first_rows[id] + tallies.counts[0][id];
-  };
+  // Write the route, the experts' fields and the padding. A large batch is bound by its scattered stores, so
+  // there each row's expert is written in the order of the rows instead.
+  constexpr bool kFillsExperts = kStrips == kTwoLaunchStrips;
+  auto first_row_of = [&](uint32_t id) { return tallies.warp_ends[id / 32] + tallies.first_rows[id]; };
+  auto next_row_of = [&](uint32_t id) { return first_row_of(id) + tallies.counts[0][id]; };
+  auto end_of = [&](uint32_t id) { return next_row_of(id) + tallies.counts[1][id]; };
   if (begin + thread < end) {
     const uint32_t row =
         expert < 0 ? ~0u : next_row_of(expert) + tallies.strip_counts[expert].before(warp) + rank;
-    write_route(routes, writer, begin + thread, expert, row, sort.num_rows);
+    *reinterpret_cast<int32_t*>(route_row) = row < sort.num_rows ? int32_t(row) : -1;
+    if (row < sort.num_rows) {
+      writer.write_source(row, begin + thread, token);
+      if (!kFillsExperts) writer.row_experts.store(expert, row);
+    }
   }
   if (blockIdx.x == gridDim.x - 1 && thread < routes.num_experts) {
     writer.write_offsets(thread, tallies.warp_ends[warp] + first_row,
@@ -138,8 +167,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
     if (thread == 0)
       writer.write_offsets(routes.num_experts, tallies.warp_ends[31], tallies.warp_scale_ends[31]);
   }
-  mark_empty_rows(writer, tallies.warp_ends[31], sort.num_rows,
-                  [&](uint32_t id) { return next_row_of(id) + tallies.counts[1][id]; });
+  if constexpr (kFillsExperts) {
+    uint32_t id = blockIdx.x * blockDim.x + thread;
+    const uint32_t place = sort.expert_threads.take_digit(id);
+    if (id < routes.num_experts) {
+      const uint32_t stop = min(end_of(id), sort.num_rows);
+#pragma unroll 1
+      for (uint32_t row = first_row_of(id) + place; row < stop; row += sort.expert_threads.value)
+        writer.row_experts.store(id, row);
+    }
+  }
+  mark_empty_rows(writer, tallies.warp_ends[31], sort.num_rows, end_of);
 }
 
 }  // namespace
@@ -157,9 +195,12 @@ bool try_short_sort(const PrepareJob& job, Launch& launch) {
   const int64_t ctas = std::max(ceil_div(routes, tile_routes) + 1, padding_ctas(job));
   const int64_t useful_threads = std::max({tile_routes, job.num_experts, span_routes / kBatch});
   const int64_t warps = ceil_div<int64_t>(std::min<int64_t>(useful_threads, kMaxThreads), 32);
-  const ShortSort sort{Routes(job, launch), RoutingWriter(job), uint32_t(job.num_rows()),
+  const ShortSort sort{Routes(job, launch),
+                       RoutingWriter(job),
+                       uint32_t(job.num_rows()),
                        SpanCounts(job, one_launch ? 1 : ceil_div(routes, span_routes)),
-                       FastDivmod::of(uint32_t(span_routes))};
+                       FastDivmod::of(uint32_t(span_routes)),
+                       FastDivmod::of(uint32_t(ctas * 32 * warps / job.num_experts))};
   if (!one_launch) count_spans(job, launch, sort.routes, span_routes);
   launch_kernel(launch,
                 one_launch ? kernel<sort_short_strips<kOneLaunchStrips>>()

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "moe/plan.h"
 #include "runtime/device.h"
@@ -50,6 +51,14 @@ struct Routes {
     uint32_t token = route, choice = topk.take_digit(token);
     if (route < end) ids.fetch(id, token, choice);
     return id;
+  }
+
+  // The ids from a route on, with that address worked out now.
+  __device__ __forceinline__ IndexArray<2> from(uint32_t route) const {
+    const uint32_t choice = topk.take_digit(route);
+    IndexArray<2> rest = ids;
+    rest.data = settled(ids.at(route, choice));
+    return rest;
   }
 
   // The local expert, or -1. Several threads may count a route, but only the one that places it reports it.
@@ -116,14 +125,6 @@ __device__ __forceinline__ unsigned lanes_with_expert(int32_t expert) {
     peers &= set ? votes : ~votes;
   }
   return peers;
-}
-
-// A route without an expert has row ~0. Others are in range anyway, unless the ids change under the kernel.
-__device__ __forceinline__ void write_route(const Routes& routes, const RoutingWriter& writer, uint32_t route,
-                                            int32_t expert, uint32_t row, uint32_t num_rows) {
-  uint32_t token = route, choice = routes.topk.take_digit(token);
-  writer.output_permutation.store(row < num_rows ? int32_t(row) : -1, token, choice);
-  if (row < num_rows) writer.write_row(row, route, token, expert);
 }
 
 // The grid's warps stride over the experts' padding, and its threads over the rows not in use.

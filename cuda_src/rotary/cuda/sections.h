@@ -31,6 +31,7 @@ struct HeadPlaces {
 struct Section {
   FastDivmod lanes, head_groups;
   uint32_t heads;
+  uint32_t resident_tokens;                         // how many the GPU works on at once
   uint32_t first_rotated, half_rotated, half_rest;  // these count numbers
   const char* src;
   uint32_t src_token_bytes, src_head_bytes;
@@ -58,8 +59,8 @@ struct Sections {
   FaultSink faults;
 };
 
-// Divides the first `count` sections among the threads, which sets `head_groups` and `first_ctas`, and
-// launches.
+// Divides the first `count` sections among the threads, which sets `head_groups`, `resident_tokens` and
+// `first_ctas`, and launches.
 void launch_sections(Launch& launch, Sections& sections, int count, DType type);
 
 }  // namespace kv::cuda

@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kFewLanes = 32 * 1024;
 constexpr int kManyTurns = 2;
 constexpr int kManyCtasPerSm = 7;  // less one for the registers that float32 cosines take
+constexpr int kSectorBytes = 32;
 
 // Eight cosines or sines, four from each of two addresses.
 template <int kBytes>
@@ -122,6 +123,10 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   launch_dependents();
 
   // Ask for everything whose address is known.
+  FetchedIndex fetched_position, later_position, fetched_slot;
+  positions.fetch(fetched_position, 0);
+  if (kTurns > 1 && head == 0 && has_pairs && job.tokens - token > section.resident_tokens)
+    positions.fetch(later_position, section.resident_tokens);
   VectorPair heads[kTurns], weights;
 #pragma unroll
   for (int v = 0; v < 2; ++v) {
@@ -129,10 +134,8 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
     for (int turn = 0; turn < kTurns; ++turn) heads[turn][v].load(src[turn][v]);
     if (section.weights) weights[v].load(section.weights + 2 * columns[v]);
   }
-  FetchedIndex fetched_position, fetched_slot;
   slots.fetch(fetched_slot, 0);
   __syncwarp();  // or the compiler moves those loads behind the position's check
-  positions.fetch(fetched_position, 0);
 
   // Ask for the cosines and sines.
   const int64_t position = positions.value_of(fetched_position);
@@ -147,6 +150,14 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
     }
   }
   if (!has_position && position != -1) job.faults.report(kBadPosition, position);
+
+  // Bring a later token's into L2, so that its threads wait for memory once and not twice.
+  if (const uint64_t later = positions.value_of(later_position); kTurns > 1 && later < job.num_positions) {
+    const char* share = job.cos_sin + later * job.position_bytes + 2 * kTableBytes * place;
+#pragma unroll
+    for (int offset = 0; offset < kLaneNumbers * kTableBytes; offset += kSectorBytes)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(share + offset));
+  }
 
   // While they come, find the heads' place, and take their norm.
   uint32_t block = 0, in_block = token;
@@ -241,14 +252,18 @@ void launch_sections(Launch& launch, Sections& sections, int count, DType type) 
   for (int index = 0; index < count; ++index)
     lanes += int64_t(sections.tokens) * sections.each[index].heads * sections.each[index].lanes.value;
   const uint32_t turns = lanes <= kFewLanes ? 1 : kManyTurns;
+  const uint32_t resident_threads = device_info(launch.device).num_sms * kManyCtasPerSm * kRotateThreads;
   uint32_t ctas = 0;
   for (int index = 0; index < kMaxSections; ++index) {
     sections.first_ctas[index] = ctas;
     if (index >= count) continue;
     Section& section = sections.each[index];
     section.head_groups = FastDivmod::of(ceil_div(section.heads, turns));
-    ctas +=
-        ceil_div<uint32_t>(sections.tokens * section.head_groups.value * section.lanes.value, kRotateThreads);
+    const uint32_t token_threads = section.head_groups.value * section.lanes.value;
+    section.resident_tokens = ceil_div(resident_threads, token_threads);
+    if (getenv("KV_Q") && index) section.resident_tokens = 1 << 30;                                // KNOB
+    if (getenv("KV_D")) section.resident_tokens = section.resident_tokens * atof(getenv("KV_D"));  // KNOB
+    ctas += ceil_div<uint32_t>(sections.tokens * token_threads, kRotateThreads);
   }
   launch_kernel(launch,
                 type == kBFloat16 ? kernel_for<kBFloat16>(sections.wide_cos_sin, turns)
