@@ -29,7 +29,7 @@ endif()
 # One process translates all modules, since most of Cython's time for a module goes into starting up. Its
 # output is one flat folder, so no two .pyx files may have the same name.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} pykvcore/*.pyx)
-file(GLOB_RECURSE declarations CONFIGURE_DEPENDS pykvcore/*.pxd pykvcore/*.pxi)
+file(GLOB_RECURSE declarations CONFIGURE_DEPENDS pykvcore/*.pxd)
 set(translated ${PROJECT_BINARY_DIR}/cython)
 add_custom_command(
   OUTPUT ${translated}/stamp DEPENDS ${sources} ${declarations} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM

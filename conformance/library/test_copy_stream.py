@@ -373,11 +373,14 @@ class Layered:
         return np.array_equal(self.ends, self.want)
 
 
-@pytest.mark.parametrize("wait", ["every GPU", "the stream", "close", "dropped"])
+@pytest.mark.parametrize("wait", ["every GPU", "the stream", "an earlier handle", "close", "dropped"])
 def test_every_wait_covers_the_steps_that_are_not_queued_yet(cuda, wait):
     work, copies = Layered(), kv.CopyStream()
+    earlier = Stream(handle=copies.__cuda_stream__()[1]) if wait == "an earlier handle" else None
     work.submit(copies, method="dma")
-    if wait == "dropped":
+    if earlier:
+        earlier.synchronize()
+    elif wait == "dropped":
         del copies
         gpu.synchronize()
     elif wait == "close":
@@ -418,6 +421,28 @@ def test_steps_are_queued_beside_another_streams_capture(cuda, copies, stream, m
         work.submit(copies, method=method, stream=idle).wait()
     idle.close()
     assert graph.node_count == 0 and work.has_arrived()
+
+
+@pytest.mark.parametrize("method", ["auto", "kernel", "dma"])
+def test_the_caller_may_start_a_capture_while_steps_are_queued(cuda, copies, stream, method):
+    work = Layered()
+    transfers = [work.submit(copies, method=method, stream=stream) for _ in range(8)]
+    with capture(stream) as graph:
+        transfers[-1].wait()
+    assert graph.node_count == 0 and work.has_arrived()
+    assert [transfer.error for transfer in transfers] == [None] * 8
+
+
+def test_steps_start_after_the_callers_stream_and_hold_their_waiters(cuda, copies, stream):
+    work, waiter = Layered(), Stream()
+    work.submit(copies).wait()
+    work.ends[:] = 0
+    with stalled(stream):
+        work.submit(copies, stream=stream).wait_on(waiter, layer=5)
+        assert not waiter.is_idle() and not work.ends.any()
+    waiter.synchronize()
+    assert np.array_equal(work.ends[:6], work.want[:6])
+    waiter.close()
 
 
 def test_a_restore_of_several_slices_reuses_both_buffers(cuda, rng, copies):

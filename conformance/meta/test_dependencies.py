@@ -46,7 +46,7 @@ def test_native_code_includes_lower_layers_and_other_families_apis():
 def test_cython_enters_through_apis_runtime_and_core():
     wrong = [
         f"{path.relative_to(PACKAGE)} includes {header}"
-        for path in sources(PACKAGE, ".pyx", ".pxd", ".pxi")
+        for path in sources(PACKAGE, ".pyx", ".pxd")
         for header in re.findall(r'extern from "([^<].*?)"', path.read_text())
         if (NATIVE / header).exists() and not re.fullmatch(r"(core|runtime)/.+|.+/api\.h", header)
     ]

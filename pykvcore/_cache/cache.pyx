@@ -1,31 +1,26 @@
 """KVCache: a description of existing arrays, checked once so that calls are cheap."""
 
 import numpy as np
-from libc.stdint cimport INT64_MAX, uint64_t
-from libc.string cimport memcpy
+from libc.stdint cimport INT64_MAX
 from libcpp cimport bool as cbool
-from libcpp.vector cimport vector
 
 from pykvcore._cache.pages cimport field_arrays, field_start, import_pages
 from pykvcore._cache.scales cimport (
     live_arrays, read_live, select_live, set_live_scales, set_scale_rule, set_static_scales, set_token_scales,
 )
 from pykvcore._cache.storage cimport (
-    Store, cache_dtype, check_limits, check_scalable, checked_sizes, describe_array, fill_part, import_arrays,
-    make_resident,
+    Store, check_limits, check_scalable, checked_sizes, describe_numbers, make_resident, regions_of,
 )
 from pykvcore._cache.touched cimport Touched, check_anchors, movable_stores
 from pykvcore._core.array_import cimport Origin, import_array
 from pykvcore._core.arrays cimport Array, device_name
-from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
-from pykvcore._core.kvcore cimport (
-    Storage, kBlock, kDim, kE2M1, kHead, kHost, kLayer, kMaxIndex, kMaxMembers, kToken, raise_error,
-)
+from pykvcore._core.dtypes cimport dtype_name, integer
+from pykvcore._core.kvcore cimport Storage, kBlock, kDim, kHead, kHost, kLayer, kMaxIndex, kMaxMembers, kToken
 
 from pykvcore._cache import layout as _layout
-from pykvcore._cache.allocation import Request, allocate
+from pykvcore._cache.allocation import Model, Request, allocate, allocate_like, keeps_heads
 from pykvcore._cache.records import record_named
-from pykvcore._core.arrays import empty, parse_device
+from pykvcore._core.arrays import empty
 from pykvcore._core.call import host_indices
 
 
@@ -33,12 +28,8 @@ cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     cbool is_pinned(const Storage& storage)
 
 
-cdef extern from "copy/api.h" namespace "kv" nogil:
-    cdef struct Region:
-        uint64_t address
-        uint64_t bytes
-
-    vector[Region] list_regions(const Cache& cache, const View& ids, const char* op) except +raise_error
+cdef enum:
+    PAGE_ALIGNMENT_BYTES = 16
 
 
 cdef KVCache as_cache(object cache, const char* op, const char* name):
@@ -346,17 +337,10 @@ cdef class KVCache:
         """
         cdef View ids
         cdef Origin origin
-        cdef vector[Region] found
         as_cache(self, "regions", "self")
         _owner = import_array(host_indices(block_ids, "regions"), "regions", "block_ids", &ids, &origin, None)
         check_memory(self, -1, &ids, False, None, "regions", "the cache")
-        with nogil:
-            found = list_regions(self.native, ids, "regions")
-        regions = np.empty((found.size(), 2), np.uint64)
-        _owner = import_array(regions, "regions", "the result", &ids, &origin, None)
-        if found.size():
-            memcpy(ids.data, found.data(), found.size() * sizeof(Region))
-        return regions
+        return regions_of(&self.native, &ids)
 
     @staticmethod
     def empty(
@@ -376,9 +360,10 @@ cdef class KVCache:
         default). ``dtype="nvfp4"`` is e2m1 with float8_e4m3fn scales for groups of 16; static ``scales`` are
         then those of the scales. ``device`` is as for `pykvcore.empty`.
         """
-        cdef const char* op = "KVCache.empty"
-        request = _request(dtype, scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two, op)
-        return _allocate(layout, request, device, checked_sizes(sizes, op), op)
+        op = "KVCache.empty"
+        options = scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two
+        request = Request.of(dtype, *options, op)
+        return allocate(KVCache, layout, request, device, checked_sizes(sizes, op), op)
 
     def empty_like(
         self, *, layout=None, dtype=None, device=None, scales=None, live_scales=False, scale_group=None,
@@ -406,7 +391,7 @@ cdef class KVCache:
         options = scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two
         given = dtype, scales, scale_group, scale_dtype, min_scale, power_of_two
         keeps_format = live_scales is False and all([option is None for option in given])
-        if keeps_format and self.record is not None and layout is None and _keeps_heads(self, sizes):
+        if keeps_format and self.record is not None and layout is None and keeps_heads(self, sizes):
             cache = _allocate_pages(self.record, device, self._sizes() | sizes, op)
         elif dtype is None and self._members:
             keeps_width = sizes.pop("head_dim", self.head_dim) == self.head_dim and "value_dim" not in sizes
@@ -418,7 +403,10 @@ cdef class KVCache:
             parts = [each.empty_like(layout=layout, device=device, **sizes) for each in self._members]
             cache = KVCache.join(parts)
         else:
-            cache = _allocate_like(self, layout, dtype, device, options, sizes, op)
+            model = Model(self, self.order, self.live)
+            cache = allocate_like(KVCache, model, layout, dtype, device, options, sizes, op)
+            if self.live is not None and scales is None and cache.live is not None:
+                cache.scales = self.scales
         cache.library = self.library
         return cache
 
@@ -442,6 +430,118 @@ def mla_cache(pages, record, *, block_size):
     return KVCache._of_pages(pages, record, block_size)
 
 
-# They set the fields of a KVCache and are called by it, so modules of their own would import in a cycle.
-include "describe.pxi"
-include "allocate.pxi"
+cdef KVCache _allocate_pages(str record, object device, dict sizes, const char* op):
+    check_limits(sizes["num_blocks"], sizes["block_size"], op)
+    page_bytes = sizes["block_size"] * record_named(record, op).token_bytes
+    padded = page_bytes + -page_bytes % PAGE_ALIGNMENT_BYTES
+    cdef Array pages = empty((sizes["num_blocks"], sizes["num_layers"], padded), "uint8", device=device)
+    pages.view.shape[2] = page_bytes
+    return _describe_pages(KVCache, pages, "block layer", record, sizes["block_size"], op, device == "pinned")
+
+
+cdef KVCache _describe_pages(
+    object cls, object pages, str outer, object name, object block_size, const char* op, bint always_pinned
+):
+    """`outer` names the axes that pick a page."""
+    record = record_named(name, op)
+    cdef int64_t tokens = integer(block_size, op, "block_size", 1, kMaxIndex)
+    cdef Store store = import_pages(pages, len(outer.split()), name, tokens, op)
+    store.storage.always_pinned = always_pinned
+    if store.first.device != kHost:
+        make_resident([store], store.first.device, op)
+
+    caches = []
+    cdef KVCache cache
+    for field in record.scales, record.numbers, record.tail:
+        if field is None:
+            continue
+        is_scaled = field is record.numbers
+        kind = cls if is_scaled and record.tail is None else KVCache
+        cache = kind.__new__(kind)
+        scales, min_scale = (caches.pop(), record.min_scale) if is_scaled else (None, None)
+        _describe(
+            cache, field_arrays(pages, store, field, tokens), f"{outer} token dim", None, scales, False,
+            min_scale, is_scaled, {}, op,
+        )
+        # Through the one storage of the pages, a copy sees that the fields adjoin.
+        cache.native.parts[0].storage = &store.storage
+        cache.native.parts[0].origin.bytes += field_start(field, tokens)
+        cache.native.spare_bytes = record.spare_bytes if is_scaled else 0
+        cache.library, cache.borrowed, cache.read_only = store.library, store.borrowed, store.read_only
+        cache.memory = ([store], None)
+        cache.movable = movable_stores(cache.memory)
+        caches.append(cache)
+    cache = _join(cls, caches) if len(caches) > 1 else caches[0]
+    cache.record, cache._pages = name, pages
+    return cache
+
+
+cdef KVCache _join(object cls, object caches):
+    if not isinstance(caches, (list, tuple)):
+        raise TypeError(f"join: caches must be a list of KVCache; got {type(caches).__name__}")
+    given = [as_cache(each, "join", "each of caches") for each in caches]
+    members = [member for each in given for member in each._members or [each]]
+    if not 1 <= len(members) <= kMaxMembers:
+        raise ValueError(f"join: caches must have from 1 to {<int>kMaxMembers} parts; got {len(members)}")
+    cdef KVCache member, first = members[0], cache = cls.__new__(cls)
+    cache.library, cache.borrowed, cache.order = first.library, True, first.order
+    for member in members:
+        if member.value_dim is not None:
+            raise ValueError(f"join: caches must have no values; got one with value_dim={member.value_dim}")
+        for name in "num_layers", "num_blocks", "block_size", "num_heads":
+            if getattr(member, name) != getattr(first, name):
+                raise ValueError(
+                    f"join: caches must have one {name}; "
+                    f"got {getattr(first, name)} and {getattr(member, name)}"
+                )
+        if member.native.device != first.native.device:
+            raise ValueError(f"join: caches must be on one device; got {first.device} and {member.device}")
+        cache.native.join(member.native)
+        cache.borrowed &= member.borrowed and member.library == first.library
+        cache.read_only = cache.read_only or member.read_only
+    cache._members = tuple(members)
+    cache.layout, cache.arrays, cache.scales = map(cache._of_members, ("layout", "arrays", "scales"))
+    cache.memory = tuple([(<KVCache>each).memory for each in members])
+    cache.movable = movable_stores(cache.memory)
+    return cache
+
+
+cdef int _describe(
+    KVCache cache, object arrays, object layout, object dtype, object scales, object live_scales,
+    object min_scale, object power_of_two, dict sizes, const char* op, bint always_pinned=False,
+) except -1:
+    cdef Store store, keys, values
+    cdef KVCache given
+    cdef Cache fresh
+    cache.native, cache.scales, cache.live = fresh, None, None
+    if not isinstance(live_scales, (bool, np.bool_)):
+        raise TypeError(f"{op}: live_scales must be True or False; got {live_scales!r}")
+    keys, values, cache.order = describe_numbers(&cache.native, arrays, layout, dtype, sizes, op)
+    cache.layout, cache.arrays = layout, arrays
+    cache.library, cache.read_only = keys.library, keys.read_only or values.read_only
+    cache.borrowed = keys.borrowed and values.borrowed and keys.library == values.library
+
+    keys.storage.always_pinned = values.storage.always_pinned = always_pinned
+    stores, scale_memory = [keys, values], None
+    check_scalable(cache.native.format.dtype, scales, op)
+    if live_scales:
+        cache.scales, scale_stores = set_live_scales(&cache.native, scales, op)
+        cache.live = live_arrays(scales)
+        for store in scale_stores:
+            cache.borrowed &= store.borrowed and store.library == cache.library
+        stores += scale_stores
+    elif isinstance(scales, KVCache):
+        given = as_cache(scales, op, "scales")
+        set_token_scales(&cache.native, &given.native, op)
+        cache.borrowed &= given.borrowed and given.library == cache.library
+        cache.scales, cache.read_only, scale_memory = given, cache.read_only or given.read_only, given.memory
+    elif scales is not None:
+        cache.scales, scale_stores = set_static_scales(&cache.native, scales, op)
+        stores += scale_stores
+    set_scale_rule(&cache.native, min_scale, power_of_two, op)
+
+    if cache.native.device != kHost:
+        make_resident(stores, cache.native.device, op)
+    cache.memory = (stores, scale_memory)
+    cache.movable = movable_stores(cache.memory)
+    return 0

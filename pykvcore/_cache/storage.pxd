@@ -2,7 +2,7 @@ cimport cython
 
 from pykvcore._core.anchor cimport Anchor
 from pykvcore._core.array_import cimport Library
-from pykvcore._core.kvcore cimport DType, Part, Storage, View
+from pykvcore._core.kvcore cimport Cache, DType, Part, Storage, View
 
 
 @cython.final
@@ -36,3 +36,11 @@ cdef int fill_part(Part* part, Store store, object fitted, const char* op) excep
 
 # Readies the stores of a cache on a GPU, so that calls can be captured in a graph.
 cdef int make_resident(list stores, int device, const char* op) except -1
+
+# Fills a cache but for its scales. Returns the stores of its keys and values, and its axes in memory order.
+cdef tuple describe_numbers(
+    Cache* cache, object arrays, object layout, object dtype, dict sizes, const char* op
+)
+
+# The memory of a cache's blocks with these host ids, as `KVCache.regions` gives it.
+cdef object regions_of(const Cache* cache, const View* ids)

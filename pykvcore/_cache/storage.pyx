@@ -1,8 +1,11 @@
 """The pieces of a KVCache: its sizes, and the arrays that store it."""
 
+import numpy as np
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
 from libcpp cimport bool as cbool
+from libcpp.vector cimport vector
 
 from pykvcore._core.array_import cimport (
     CUPY, OTHER, TORCH, Origin, anchor_of, import_array, reinterpret, why_read_only,
@@ -10,10 +13,18 @@ from pykvcore._core.array_import cimport (
 from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
 from pykvcore._core.kvcore cimport (
-    Step, is_scalable, kE2M1, kMaxIndex, make_axis, raise_error, release_finished,
+    Step, is_scalable, kBlock, kE2M1, kMaxIndex, kToken, make_axis, raise_error, release_finished,
 )
 
 from pykvcore._cache import layout as _layout
+
+
+cdef extern from "copy/api.h" namespace "kv" nogil:
+    cdef struct Region:
+        uint64_t address
+        uint64_t bytes
+
+    vector[Region] list_regions(const Cache& cache, const View& ids, const char* op) except +raise_error
 
 
 cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
@@ -77,6 +88,19 @@ cdef int check_scalable(DType dtype, object scales, const char* op) except -1:
             f"{op}: scales need a float8_e4m3fn, float8_e5m2, int8 or e2m1 cache; got {dtype_name(dtype)}"
         )
     return 0
+
+
+def checked_format(dtype, scale_group, scale_dtype, str op):
+    """These arguments of a new cache, with dtypes as names."""
+    name = dtype_name(cache_dtype(dtype, op))
+    group = None if scale_group is None else integer(scale_group, op, "scale_group", 1, kMaxIndex)
+    return name, group, None if scale_dtype is None else dtype_name(parse_dtype(scale_dtype, op))
+
+
+def check_allocation(str dtype, scales, dict sizes, str op):
+    """Refuses what `KVCache` would, before the memory is taken."""
+    check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
+    check_scalable(cache_dtype(dtype, op), scales, op)
 
 
 cdef tuple _flatten_lists(object arrays, const char* op, const char* name):
@@ -174,3 +198,48 @@ cdef int make_resident(list stores, int device, const char* op) except -1:
             if store.foreign:
                 wait_for_default_stream(device, op)
     return 0
+
+
+cdef tuple describe_numbers(
+    Cache* cache, object arrays, object layout, object dtype, dict sizes, const char* op
+):
+    cdef Store keys, values
+    sizes = checked_sizes(sizes, op)
+    layouts = _layout.parse_all(layout, op)
+    if dtype is not None and cache_dtype(dtype, op) == kE2M1:
+        sizes = _layout.in_bytes(layouts, sizes, op)
+    if len(layouts) == 1:
+        keys = values = import_arrays(arrays, dtype, op)
+        fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op)
+    else:
+        if not isinstance(arrays, (list, tuple)) or len(arrays) != 2:
+            raise ValueError(
+                f"{op}: with a pair of layouts, arrays must be [keys, values]; got {type(arrays).__name__}"
+            )
+        keys, values = import_arrays(arrays[0], dtype, op), import_arrays(arrays[1], dtype, op)
+        if keys.first.dtype != values.first.dtype or keys.first.device != values.first.device:
+            raise ValueError(
+                f"{op}: keys and values must share dtype and device; got {describe_array(&keys.first)} and "
+                f"{describe_array(&values.first)}"
+            )
+        fitted = _layout.fit_pair(layouts, [keys.axes, values.axes], sizes, op)
+
+    cache.num_parts, cache.device = len(fitted), keys.first.device
+    cache.format.dtype, cache.format.itemsize = keys.first.dtype, keys.first.itemsize
+    for part, each in enumerate(fitted):
+        fill_part(&cache.parts[part], values if part else keys, each, op)
+    check_limits(cache.size(kBlock), cache.size(kToken), op)
+    return keys, values, ("kv",) * (len(layouts) - 1) + _layout.memory_order(fitted[0].factors)
+
+
+cdef object regions_of(const Cache* cache, const View* ids):
+    cdef View view
+    cdef Origin origin
+    cdef vector[Region] found
+    with nogil:
+        found = list_regions(cache[0], ids[0], "regions")
+    regions = np.empty((found.size(), 2), np.uint64)
+    _owner = import_array(regions, "regions", "the result", &view, &origin, None)
+    if found.size():
+        memcpy(view.data, found.data(), found.size() * sizeof(Region))
+    return regions

@@ -237,6 +237,8 @@ class CopyStream:
         self._failed: list[Transfer] = []
         # It queues the steps of a GPU's layerwise copy, and what follows them.
         self._feeder = Feeder()
+        # Whoever has the stream's handle may wait for it, so all of a copy must then be on it after `submit`.
+        self._is_shared = False
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -263,6 +265,7 @@ class CopyStream:
         self._check_open()
         with self._lock:
             self._feeder.wait()
+            self._is_shared = True
             return 0, self._stream()[1]
 
     def submit(
@@ -317,7 +320,7 @@ class CopyStream:
                     self._worker += 1
                     _start_thread(self._work, self._worker)
                 self._queue.append(_Queued(task, transfer))
-            elif has_steps or self._feeder.is_busy():
+            elif (has_steps and not self._is_shared) or self._feeder.is_busy():
                 self._feeder.push(steps, task)
             else:
                 steps.run(task)
