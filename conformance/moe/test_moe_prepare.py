@@ -206,3 +206,9 @@ def test_bad_arguments_write_nothing(backend, changes, error, message):
     with pytest.raises(error, match=rf"moe\.prepare: .*{message}"):
         kv.moe.prepare(**dict(topk_ids=[[0, 1]], num_experts=2, out=out) | changes)
     assert all((read(getattr(out, name)) == 0x7B7B7B7B).all() for name in moe.FIELDS[:6])
+
+
+def test_a_large_batch_with_one_expert_far_above_the_rest(backend, rng):
+    ids = draw_ids(rng, 1100, 8, 256, "dropped")
+    ids[:, 0] = 3
+    check(backend, ids, 256, align=4)

@@ -278,7 +278,6 @@ cuda::StepFunction CopyJob::in_steps(Launch& launch, int64_t least_layers, bool 
     const int64_t left = copies_[0].caches[kSrc].size(kLayer) - first;
     if (first == 0 && fits_route && step_layers < left)
       step_layers = std::max(step_layers, layers_per_step(launch));
-    if (getenv("KV_FAIL") && first >= 4) fail(ErrorKind::kMemory, op_, "injected");  // KNOB
     const int64_t count = std::min(step_layers, left);
     run(launch, first, count);
     return count;

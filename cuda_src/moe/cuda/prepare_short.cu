@@ -16,6 +16,7 @@ static_assert(kSpanRoutes >= kMinSpanRoutes && kSpanRoutes >= kMaxThreads, "or s
 // Longer tiles for a large batch, so that fewer CTAs read the spans' counts.
 constexpr int kOneLaunchStrips = 4;
 constexpr int kTwoLaunchStrips = 16;
+constexpr uint32_t kMaxFilledRows = 4;  // by one thread
 
 struct ShortSort {
   Routes routes;
@@ -146,18 +147,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
   __syncthreads();
 
   // Write the route, the experts' fields and the padding. A large batch is bound by its scattered stores, so
-  // there each row's expert is written in the order of the rows instead.
-  constexpr bool kFillsExperts = kStrips == kTwoLaunchStrips;
+  // there a few threads fill in each expert's rows in order, unless it has too many for them.
   auto first_row_of = [&](uint32_t id) { return tallies.warp_ends[id / 32] + tallies.first_rows[id]; };
   auto next_row_of = [&](uint32_t id) { return first_row_of(id) + tallies.counts[0][id]; };
   auto end_of = [&](uint32_t id) { return next_row_of(id) + tallies.counts[1][id]; };
+  auto is_filled = [&](uint32_t id) {
+    return kStrips == kTwoLaunchStrips &&
+           tallies.counts[0][id] + tallies.counts[1][id] <= kMaxFilledRows * sort.expert_threads.value;
+  };
   if (begin + thread < end) {
     const uint32_t row =
         expert < 0 ? ~0u : next_row_of(expert) + tallies.strip_counts[expert].before(warp) + rank;
     *reinterpret_cast<int32_t*>(route_row) = row < sort.num_rows ? int32_t(row) : -1;
     if (row < sort.num_rows) {
       writer.write_source(row, begin + thread, token);
-      if (!kFillsExperts) writer.row_experts.store(expert, row);
+      if (!is_filled(expert)) writer.row_experts.store(expert, row);
     }
   }
   if (blockIdx.x == gridDim.x - 1 && thread < routes.num_experts) {
@@ -167,10 +171,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
     if (thread == 0)
       writer.write_offsets(routes.num_experts, tallies.warp_ends[31], tallies.warp_scale_ends[31]);
   }
-  if constexpr (kFillsExperts) {
+  if constexpr (kStrips == kTwoLaunchStrips) {
     uint32_t id = blockIdx.x * blockDim.x + thread;
     const uint32_t place = sort.expert_threads.take_digit(id);
-    if (id < routes.num_experts) {
+    if (id < routes.num_experts && is_filled(id)) {
       const uint32_t stop = min(end_of(id), sort.num_rows);
 #pragma unroll 1
       for (uint32_t row = first_row_of(id) + place; row < stop; row += sort.expert_threads.value)

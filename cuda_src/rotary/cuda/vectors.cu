@@ -116,6 +116,10 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   IndexArray<1> positions = job.positions, slots = job.slots;
   positions.data = settled(positions.at(token));
   slots.data = settled(slots.at(token));
+  IndexArray<1> later_positions = positions;
+  const bool looks_ahead =
+      kTurns > 1 && head == 0 && has_pairs && job.tokens - token > section.resident_tokens;
+  if (kTurns > 1) later_positions.data = settled(positions.at(section.resident_tokens));
   const char* first_cos = settled(job.cos_sin + kTableBytes * (job.interleaved ? place / 2 : place));
   const uint32_t four_bytes = kTableBytes * (job.interleaved ? half / 2 : 4);
   if (token >= job.tokens) return;
@@ -125,8 +129,7 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   // Ask for everything whose address is known.
   FetchedIndex fetched_position, later_position, fetched_slot;
   positions.fetch(fetched_position, 0);
-  if (kTurns > 1 && head == 0 && has_pairs && job.tokens - token > section.resident_tokens)
-    positions.fetch(later_position, section.resident_tokens);
+  if (looks_ahead) later_positions.fetch(later_position, 0);
   VectorPair heads[kTurns], weights;
 #pragma unroll
   for (int v = 0; v < 2; ++v) {
@@ -261,8 +264,6 @@ void launch_sections(Launch& launch, Sections& sections, int count, DType type) 
     section.head_groups = FastDivmod::of(ceil_div(section.heads, turns));
     const uint32_t token_threads = section.head_groups.value * section.lanes.value;
     section.resident_tokens = ceil_div(resident_threads, token_threads);
-    if (getenv("KV_Q") && index) section.resident_tokens = 1 << 30;                                // KNOB
-    if (getenv("KV_D")) section.resident_tokens = section.resident_tokens * atof(getenv("KV_D"));  // KNOB
     ctas += ceil_div<uint32_t>(sections.tokens * token_threads, kRotateThreads);
   }
   launch_kernel(launch,
