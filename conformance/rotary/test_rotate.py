@@ -93,6 +93,11 @@ def test_a_larger_batch_has_two_heads_a_thread(backend, rng, heads, dim, interle
         step.check()
 
 
+def test_more_tokens_than_a_gpu_holds_at_once(backend, rng):
+    target = pair_for(backend, rng, num_blocks=160, num_heads=1)
+    Step(backend, rng, target, tokens=600, query=(128, None)).check()
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("cuts", "scales", "norms", "route"),
