@@ -40,7 +40,7 @@ CASES = {
     "quantise_usual_tokens<2, true>": partial(dispatch_scaled, scale_group=768),
     "quantise_any_tokens": partial(dispatch_scaled, width=120, scale_group=40),
     "cpu moe combine": combine,
-    "sort_short_strips<8>": prepare,
+    "sort_short_strips<4>": prepare,
     "sort_short_strips<16>": partial(prepare, routes=8400),
     "place_routes<true>": partial(prepare, num_experts=1100),
     "place_routes<false>": partial(prepare, num_experts=20_000),

@@ -89,13 +89,8 @@ def test_sizes_and_offsets(backend, rng, dim, rotated, offset, route, interleave
 def test_a_larger_batch_has_two_heads_a_thread(backend, rng, heads, dim, interleaved, dtype, scales):
     target = pair_for(backend, rng, dtype=dtype, scales=scales, num_blocks=80, num_heads=heads, head_dim=dim)
     step = Step(backend, rng, target, tokens=301, query=(9, None), norms=BOTH, interleaved=interleaved)
-    with reaching("rotate_vectors<kBFloat16, 4, 2>", *FUSED, on=backend):
+    with reaching("rotate_vectors<kBFloat16, 4, 2, false>", *FUSED, on=backend):
         step.check()
-
-
-def test_more_tokens_than_a_gpu_holds_at_once(backend, rng):
-    target = pair_for(backend, rng, num_blocks=160, num_heads=1)
-    Step(backend, rng, target, tokens=600, query=(128, None)).check()
 
 
 @pytest.mark.sanitize

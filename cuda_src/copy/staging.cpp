@@ -186,7 +186,7 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
     if (host == kSrc && free) {
       Launch on_link{launch.op, launch.device, buffer.link_stream};
       free->hold_back(on_link.stream);
-      run_dma(on_link, across, ids);
+      run_dma(on_link, across, ids, buffer.turns == 1);
       order_streams(launch.device, on_link.stream, launch.device, launch.stream, launch.op);
     } else if (host == kSrc) {
       run_dma(launch, across, ids);

@@ -40,8 +40,9 @@ void run_row_kernels(Launch& launch, const Move& move, HostIds& ids, int max_sms
 // By a kernel of its own.
 void run_token_write(Launch& launch, const TokenWrite& write);
 
-// A byte move with host ids, by the copy engines. No operand may be pageable.
-void run_dma(Launch& launch, const Move& move, const HostIds& ids);
+// A byte move with host ids, by the copy engines. No operand may be pageable. `opens_link` is for the first
+// of several, before which the link is likely to be idle.
+void run_dma(Launch& launch, const Move& move, const HostIds& ids, bool opens_link = false);
 
 // How many bytes each of a byte move's DMA copies would carry.
 int64_t dma_run_bytes(const Move& move);

@@ -12,6 +12,9 @@ namespace {
 
 // Bounds the host's lists, and lets the engines start while later runs are being listed.
 constexpr size_t kBatchCopies = 2048;
+// The engines start only once the driver has taken a whole batch, so on an idle link the first ones are
+// short.
+constexpr size_t kFirstBatchCopies = 8, kBatchGrowth = 4;
 
 const Route kDmaRoute("dma");
 
@@ -22,7 +25,8 @@ Engine engine_for(const Move& move) {
 class Batcher {
  public:
   // The driver refuses a copy that spans two host registrations, so copies are cut at the `seams`.
-  Batcher(const Launch& launch, std::vector<const char*> seams) : launch_(launch), seams_(std::move(seams)) {
+  Batcher(const Launch& launch, std::vector<const char*> seams, size_t batch_copies)
+      : launch_(launch), seams_(std::move(seams)), batch_copies_(batch_copies) {
     std::sort(seams_.begin(), seams_.end());
   }
 
@@ -59,7 +63,10 @@ class Batcher {
       open_dst_ += bytes;
       open_src_ += bytes;
       open_bytes_ -= bytes;
-      if (sizes_.size() == kBatchCopies) submit();
+      if (sizes_.size() == batch_copies_) {
+        submit();
+        batch_copies_ = std::min(kBatchCopies, batch_copies_ * kBatchGrowth);
+      }
     }
   }
 
@@ -100,6 +107,7 @@ class Batcher {
 
   const Launch& launch_;
   std::vector<const char*> seams_;
+  size_t batch_copies_;
   std::vector<void*> dsts_;
   std::vector<const void*> srcs_;
   std::vector<size_t> sizes_;
@@ -117,7 +125,7 @@ int64_t dma_run_bytes(const Move& move) {
   return plan.run_bytes;
 }
 
-void run_dma(Launch& launch, const Move& move, const HostIds& ids) {
+void run_dma(Launch& launch, const Move& move, const HostIds& ids, bool opens_link) {
   Plan plan;
   make_plan(move, engine_for(move), plan);
   if (explain_route(launch, kDmaRoute, "copies of ", plan.run_bytes, " bytes or more")) return;
@@ -125,7 +133,7 @@ void run_dma(Launch& launch, const Move& move, const HostIds& ids) {
   for (Role role : {kSrc, kDst}) {
     if (move.operands[role].device == kHost) is_pinned(move, role, &seams);
   }
-  Batcher batcher(launch, std::move(seams));
+  Batcher batcher(launch, std::move(seams), opens_link ? kFirstBatchCopies : kBatchCopies);
   for_each_line(plan.move, ids.data, 0, 0, count_items(plan.move, 0), [&](const Line& line) {
     for (int64_t item = 0; item < line.count; ++item) {
       batcher.add(line.at[kDst] + item * line.strides[kDst], line.at[kSrc] + item * line.strides[kSrc],

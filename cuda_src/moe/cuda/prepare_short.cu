@@ -115,10 +115,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_short_strips(const __grid
       if (counted >= 0) atomicAdd(&tallies.counts[first + i * blockDim.x >= begin][counted], 1);
     }
     first += kBatch * blockDim.x;
-    if (first >= span_end) break;
+    if (first < span_end) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) ids[i] = routes.fetch(first + i * blockDim.x, span_end);
+      for (int i = 0; i < kBatch; ++i) ids[i] = routes.fetch(first + i * blockDim.x, span_end);
+    }
   }
+  __syncwarp();  // a warp that the loop has left divided takes a microsecond longer to vote
 
   // Rank this thread's route among those of its expert in its strip.
   int32_t expert = -1, rank = 0;

@@ -31,7 +31,6 @@ struct HeadPlaces {
 struct Section {
   FastDivmod lanes, head_groups;
   uint32_t heads;
-  uint32_t resident_tokens;                         // how many the GPU works on at once
   uint32_t first_rotated, half_rotated, half_rest;  // these count numbers
   const char* src;
   uint32_t src_token_bytes, src_head_bytes;
@@ -57,6 +56,7 @@ struct Sections {
   ScaleRule rule;
   Section each[kMaxSections];
   FaultSink faults;
+  uint32_t resident_tokens[kMaxSections];  // how many the GPU works on at once
 };
 
 // Divides the first `count` sections among the threads, which sets `head_groups`, `resident_tokens` and

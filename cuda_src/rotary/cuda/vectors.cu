@@ -83,8 +83,9 @@ __device__ __forceinline__ void rotate(VectorPair& pair, const float (&cos)[8], 
 
 // A thread takes the same two vectors of kTurns neighbouring heads. A lane that only pads its head to a power
 // of two, or a turn past the last head, reads another's numbers and stores nothing. All the lanes of a head
-// leave together. kTableBytes is the size of a cosine.
-template <DType kType, int kTableBytes, int kTurns>
+// leave together. kTableBytes is the size of a cosine. kLooksAhead is for a batch that the GPU can't hold at
+// once.
+template <DType kType, int kTableBytes, int kTurns, bool kLooksAhead>
 __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPerSm - kTableBytes / 4)
     rotate_vectors(const __grid_constant__ Sections job) {
   // Work out the addresses, while the kernel before this one ends.
@@ -117,9 +118,9 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   positions.data = settled(positions.at(token));
   slots.data = settled(slots.at(token));
   IndexArray<1> later_positions = positions;
-  const bool looks_ahead =
-      kTurns > 1 && head == 0 && has_pairs && job.tokens - token > section.resident_tokens;
-  if (kTurns > 1) later_positions.data = settled(positions.at(section.resident_tokens));
+  const uint32_t lead = job.resident_tokens[index];
+  const bool looks_ahead = kLooksAhead && head == 0 && has_pairs && job.tokens - token > lead;
+  if (kLooksAhead) later_positions.data = settled(positions.at(lead));
   const char* first_cos = settled(job.cos_sin + kTableBytes * (job.interleaved ? place / 2 : place));
   const uint32_t four_bytes = kTableBytes * (job.interleaved ? half / 2 : 4);
   if (token >= job.tokens) return;
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   if (!has_position && position != -1) job.faults.report(kBadPosition, position);
 
   // Bring a later token's into L2, so that its threads wait for memory once and not twice.
-  if (const uint64_t later = positions.value_of(later_position); kTurns > 1 && later < job.num_positions) {
+  if (const uint64_t later = positions.value_of(later_position); kLooksAhead && later < job.num_positions) {
     const char* share = job.cos_sin + later * job.position_bytes + 2 * kTableBytes * place;
 #pragma unroll
     for (int offset = 0; offset < kLaneNumbers * kTableBytes; offset += kSectorBytes)
@@ -240,12 +241,17 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   }
 }
 
+template <DType kType, int kTableBytes>
+auto kernel_with_table(int turns, bool looks_ahead) {
+  if (turns == 1) return kernel<rotate_vectors<kType, kTableBytes, 1, false>>();
+  return looks_ahead ? kernel<rotate_vectors<kType, kTableBytes, kManyTurns, true>>()
+                     : kernel<rotate_vectors<kType, kTableBytes, kManyTurns, false>>();
+}
+
 template <DType kType>
-auto kernel_for(bool wide_cos_sin, int turns) {
-  if (turns == 1)
-    return wide_cos_sin ? kernel<rotate_vectors<kType, 4, 1>>() : kernel<rotate_vectors<kType, 2, 1>>();
-  return wide_cos_sin ? kernel<rotate_vectors<kType, 4, kManyTurns>>()
-                      : kernel<rotate_vectors<kType, 2, kManyTurns>>();
+auto kernel_for(bool wide_cos_sin, int turns, bool looks_ahead) {
+  return wide_cos_sin ? kernel_with_table<kType, 4>(turns, looks_ahead)
+                      : kernel_with_table<kType, 2>(turns, looks_ahead);
 }
 
 }  // namespace
@@ -257,18 +263,20 @@ void launch_sections(Launch& launch, Sections& sections, int count, DType type) 
   const uint32_t turns = lanes <= kFewLanes ? 1 : kManyTurns;
   const uint32_t resident_threads = device_info(launch.device).num_sms * kManyCtasPerSm * kRotateThreads;
   uint32_t ctas = 0;
+  bool looks_ahead = false;
   for (int index = 0; index < kMaxSections; ++index) {
     sections.first_ctas[index] = ctas;
     if (index >= count) continue;
     Section& section = sections.each[index];
     section.head_groups = FastDivmod::of(ceil_div(section.heads, turns));
     const uint32_t token_threads = section.head_groups.value * section.lanes.value;
-    section.resident_tokens = ceil_div(resident_threads, token_threads);
+    sections.resident_tokens[index] = ceil_div(resident_threads, token_threads);
+    looks_ahead |= sections.tokens > sections.resident_tokens[index];
     ctas += ceil_div<uint32_t>(sections.tokens * token_threads, kRotateThreads);
   }
   launch_kernel(launch,
-                type == kBFloat16 ? kernel_for<kBFloat16>(sections.wide_cos_sin, turns)
-                                  : kernel_for<kFloat16>(sections.wide_cos_sin, turns),
+                type == kBFloat16 ? kernel_for<kBFloat16>(sections.wide_cos_sin, turns, looks_ahead)
+                                  : kernel_for<kFloat16>(sections.wide_cos_sin, turns, looks_ahead),
                 {ctas, kRotateThreads, 0, true}, sections);
 }
 
