@@ -259,7 +259,6 @@ bool CopyJob::check(Launch& launch) {
 }
 
 int64_t CopyJob::layers_per_step(Launch& launch) {
-  if (copies_.empty()) return 1;
   std::vector<Move> layer = describe(0, 1), whole = describe(0, copies_[0].caches[kSrc].size(kLayer));
   if (layer.empty()) return 1;
   cuda::DeviceScope scope(launch);
@@ -271,6 +270,18 @@ void CopyJob::run(Launch& launch, int64_t first_layer, int64_t num_layers) {
   if (!host_ids_.data) host_ids_ = host_ids_of(lists_);
   std::vector<Move> moves = describe(first_layer, num_layers);
   run_moves(launch, options_, moves, copies_[0].num_pairs, host_ids_, &pack_buffer_);
+}
+
+cuda::StepFunction CopyJob::in_steps(Launch& launch, int64_t least_layers, bool fits_route) {
+  return [this, &launch, step_layers = least_layers, fits_route](int64_t first) mutable {
+    if (copies_.empty()) return step_layers;
+    const int64_t left = copies_[0].caches[kSrc].size(kLayer) - first;
+    if (first == 0 && fits_route && step_layers < left)
+      step_layers = std::max(step_layers, layers_per_step(launch));
+    const int64_t count = std::min(step_layers, left);
+    run(launch, first, count);
+    return count;
+  };
 }
 
 void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& key, const View& value,

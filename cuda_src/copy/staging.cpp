@@ -169,7 +169,8 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
   const int scales = kSrcScale + host;
   move.operands[scales].staged = move.operands[scales].present && !move.operands[scales].is_constant();
   if (!buffer.data) {
-    buffer.bytes = std::min(kPackBytes, staged_bytes(move));
+    if (host == kDst) buffer.link_stream = nullptr;
+    buffer.bytes = std::min(kPackBytes / (buffer.link_stream ? 2 : 1), staged_bytes(move));
     try {
       buffer.data = static_cast<char*>(scratch(launch, buffer.bytes * (buffer.link_stream ? 2 : 1)));
     } catch (const Error& error) {
@@ -195,7 +196,7 @@ bool run_packed(Launch& launch, const Move& original, HostIds& ids, PackBuffer& 
     if (host == kSrc && free) {
       Launch on_link{launch.op, launch.device, buffer.link_stream};
       free->hold_back(on_link.stream);
-      run_dma(on_link, across, ids);
+      run_dma(on_link, across, ids, buffer.turns == 1);
       order_streams(launch.device, on_link.stream, launch.device, launch.stream, launch.op);
     } else if (host == kSrc) {
       run_dma(launch, across, ids);

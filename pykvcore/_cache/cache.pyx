@@ -1,44 +1,31 @@
 """KVCache: a description of existing arrays, checked once so that calls are cheap."""
 
 import numpy as np
-from libc.stdint cimport INT64_MAX, uint64_t
-from libc.string cimport memcpy
+from libc.stdint cimport INT64_MAX
 from libcpp cimport bool as cbool
-from libcpp.vector cimport vector
 
 from pykvcore._cache.pages cimport field_arrays, field_start, import_pages
 from pykvcore._cache.scales cimport (
     live_arrays, read_live, select_live, set_live_scales, set_scale_rule, set_static_scales, set_token_scales,
 )
 from pykvcore._cache.storage cimport (
-    Store, cache_dtype, check_limits, check_scalable, checked_sizes, describe_array, fill_part, import_arrays,
-    make_resident,
+    Store, check_limits, check_scalable, checked_sizes, describe_numbers, make_resident, regions_of,
 )
 from pykvcore._cache.touched cimport Touched, check_anchors, movable_stores
 from pykvcore._core.array_import cimport Origin, import_array
 from pykvcore._core.arrays cimport Array, device_name
-from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype
-from pykvcore._core.kvcore cimport (
-    Storage, kBlock, kDim, kE2M1, kHead, kHost, kLayer, kMaxIndex, kMaxMembers, kToken, raise_error,
-)
+from pykvcore._core.dtypes cimport dtype_name, integer
+from pykvcore._core.kvcore cimport Storage, kBlock, kDim, kHead, kHost, kLayer, kMaxIndex, kMaxMembers, kToken
 
 from pykvcore._cache import layout as _layout
-from pykvcore._cache.allocation import Request, allocate
+from pykvcore._cache.allocation import Model, Request, allocate, allocate_like, keeps_heads
 from pykvcore._cache.records import record_named
-from pykvcore._core.arrays import empty, parse_device
+from pykvcore._core.arrays import empty
 from pykvcore._core.call import host_indices
 
 
 cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     cbool is_pinned(const Storage& storage)
-
-
-cdef extern from "copy/api.h" namespace "kv" nogil:
-    cdef struct Region:
-        uint64_t address
-        uint64_t bytes
-
-    vector[Region] list_regions(const Cache& cache, const View& ids, const char* op) except +raise_error
 
 
 cdef enum:
@@ -350,17 +337,10 @@ cdef class KVCache:
         """
         cdef View ids
         cdef Origin origin
-        cdef vector[Region] found
         as_cache(self, "regions", "self")
         _owner = import_array(host_indices(block_ids, "regions"), "regions", "block_ids", &ids, &origin, None)
         check_memory(self, -1, &ids, False, None, "regions", "the cache")
-        with nogil:
-            found = list_regions(self.native, ids, "regions")
-        regions = np.empty((found.size(), 2), np.uint64)
-        _owner = import_array(regions, "regions", "the result", &ids, &origin, None)
-        if found.size():
-            memcpy(ids.data, found.data(), found.size() * sizeof(Region))
-        return regions
+        return regions_of(&self.native, &ids)
 
     @staticmethod
     def empty(
@@ -380,9 +360,10 @@ cdef class KVCache:
         default). ``dtype="nvfp4"`` is e2m1 with float8_e4m3fn scales for groups of 16; static ``scales`` are
         then those of the scales. ``device`` is as for `pykvcore.empty`.
         """
-        cdef const char* op = "KVCache.empty"
-        request = _request(dtype, scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two, op)
-        return _allocate(layout, request, device, checked_sizes(sizes, op), op)
+        op = "KVCache.empty"
+        options = scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two
+        request = Request.of(dtype, *options, op)
+        return allocate(KVCache, layout, request, device, checked_sizes(sizes, op), op)
 
     def empty_like(
         self, *, layout=None, dtype=None, device=None, scales=None, live_scales=False, scale_group=None,
@@ -410,7 +391,7 @@ cdef class KVCache:
         options = scales, live_scales, scale_group, scale_dtype, min_scale, power_of_two
         given = dtype, scales, scale_group, scale_dtype, min_scale, power_of_two
         keeps_format = live_scales is False and all([option is None for option in given])
-        if keeps_format and self.record is not None and layout is None and _keeps_heads(self, sizes):
+        if keeps_format and self.record is not None and layout is None and keeps_heads(self, sizes):
             cache = _allocate_pages(self.record, device, self._sizes() | sizes, op)
         elif dtype is None and self._members:
             keeps_width = sizes.pop("head_dim", self.head_dim) == self.head_dim and "value_dim" not in sizes
@@ -422,7 +403,10 @@ cdef class KVCache:
             parts = [each.empty_like(layout=layout, device=device, **sizes) for each in self._members]
             cache = KVCache.join(parts)
         else:
-            cache = _allocate_like(self, layout, dtype, device, options, sizes, op)
+            model = Model(self, self.order, self.live)
+            cache = allocate_like(KVCache, model, layout, dtype, device, options, sizes, op)
+            if self.live is not None and scales is None and cache.live is not None:
+                cache.scales = self.scales
         cache.library = self.library
         return cache
 
@@ -444,67 +428,6 @@ def mla_cache(pages, record, *, block_size):
         The tokens in a page.
     """
     return KVCache._of_pages(pages, record, block_size)
-
-
-cdef object _request(
-    object dtype, object scales, object live_scales, object scale_group, object scale_dtype, object min_scale,
-    object power_of_two, const char* op,
-):
-    is_nvfp4 = isinstance(dtype, str) and dtype == "nvfp4"
-    name = dtype_name(kE2M1 if is_nvfp4 else cache_dtype(dtype, op))
-    group = None if scale_group is None else integer(scale_group, op, "scale_group", 1, kMaxIndex)
-    scale_name = None if scale_dtype is None else dtype_name(parse_dtype(scale_dtype, op))
-    request = Request(name, scales, live_scales, (group, group), scale_name, min_scale, power_of_two)
-    if is_nvfp4:
-        request.spell_out_nvfp4(op)
-    return request
-
-
-cdef KVCache _allocate(object layout, object request, object device, dict sizes, const char* op):
-    check_limits(sizes.get("num_blocks", 1), sizes.get("block_size", 1), op)
-    check_scalable(cache_dtype(request.dtype, op), request.scales, op)
-    return allocate(KVCache._build, layout, request, device, sizes, op)
-
-
-cdef KVCache _allocate_like(
-    KVCache model, object layout, object dtype, object device, tuple options, dict sizes, const char* op
-):
-    """`options` are those of `_request`."""
-    merged = model._sizes() | sizes
-    if "value_dim" not in sizes and model.value_dim == model.head_dim:
-        merged["value_dim"] = merged["head_dim"]
-    scales, live_scales, group, scale_dtype, min_scale, power_of_two = options
-    dtype = model.dtype if dtype is None else dtype
-    request = _request(dtype, scales, live_scales, group, scale_dtype, min_scale, power_of_two, op)
-    keeps_scales = scales is None and request.dtype == model.dtype
-    if keeps_scales and request.scales is not None:  # NVFP4, which keeps only the scales of scales
-        keeps_scales = isinstance(model.scales, KVCache)
-    if keeps_scales and model.live is not None:
-        if parse_device(device, op)[0] != model.native.device:
-            raise ValueError(
-                f"{op}: live scales stay on {device_name(model.native.device)}, so a cache on "
-                f"another device needs scales; got device={device!r} and scales=None"
-            )
-        request.scales, request.live_scales = model.live, True
-    elif keeps_scales:
-        request.keep_scales_of(model)
-    if not model._members and (request.has_token_scales or isinstance(scales, KVCache)):
-        request.min_scale = model.min_scale if min_scale is None else min_scale
-        request.power_of_two = model.power_of_two if power_of_two is None else power_of_two
-    if layout is None:
-        order = model.order
-        if request.dtype == "e2m1":
-            order = [*[name for name in order if name != "dim"], "dim"]
-        layout = _layout.block_major(order, merged)
-    cdef KVCache cache = _allocate(layout, request, device, merged, op)
-    if keeps_scales and model.live is not None:
-        cache.scales = model.scales
-    return cache
-
-
-cdef bint _keeps_heads(KVCache cache, dict sizes) except -1:
-    names = "num_heads", "head_dim", "value_dim"
-    return all([sizes.get(name) in (None, getattr(cache, name)) for name in names])
 
 
 cdef KVCache _allocate_pages(str record, object device, dict sizes, const char* op):
@@ -593,33 +516,8 @@ cdef int _describe(
     cache.native, cache.scales, cache.live = fresh, None, None
     if not isinstance(live_scales, (bool, np.bool_)):
         raise TypeError(f"{op}: live_scales must be True or False; got {live_scales!r}")
-    sizes = checked_sizes(sizes, op)
-    layouts = _layout.parse_all(layout, op)
-    if dtype is not None and cache_dtype(dtype, op) == kE2M1:
-        sizes = _layout.in_bytes(layouts, sizes, op)
-    if len(layouts) == 1:
-        keys = values = import_arrays(arrays, dtype, op)
-        fitted = _layout.fit_one(layouts[0], keys.axes, sizes, op)
-    else:
-        if not isinstance(arrays, (list, tuple)) or len(arrays) != 2:
-            raise ValueError(
-                f"{op}: with a pair of layouts, arrays must be [keys, values]; got {type(arrays).__name__}"
-            )
-        keys, values = import_arrays(arrays[0], dtype, op), import_arrays(arrays[1], dtype, op)
-        if keys.first.dtype != values.first.dtype or keys.first.device != values.first.device:
-            raise ValueError(
-                f"{op}: keys and values must share dtype and device; got {describe_array(&keys.first)} and "
-                f"{describe_array(&values.first)}"
-            )
-        fitted = _layout.fit_pair(layouts, [keys.axes, values.axes], sizes, op)
-
-    cache.native.num_parts, cache.native.device = len(fitted), keys.first.device
-    cache.native.format.dtype, cache.native.format.itemsize = keys.first.dtype, keys.first.itemsize
-    for part, each in enumerate(fitted):
-        fill_part(&cache.native.parts[part], values if part else keys, each, op)
-    check_limits(cache.num_blocks, cache.block_size, op)
+    keys, values, cache.order = describe_numbers(&cache.native, arrays, layout, dtype, sizes, op)
     cache.layout, cache.arrays = layout, arrays
-    cache.order = ("kv",) * (len(layouts) - 1) + _layout.memory_order(fitted[0].factors)
     cache.library, cache.read_only = keys.library, keys.read_only or values.read_only
     cache.borrowed = keys.borrowed and values.borrowed and keys.library == values.library
 

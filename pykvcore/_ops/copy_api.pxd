@@ -14,6 +14,9 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         Method method
         int max_sms
 
+    cdef cppclass StepFunction "kv::cuda::StepFunction":
+        pass
+
     cdef cppclass CopyJob:
         void begin(const char* op, cbool by_token, const CopyOptions& options)
         int add_ids(const View& ids, const Cache& cache, const char* name) except +raise_error
@@ -28,8 +31,8 @@ cdef extern from "copy/api.h" namespace "kv" nogil:
         void snapshot_gpu_lists(Launch& launch, Launch& runner) except +raise_error
         void set_link_stream(void* stream)
         cbool check(Launch& launch) except +raise_error
-        int64_t layers_per_step(Launch& launch) except +raise_error
         void run(Launch& launch, int64_t first_layer, int64_t num_layers) except +raise_error
+        StepFunction in_steps(Launch& launch, int64_t least_layers, cbool fits_route) except +raise_error
 
     void write_tokens(
         Launch&, const Cache& cache, int64_t layer, const View& key, const View& value, const View& ids

@@ -56,10 +56,11 @@ struct Sections {
   ScaleRule rule;
   Section each[kMaxSections];
   FaultSink faults;
+  uint32_t resident_tokens[kMaxSections];  // how many the GPU works on at once
 };
 
-// Divides the first `count` sections among the threads, which sets `head_groups` and `first_ctas`, and
-// launches.
+// Divides the first `count` sections among the threads, which sets `head_groups`, `resident_tokens` and
+// `first_ctas`, and launches.
 void launch_sections(Launch& launch, Sections& sections, int count, DType type);
 
 }  // namespace kv::cuda

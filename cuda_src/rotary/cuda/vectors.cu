@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kFewLanes = 32 * 1024;
 constexpr int kManyTurns = 2;
 constexpr int kManyCtasPerSm = 7;  // less one for the registers that float32 cosines take
+constexpr int kSectorBytes = 32;
 
 // Eight cosines or sines, four from each of two addresses.
 template <int kBytes>
@@ -82,8 +83,9 @@ __device__ __forceinline__ void rotate(VectorPair& pair, const float (&cos)[8], 
 
 // A thread takes the same two vectors of kTurns neighbouring heads. A lane that only pads its head to a power
 // of two, or a turn past the last head, reads another's numbers and stores nothing. All the lanes of a head
-// leave together. kTableBytes is the size of a cosine.
-template <DType kType, int kTableBytes, int kTurns>
+// leave together. kTableBytes is the size of a cosine. kLooksAhead is for a batch that the GPU can't hold at
+// once.
+template <DType kType, int kTableBytes, int kTurns, bool kLooksAhead>
 __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPerSm - kTableBytes / 4)
     rotate_vectors(const __grid_constant__ Sections job) {
   // Work out the addresses, while the kernel before this one ends.
@@ -115,6 +117,10 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   IndexArray<1> positions = job.positions, slots = job.slots;
   positions.data = settled(positions.at(token));
   slots.data = settled(slots.at(token));
+  IndexArray<1> later_positions = positions;
+  const uint32_t lead = job.resident_tokens[index];
+  const bool looks_ahead = kLooksAhead && head == 0 && has_pairs && job.tokens - token > lead;
+  if (kLooksAhead) later_positions.data = settled(positions.at(lead));
   const char* first_cos = settled(job.cos_sin + kTableBytes * (job.interleaved ? place / 2 : place));
   const uint32_t four_bytes = kTableBytes * (job.interleaved ? half / 2 : 4);
   if (token >= job.tokens) return;
@@ -122,6 +128,9 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   launch_dependents();
 
   // Ask for everything whose address is known.
+  FetchedIndex fetched_position, later_position, fetched_slot;
+  positions.fetch(fetched_position, 0);
+  if (looks_ahead) later_positions.fetch(later_position, 0);
   VectorPair heads[kTurns], weights;
 #pragma unroll
   for (int v = 0; v < 2; ++v) {
@@ -129,10 +138,8 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
     for (int turn = 0; turn < kTurns; ++turn) heads[turn][v].load(src[turn][v]);
     if (section.weights) weights[v].load(section.weights + 2 * columns[v]);
   }
-  FetchedIndex fetched_position, fetched_slot;
   slots.fetch(fetched_slot, 0);
   __syncwarp();  // or the compiler moves those loads behind the position's check
-  positions.fetch(fetched_position, 0);
 
   // Ask for the cosines and sines.
   const int64_t position = positions.value_of(fetched_position);
@@ -147,6 +154,14 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
     }
   }
   if (!has_position && position != -1) job.faults.report(kBadPosition, position);
+
+  // Bring a later token's into L2, so that its threads wait for memory once and not twice.
+  if (const uint64_t later = positions.value_of(later_position); kLooksAhead && later < job.num_positions) {
+    const char* share = job.cos_sin + later * job.position_bytes + 2 * kTableBytes * place;
+#pragma unroll
+    for (int offset = 0; offset < kLaneNumbers * kTableBytes; offset += kSectorBytes)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(share + offset));
+  }
 
   // While they come, find the heads' place, and take their norm.
   uint32_t block = 0, in_block = token;
@@ -226,12 +241,17 @@ __global__ void __launch_bounds__(kRotateThreads, kTurns == 1 ? 1 : kManyCtasPer
   }
 }
 
+template <DType kType, int kTableBytes>
+auto kernel_with_table(int turns, bool looks_ahead) {
+  if (turns == 1) return kernel<rotate_vectors<kType, kTableBytes, 1, false>>();
+  return looks_ahead ? kernel<rotate_vectors<kType, kTableBytes, kManyTurns, true>>()
+                     : kernel<rotate_vectors<kType, kTableBytes, kManyTurns, false>>();
+}
+
 template <DType kType>
-auto kernel_for(bool wide_cos_sin, int turns) {
-  if (turns == 1)
-    return wide_cos_sin ? kernel<rotate_vectors<kType, 4, 1>>() : kernel<rotate_vectors<kType, 2, 1>>();
-  return wide_cos_sin ? kernel<rotate_vectors<kType, 4, kManyTurns>>()
-                      : kernel<rotate_vectors<kType, 2, kManyTurns>>();
+auto kernel_for(bool wide_cos_sin, int turns, bool looks_ahead) {
+  return wide_cos_sin ? kernel_with_table<kType, 4>(turns, looks_ahead)
+                      : kernel_with_table<kType, 2>(turns, looks_ahead);
 }
 
 }  // namespace
@@ -241,18 +261,22 @@ void launch_sections(Launch& launch, Sections& sections, int count, DType type) 
   for (int index = 0; index < count; ++index)
     lanes += int64_t(sections.tokens) * sections.each[index].heads * sections.each[index].lanes.value;
   const uint32_t turns = lanes <= kFewLanes ? 1 : kManyTurns;
+  const uint32_t resident_threads = device_info(launch.device).num_sms * kManyCtasPerSm * kRotateThreads;
   uint32_t ctas = 0;
+  bool looks_ahead = false;
   for (int index = 0; index < kMaxSections; ++index) {
     sections.first_ctas[index] = ctas;
     if (index >= count) continue;
     Section& section = sections.each[index];
     section.head_groups = FastDivmod::of(ceil_div(section.heads, turns));
-    ctas +=
-        ceil_div<uint32_t>(sections.tokens * section.head_groups.value * section.lanes.value, kRotateThreads);
+    const uint32_t token_threads = section.head_groups.value * section.lanes.value;
+    sections.resident_tokens[index] = ceil_div(resident_threads, token_threads);
+    looks_ahead |= sections.tokens > sections.resident_tokens[index];
+    ctas += ceil_div<uint32_t>(sections.tokens * token_threads, kRotateThreads);
   }
   launch_kernel(launch,
-                type == kBFloat16 ? kernel_for<kBFloat16>(sections.wide_cos_sin, turns)
-                                  : kernel_for<kFloat16>(sections.wide_cos_sin, turns),
+                type == kBFloat16 ? kernel_for<kBFloat16>(sections.wide_cos_sin, turns, looks_ahead)
+                                  : kernel_for<kFloat16>(sections.wide_cos_sin, turns, looks_ahead),
                 {ctas, kRotateThreads, 0, true}, sections);
 }
 
