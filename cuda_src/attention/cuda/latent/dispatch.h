@@ -1,14 +1,23 @@
 // Which kernel takes a call with value_dim or with slots.
 #pragma once
 
-#include "attention/cuda/schedule.h"
+#include "attention/cuda/latent/config.h"
 #include "core/launch.h"
 
 namespace kv {
 
 struct LatentPlan {
   const char* obstacle = nullptr;  // what these kernels need and the call lacks; others then take it
+  const char* many_rows_obstacle = nullptr;  // the same for the kernel that would suit the rows better
   size_t scratch_bytes = 0;
+  LatentFormat format = kFloat16Latents;
+  latent::WorkPlan work = {};
+  int teams = 0;     // in a CTA of the kernel for few rows
+  int partials = 0;  // 0 if no entry is split
+  int partial_rows = 0;
+  size_t record_bytes = 0;  // at the start of the scratch memory, before the partials
+  bool evicts_first = false;
+  int variant = 0;
 };
 
 // For a checked call whose results are set. Its queries are not empty, and not fp8.

@@ -1,0 +1,87 @@
+// The shapes of the latent kernels, and how their workers divide a batch.
+#pragma once
+
+#include "attention/cuda/latent/formats.h"
+#include "attention/cuda/schedule.h"
+
+namespace kv::latent {
+
+// The kernel for few rows.
+constexpr int kFewRows = 16;
+constexpr int kTeamWarps = 4;
+constexpr int kMaxTeams = 3;
+constexpr int kWorkBytes = 512;  // of shared memory, besides the teams'
+
+struct TeamRing {
+  int tile_keys, stages, pitch, bytes;
+};
+
+constexpr TeamRing team_ring(LatentFormat format, int variant = 0) {
+  const LatentLayout layout = layout_of(format);
+  const int keys = is_8bit(layout.body_dtype) && variant == 0 ? 32 : 16;
+  const int stages = is_8bit(layout.body_dtype) ? (variant ? 6 : 4) : (variant ? 3 : 5);
+  // With an odd number of chunks in a row, eight rows lie in different banks.
+  const int pitch = layout.body_bytes() + layout.tail_bytes() + 16;
+  // A key also has scales, a table entry and a flag. Two tiles' scores are on their way between the warps.
+  const int stage_bytes = keys * (pitch + 4 * 4 + 8 + 1), score_bytes = kTeamWarps * kFewRows * keys * 4;
+  return {keys, stages, pitch, stages * stage_bytes + 2 * score_bytes};
+}
+
+// The kernel for many rows, on Hopper.
+constexpr int kManyRows = 64;
+
+// Keys are counted and divided in granules of at least 2^this.
+constexpr int kGranuleShift = 6;
+
+// In an even division each entry is cut into as many splits, or each worker takes as many entries.
+struct EvenDivision {
+  int splits, run;
+};
+
+// An entry is as many rows of a sequence as one worker takes. A worker has a CTA for each KV head and tile of
+// those rows: they lie side by side in the grid and go through the same keys, which then come from L2.
+struct WorkPlan {
+  int workers;
+  int tile_rows;
+  FastDivmod entry_rows, entry_tiles;
+  FastDivmod columns;  // the CTAs of a worker
+  int max_keys;        // that an entry's rows can see
+  int granule_shift;
+  int start_cost;     // of an entry, in granules
+  int min_quota;      // the fewest granules worth a worker
+  EvenDivision even;  // zeros unless the host has decided on it
+
+  KV_HD int ctas() const { return workers * int(columns.value); }
+
+  KV_HD int granules_in(int keys) const {
+    return ((keys < max_keys ? keys : max_keys) + (1 << granule_shift) - 1) >> granule_shift;
+  }
+
+  // The length of each worker's stretch, where the entries cost `total` together.
+  KV_HD int quota_of(int total) const {
+    const int quota = int(ceil_div<unsigned>(total, workers));
+    return quota > min_quota ? quota : min_quota;
+  }
+
+  // An even division, if it is nearly as good as equal stretches; else zeros.
+  KV_HD EvenDivision divide_evenly(int entries, int most_granules, int total) const {
+    if (entries == 0) return {};
+    const EvenDivision even = entries < workers ? EvenDivision{int(unsigned(workers) / entries), 1}
+                                                : EvenDivision{1, int(ceil_div<unsigned>(entries, workers))};
+    const int64_t cost = int64_t(ceil_div<unsigned>(most_granules, even.splits) + start_cost) * even.run;
+    const int quota = quota_of(total);
+    return cost <= quota + (quota >> kEvenSlackShift) + start_cost ? even : EvenDivision{};
+  }
+};
+
+// What a CTA leaves for the merge, about each of its partials.
+struct alignas(16) MergeRecord {
+  RowTile rows;
+  int num_splits;  // 0 if the partial is unused
+  int split;
+  int first_partial, base_partial;  // split i > 0 is in the second plus i
+};
+
+constexpr int kPartialRowFloats = kRowHeaderFloats + kLatentValueDim;
+
+}  // namespace kv::latent

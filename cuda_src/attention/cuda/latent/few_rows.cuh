@@ -1,0 +1,194 @@
+// Attention over latents for tiles of 16 rows, where reading the cache is all the work.
+//
+// A team of four warps streams its turn of a piece's key tiles through a ring of its own. Each warp multiplies
+// one slice of the dims (slice.cuh), so that the queries and the sums fit in registers. The warps add up their
+// terms of the scores through shared memory, at one barrier for each tile.
+#pragma once
+
+#include "attention/cuda/latent/slice.cuh"
+
+namespace kv::cuda::latent {
+
+template <LatentFormat kFormat, int kVariant>
+class Team {
+ public:
+  using Tile = KeyTile<kFormat, kVariant>;
+  static constexpr int kThreads = kTeamWarps * 32, kKeys = Tile::kKeys, kStages = team_ring(kFormat, kVariant).stages;
+
+  union Shared {
+    struct {
+      Tile tiles[kStages];
+      float4 terms[2][kTeamWarps][kKeys / 8][32];
+    } ring;
+    PartialRows<kFewRows, kLatentValueDim> acc;
+  };
+  static_assert(sizeof(Shared) == team_ring(kFormat, kVariant).bytes);
+
+  __device__ __forceinline__ Team(const Params& params, const Piece& piece, Shared& shared, int team)
+      : params_(params),
+        piece_(piece),
+        shared_(shared),
+        team_(team),
+        end_(warp_uniform(piece.keys.end)),
+        kv_head_(warp_uniform(piece.rows.kv_head)),
+        table_row_(params.problem.table.at(kv_head_, piece.rows.sequence, 0)) {}
+
+  // Leaves the sums in `shared`.
+  __device__ __forceinline__ void run(int warp, int num_teams) {
+    constexpr int kAhead = kStages - 1;
+    const AttentionProblem& problem = params_.problem;
+    const int lane = threadIdx.x % 32, stride = num_teams * kKeys, lead = kAhead * stride;
+    const int begin = warp_uniform(piece_.keys.begin) + team_ * kKeys;
+    Tile* tiles = shared_.ring.tiles;
+#pragma unroll
+    for (int stage = 0; stage < kAhead; ++stage) look_up(tiles[stage], begin + stage * stride);
+    cp_async_commit();
+    Slice<kFormat, kVariant> slice(params_, piece_.rows, warp);
+    Softmax<kKeys> softmax(problem, piece_.rows, 0);
+    cp_async_wait<0>();
+
+    // The first turns only fill the ring. One loop for both keeps the code, and so a cold start, short.
+    int spent = 0, buffer = 0;
+#pragma unroll 1
+    for (int key = begin - lead; key < end_; key += stride, buffer ^= 1) {
+      // Once all warps are here, the next tile has arrived, and the one before this is spent.
+      auto after = [](int stage) { return stage == kStages - 1 ? 0 : stage + 1; };
+      const int stage = after(spent);
+      cp_async_wait<kAhead - 2>();
+      sync();
+      if (key + lead < end_) {
+        load(tiles[spent], key + lead);
+        look_up(tiles[spent ? spent - 1 : kStages - 1], key + 2 * lead);
+      }
+      cp_async_commit();
+      spent = stage;
+
+      // Add up this tile's scores, and add its values.
+      float scores[kKeys / 8][4];
+      if (key >= begin) {
+        add_terms(buffer, scores);
+        const uint32_t present[] = {__ballot_sync(kAllLanes, tiles[stage].present[lane % kKeys])};
+        float rescale[2];
+        if (softmax.weigh(problem, scores, key, present, rescale)) slice.rescale(rescale);
+        slice.add_values(tiles[stage], scores);
+      }
+
+      // Hand the other warps this one's terms of the next tile's scores.
+      if (key + stride >= begin && key + stride < end_) {
+        if (key < begin) slice.prepare_queries(problem);
+        slice.score(tiles[after(stage)], scores);
+#pragma unroll
+        for (int octet = 0; octet < kKeys / 8; ++octet) {
+          const float* own = scores[octet];
+          shared_.ring.terms[buffer ^ 1][warp][octet][lane] = {own[0], own[1], own[2], own[3]};
+        }
+      }
+    }
+
+    // The sums take the ring's place.
+    cp_async_wait<0>();
+    sync();
+    slice.stash(shared_.acc);
+    softmax.finish();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto& row = shared_.acc.rows[half * 8 + lane / 4];
+      if (warp == 0 && lane % 4 == 0) {
+        row.row_max = softmax.states[half].row_max;
+        row.row_sum = softmax.states[half].row_sum;
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void sync() const { named_barrier_sync(1 + team_, kThreads); }
+
+  // Entries come in the same groups of copies as keys. An ordinary load would return only after the copies
+  // before it.
+  __device__ __forceinline__ void look_up(Tile& tile, int first_key) const {
+    const int row = threadIdx.x % kThreads, key = first_key + row;
+    if (row >= kKeys || key >= end_) return;
+    const uint32_t to = shared_address(&tile.entries[row]);
+    const char* from = entry_of(params_, table_row_, key);
+    params_.problem.table.wide ? cp_async_word<8>(to, from) : cp_async_word<4>(to, from);
+  }
+
+  __device__ __forceinline__ void load(Tile& tile, int first_key) const {
+    const int lane = threadIdx.x % kKeyLanes;
+#pragma unroll
+    for (int first_row = 0; first_row < kKeys; first_row += kThreads / kKeyLanes) {
+      const int row = first_row + threadIdx.x % kThreads / kKeyLanes, key = first_key + row;
+      const int64_t entry = params_.problem.table.wide ? tile.entries[row] : int32_t(tile.entries[row]);
+      const int id = checked_id(params_, key < end_ ? entry : kAbsent);
+      if (lane == 0) tile.present[row] = id != kAbsent;
+      const uint32_t to = shared_address(tile.rows[row]) + lane * 16;
+      const KeySource<kFormat> source(params_, kv_head_, key, id);
+      const uint64_t policy = l2_policy(params_.evicts_first);
+      source.copy_body(lane, to, kKeyLanes * 16, shared_address(&tile.scales[lane % 4][row]), policy);
+      source.copy_tail(lane, to + source.kBodyBytes, policy);
+    }
+  }
+
+  // All warps add in the same order, and so keep the same state.
+  __device__ __forceinline__ void add_terms(int buffer, float (&scores)[kKeys / 8][4]) const {
+#pragma unroll
+    for (int octet = 0; octet < kKeys / 8; ++octet) {
+      float4 sum = shared_.ring.terms[buffer][0][octet][threadIdx.x % 32];
+#pragma unroll
+      for (int warp = 1; warp < kTeamWarps; ++warp)
+        add_scaled(sum, shared_.ring.terms[buffer][warp][octet][threadIdx.x % 32], 1);
+      memcpy(scores[octet], &sum, sizeof sum);
+    }
+  }
+
+  const Params& params_;
+  const Piece& piece_;
+  Shared& shared_;
+  const int team_, end_, kv_head_;
+  const char* const table_row_;
+};
+
+struct FewRowsWork {
+  Share share;
+  Piece pieces[2];
+};
+static_assert(sizeof(FewRowsWork) <= kWorkBytes);
+
+template <LatentFormat kFormat, int kVariant>
+__global__ void __launch_bounds__((2 + kVariant) * kTeamWarps * 32, 1)
+    latent_few_rows(const __grid_constant__ Params params) {
+  using Shared = typename Team<kFormat, kVariant>::Shared;
+  auto& work = *dynamic_shared<FewRowsWork>();
+  auto* teams = reinterpret_cast<Shared*>(dynamic_shared<char>() + kWorkBytes);
+  const int warp = warp_uniform(threadIdx.x / 32), team = warp / kTeamWarps, num_teams = blockDim.x / (kTeamWarps * 32);
+  grid_dependency_wait();
+  launch_dependents();
+  prefetch_table(params);
+  work.share.find(params);
+#pragma unroll 1
+  for (int turn = 0;; turn ^= 1) {
+    // Attend to the next piece.
+    const Piece& piece = work.pieces[turn];
+    if (threadIdx.x == 0) work.share.next(params, work.pieces[turn]);
+    __syncthreads();
+    if (warp_uniform(piece.rows.num_rows) == 0) return;
+    Team<kFormat, kVariant>(params, piece, teams[team], team).run(warp % kTeamWarps, num_teams);
+
+    // Join the teams, into the result or a partial.
+    __syncthreads();
+    store_rows_by<kLatentValueDim, 16, 2>(params, piece.rows, Splits::of_warps<Shared>(teams->acc, num_teams),
+                                          {piece.partial}, threadIdx.x, blockDim.x);
+  }
+}
+
+template <LatentFormat kFormat>
+void launch_few_rows(const Launch& launch, const Params& params, int teams) {
+  Grid grid{unsigned(params.work.ctas()), teams * kTeamWarps * 32u, size_t(kWorkBytes + teams * team_ring(kFormat, params.variant).bytes)};
+  grid.overlaps = true;
+  if constexpr (kFormat == kBFloat16Latents || kFormat == kE4M3Latents || kFormat == kV32Records) {
+    if (params.variant) return launch_kernel(launch, kernel<latent_few_rows<kFormat, 1>>(), grid, params);
+  }
+  launch_kernel(launch, kernel<latent_few_rows<kFormat, 0>>(), grid, params);
+}
+
+}  // namespace kv::cuda::latent

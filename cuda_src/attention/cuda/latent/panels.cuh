@@ -1,0 +1,161 @@
+// The shared memory of the kernel for many rows, and how its tiles are filled.
+#pragma once
+
+#include "attention/cuda/latent/keys.cuh"
+#include "device/ptx_sm90_operands.cuh"
+#include "device/widen.cuh"
+
+namespace kv::cuda::latent {
+
+constexpr int kGroupThreads = 128, kManyRowsThreads = 3 * kGroupThreads;
+constexpr int kLoaderThreads = 2 * kGroupThreads;
+constexpr int kPanelKeys = 64, kPanelBytes = kPanelKeys * kSwizzleBytes;
+constexpr int kValuePanels = kLatentValueDim / 64;
+constexpr int kPanelStages = 3;
+constexpr int kLookups = kLoaderThreads / kPanelKeys;  // the tiles whose keys have been looked up
+
+enum ManyRowsBarrier : int { kEndOfPhase, kScored };
+
+// 64 rows of 64 numbers, swizzled as wgmma reads them.
+struct alignas(1024) Panel {
+  char bytes[kPanelBytes];
+
+  static __device__ __forceinline__ int offset(int row, int chunk) {
+    return row * kSwizzleBytes + (chunk ^ (row & 7)) * 16;
+  }
+};
+
+struct ManyRowsShared {
+  Panel tiles[kPanelStages][kValuePanels];
+  Panel key_tails;   // of one tile: those beyond the values, which only its scores need
+  Panel queries[2];  // their last dims
+  Panel weights;
+  uint32_t scales[kPanelKeys][4];  // of the tile that is arriving
+  int ids[kLookups][kPanelKeys];
+  uint32_t present[kLookups][2];
+  float factors[2][kManyRows];  // for the sums, before an even or an odd tile and after the last
+  Share share;
+  Piece pieces[2];
+};
+
+__device__ __forceinline__ void end_phase() { named_barrier_sync(kEndOfPhase, kManyRowsThreads); }
+
+// One of the kLoaderThreads. It looks up one key of every kLookups-th tile, and copies a part of two keys of each.
+template <LatentFormat kFormat>
+class PanelLoader {
+ public:
+  __device__ __forceinline__ PanelLoader(const Params& params, const Piece& piece, ManyRowsShared& shared)
+      : params_(params), piece_(piece), shared_(shared) {}
+
+  // Of `tile`, which must be one of the thread's.
+  __device__ __forceinline__ FetchedIndex look_up(int tile) const {
+    FetchedIndex entry;
+    const int key = key_of(tile, thread() % kPanelKeys);
+    if (key < piece_.keys.end)
+      params_.problem.table.fetch(entry, piece_.rows.kv_head, piece_.rows.sequence, params_.entry_keys.quotient(key));
+    return entry;
+  }
+
+  // A stage is free for too short a time to cover the memory's latency, so the key goes to L2 now.
+  __device__ __forceinline__ void publish(int tile, FetchedIndex entry, bool prefetches) const {
+    const int row = thread() % kPanelKeys, id = checked_id(params_, params_.problem.table.value_of(entry));
+    shared_.ids[own_lookup()][row] = id;
+    const uint32_t present = __ballot_sync(kAllLanes, id != kAbsent);
+    if (row % 32 == 0) shared_.present[own_lookup()][row / 32] = present;
+    if (prefetches) Source(params_, piece_.rows.kv_head, key_of(tile, row), id).prefetch();
+  }
+
+  static __device__ __forceinline__ int own_lookup() { return thread() / kPanelKeys; }
+
+  __device__ __forceinline__ void load_bodies(int tile, int stage) const {
+#pragma unroll
+    for (int turn = 0; turn < kKeyTurns; ++turn) {
+      const int row = own_row(turn);
+      const uint32_t to = shared_address(shared_.tiles[stage]) + (kHasBytes ? raw_offset(row) : Panel::offset(row, lane()));
+      source_of(tile, row).copy_body(lane(), to, (1 + kHasBytes) * kPanelBytes,
+                                     shared_address(&shared_.scales[row][lane() % 4]), l2_policy(false));
+    }
+    cp_async_commit();
+  }
+
+  // Once the tile before has been scored.
+  __device__ __forceinline__ void load_tails(int tile, int stage) const {
+    const Panel& panel = kFormat == kV4Records ? shared_.tiles[stage][kValuePanels - 1] : shared_.key_tails;
+#pragma unroll
+    for (int turn = 0; turn < kKeyTurns; ++turn) {
+      const int row = own_row(turn), offset = kTailHasBytes ? raw_offset(row) : Panel::offset(row, lane());
+      source_of(tile, row).copy_tail(lane(), shared_address(&panel) + offset, l2_policy(false));
+    }
+  }
+
+  // Waits for the thread's copies, and turns 8-bit numbers into bfloat16 in place.
+  __device__ __forceinline__ void finish(int stage) const {
+    cp_async_commit();
+    if constexpr (kHasBytes) {
+      cp_async_wait<1>();
+      __syncwarp();
+#pragma unroll 1
+      for (int turn = 0; turn < kKeyTurns; ++turn) {
+        const int row = own_row(turn);
+#pragma unroll
+        for (int index = 0; index < Source::kBodyTurns; ++index) {
+          const uint32_t word = Source::kScaleWords ? shared_.scales[row][kFormat == kV4Records ? index / 2 : index] : 0;
+          const float scale = Source::kScaleWords ? group_scale<kFormat>(word, 2 * index + lane() / 4) : 1;
+          if (Source::has_body(index, lane())) widen(shared_.tiles[stage][2 * index], row, scale);
+        }
+      }
+    }
+    cp_async_wait<0>();
+    if (kTailHasBytes && Source::has_tail(lane())) {
+#pragma unroll
+      for (int turn = 0; turn < kKeyTurns; ++turn) widen(shared_.key_tails, own_row(turn), 1);
+    }
+    fence_proxy_async();
+  }
+
+ private:
+  using Source = KeySource<kFormat>;
+  static constexpr bool kHasBytes = is_8bit(layout_of(kFormat).body_dtype);
+  static constexpr bool kTailHasBytes = is_8bit(layout_of(kFormat).tail_dtype);
+  static constexpr int kKeyTurns = kPanelKeys * kKeyLanes / kLoaderThreads;
+
+  static __device__ __forceinline__ unsigned thread() { return threadIdx.x - kGroupThreads; }
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kKeyLanes; }
+  static __device__ __forceinline__ int own_row(int turn) {
+    return turn * (kPanelKeys / kKeyTurns) + thread() / kKeyLanes;
+  }
+
+  __device__ __forceinline__ int key_of(int tile, int row) const { return piece_.keys.begin + tile * kPanelKeys + row; }
+
+  __device__ __forceinline__ Source source_of(int tile, int row) const {
+    return {params_, piece_.rows.kv_head, key_of(tile, row), shared_.ids[unsigned(tile) % kLookups][row]};
+  }
+
+  // A chunk of 8-bit numbers lands in one of the two that it will fill. A key's last four lanes have the next
+  // panel, and take the second chunk, which keeps them in other banks.
+  static __device__ __forceinline__ int raw_offset(int row) {
+    return lane() / 4 * kPanelBytes + Panel::offset(row, lane() % 4 * 2 + lane() / 4);
+  }
+
+  static __device__ __forceinline__ void widen(Panel& first_panel, int row, float scale) {
+    char *raw = first_panel.bytes + raw_offset(row), *other = first_panel.bytes + (raw_offset(row) ^ 16);
+    auto convert = [scale](uint32_t halves) {
+      const float2 x = decode_pair<kFloat16>(halves);
+      return encode_pair<kBFloat16>(x.x * scale, x.y * scale);
+    };
+    auto widen_eight = [&](uint32_t first, uint32_t second) {
+      const uint2 low = widen_bytes<kE4M3, false>(first), high = widen_bytes<kE4M3, false>(second);
+      return uint4{convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
+    };
+    uint4 bytes = *reinterpret_cast<uint4*>(raw);
+    if (lane() >= 4) bytes = {bytes.z, bytes.w, bytes.x, bytes.y};
+    *reinterpret_cast<uint4*>(raw) = widen_eight(bytes.x, bytes.y);
+    *reinterpret_cast<uint4*>(other) = widen_eight(bytes.z, bytes.w);
+  }
+
+  const Params& params_;
+  const Piece& piece_;
+  ManyRowsShared& shared_;
+};
+
+}  // namespace kv::cuda::latent

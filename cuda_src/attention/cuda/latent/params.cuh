@@ -1,0 +1,47 @@
+// What the latent kernels are given, and the launchers that their files define.
+#pragma once
+
+#include "attention/cuda/latent/config.h"
+#include "attention/cuda/params.cuh"
+
+namespace kv::cuda::latent {
+
+using namespace kv::latent;
+
+// The keys' bodies, tails or scales. With short strides, an address takes two instructions.
+struct KeyRows {
+  const char* data;
+  int block_bytes, token_bytes;
+  int64_t head_bytes;
+
+  __device__ __forceinline__ const char* at(int block, int token, int head) const {
+    return data + head * head_bytes + int64_t(block) * block_bytes + int64_t(token) * token_bytes;
+  }
+};
+
+struct Params : PassParams {
+  WorkPlan work;
+  MergeRecord* records;  // one for each partial; null if no entry is split
+  KeyRows body, tail, scales;
+  int body_chunks, tail_chunks;  // of 16 bytes
+  FastDivmod entry_keys;         // that an entry of the table stands for
+  int64_t id_limit;              // of those entries
+  FaultKind id_fault;
+  float uniform_scale;
+  bool has_head_scales;  // in `scales`
+  bool evicts_first;     // keys leave L2 before anything else
+  bool is_pinned;
+  int variant;
+
+  __device__ __forceinline__ float head_scale(int head) const {
+    return has_head_scales ? *reinterpret_cast<const float*>(scales.at(0, 0, head)) : uniform_scale;
+  }
+};
+
+template <LatentFormat kFormat>
+void launch_few_rows(const Launch& launch, const Params& params, int teams);
+
+template <LatentFormat kFormat>
+void launch_many_rows(const Launch& launch, const Params& params);
+
+}  // namespace kv::cuda::latent

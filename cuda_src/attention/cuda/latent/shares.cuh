@@ -1,0 +1,205 @@
+// How the workers divide a batch whose lengths only the GPU knows.
+//
+// The entries' keys are laid end to end, and each worker takes an equal stretch, unless an even division is
+// nearly as good. A piece is what a CTA takes of one entry. The state lies in shared memory, since the kernels
+// have no registers to spare.
+#pragma once
+
+#include "attention/cuda/epilogue.cuh"
+#include "attention/cuda/latent/params.cuh"
+
+namespace kv::cuda::latent {
+
+struct Piece {
+  RowTile rows;  // none after the last piece
+  KeyRange keys;
+  int partial;
+
+  __device__ __forceinline__ int num_tiles(int tile_keys) const { return ceil_div<unsigned>(keys.size(), tile_keys); }
+};
+
+// A CTA's place in the grid.
+struct Column {
+  int worker, column, kv_head, tile;
+
+  __device__ __forceinline__ explicit Column(const WorkPlan& work) {
+    uint32_t rest = blockIdx.x;
+    column = work.columns.take_digit(rest);
+    worker = rest;
+    rest = column;
+    tile = work.entry_tiles.take_digit(rest);
+    kv_head = rest;
+  }
+};
+
+class Share {
+ public:
+  // The whole CTA calls this. Then its first thread may call next().
+  __device__ __forceinline__ void find(const Params& params) {
+    const WorkPlan& work = params.work;
+    const Column place(work);
+    if (threadIdx.x == 0 && params.records) {
+      params.records[continued_partial(work, place)].num_splits = 0;
+      params.records[begun_partial(work, place)].num_splits = 0;
+    }
+    if (!work.even.splits) return weigh_entries(params, place);
+    if (blockIdx.x == 0) report_bad_offsets(params, threadIdx.x, blockDim.x);
+    if (threadIdx.x > 0) return;
+    const int turn = unsigned(place.worker) / work.even.splits;
+    const AttentionProblem::TilePlace first = params.problem.place_of(turn * work.even.run, work.entry_rows.value);
+    cursor_ = {first.index, first.first_row, place.worker - turn * work.even.splits, work.even.run, 0, work.even.splits};
+    // Some numbers of ragged tiles are unused.
+    if (first.first_row >= rows_of(params, first.index, place.kv_head).num_rows) cursor_.left = 0;
+  }
+
+  // Also leaves the record of the piece's partial.
+  __device__ __forceinline__ void next(const Params& params, Piece& piece) {
+    const AttentionProblem& problem = params.problem;
+    const WorkPlan& work = params.work;
+    const Column place(work);
+    Cursor at = cursor_;
+    piece.rows.num_rows = 0;
+#pragma unroll 1
+    while (at.left > 0 && at.sequence < problem.num_sequences()) {
+      // Step to the next entry.
+      const RowTile all = rows_of(params, at.sequence, place.kv_head);
+      const RowTile entry = problem.narrow(all, at.row, work.entry_rows.value);
+      at.row += work.entry_rows.value;
+      if (at.row >= all.num_rows) {
+        ++at.sequence;
+        at.row = 0;
+      }
+      if (entry.num_rows == 0) continue;
+
+      // Take some of its granules. The workers before and after this one take up to `quota` each.
+      const int granules = work.granules_in(all.length);
+      int skip = at.skip, take, quota = at.quota;
+      if (at.splits) {
+        take = quota = max(ceil_div<unsigned>(granules, at.splits), work.min_quota);
+        skip *= quota;
+        --at.left;
+      } else {
+        take = min(granules + work.start_cost - skip, at.left);
+        at.skip = 0;
+        at.left -= take;
+      }
+      const RowTile rows = problem.narrow(entry, place.tile * work.tile_rows, work.tile_rows);
+      if (rows.num_rows == 0 || (skip > 0 && skip >= granules)) continue;
+      const KeyRange keys = problem.keys_of(entry).slice(int64_t(skip) << work.granule_shift, int64_t(take) << work.granule_shift);
+      const KeyRange own = problem.keys_of(rows);
+      const int begin = max(keys.begin, own.begin);
+      piece = {rows, {begin, max(min(keys.end, own.end), begin)}, kNoPartial};
+
+      // Say where the splits of a shared entry lie.
+      const int after = max(granules - skip - take, 0);
+      if (skip || after) {
+        const int split = ceil_div<unsigned>(skip, quota);
+        piece.partial = split ? continued_partial(work, place) : begun_partial(work, place);
+        params.records[piece.partial] = {rows, split + 1 + int(ceil_div<unsigned>(after, quota)), split,
+                                         begun_partial(work, place) - split,
+                                         continued_partial(work, place) - split};
+      }
+      break;
+    }
+    cursor_ = at;
+  }
+
+ private:
+  static constexpr int kMaxWarps = 12;
+
+  struct Cursor {
+    int sequence, row;  // where the next entry starts
+    int skip;           // granules into that entry; in an even division, splits into each
+    int left;           // granules still to be taken; in an even division, entries
+    int quota;          // the granules of a whole stretch
+    int splits;         // of each entry in an even division; else 0
+  };
+
+  struct Weight {
+    int entries, cost, most_granules;
+  };
+
+  static __device__ __forceinline__ int continued_partial(const WorkPlan& work, Column place) {
+    return place.column * work.workers + place.worker;
+  }
+
+  static __device__ __forceinline__ int begun_partial(const WorkPlan& work, Column place) {
+    return continued_partial(work, place) + (work.even.splits ? 0 : work.ctas());
+  }
+
+  static __device__ __forceinline__ RowTile rows_of(const Params& params, int index, int kv_head) {
+    const AttentionProblem& problem = params.problem;
+    return problem.has_slots ? problem.picked_rows(index, kv_head)
+                             : problem.rows_of(index, kv_head, params.faults);
+  }
+
+  static __device__ __forceinline__ Weight weight_of(const Params& params, int index, int kv_head) {
+    const WorkPlan& work = params.work;
+    const RowTile rows = rows_of(params, index, kv_head);
+    const int entries = work.entry_rows.quotient(rows.num_rows + work.entry_rows.value - 1);
+    const int granules = entries ? work.granules_in(rows.length) : 0;
+    return {entries, entries * (granules + work.start_cost), granules};
+  }
+
+  static __device__ __forceinline__ Weight warp_total(Weight own) {
+    return {__reduce_add_sync(kAllLanes, own.entries), __reduce_add_sync(kAllLanes, own.cost),
+            __reduce_max_sync(kAllLanes, own.most_granules)};
+  }
+
+  __device__ __forceinline__ void weigh_entries(const Params& params, Column place) {
+    const WorkPlan& work = params.work;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, count = params.problem.num_sequences();
+
+    // Each thread adds up a run of sequences, usually of one.
+    const int run = count <= blockDim.x ? 1 : ceil_div<unsigned>(count, blockDim.x);
+    const int first = threadIdx.x * run, end = min(first + run, count);
+    Weight own = {}, last = {};
+#pragma unroll 1
+    for (int index = end - 1; index >= first; --index) {
+      last = weight_of(params, index, place.kv_head);
+      own = {own.entries + last.entries, own.cost + last.cost, max(own.most_granules, last.most_granules)};
+    }
+    const Weight of_warp = warp_total(own);
+    if (lane == 0) warps_[warp] = of_warp;
+    if (threadIdx.x == 0) cursor_.left = 0;
+    __syncthreads();
+
+    // Find the share's start: as a count of entries in an even division, else as a cost.
+    const Weight other = lane < blockDim.x / 32 ? warps_[lane] : Weight{}, total = warp_total(other);
+    const EvenDivision even = work.divide_evenly(total.entries, total.most_granules, total.cost);
+    const int quota = work.quota_of(total.cost), turn = unsigned(place.worker) / max(even.splits, 1);
+    auto size_of = [&](Weight weight) { return even.splits ? weight.entries : weight.cost; };
+    int skip = turn * (even.splits ? even.run : quota) - __reduce_add_sync(kAllLanes, lane < warp ? size_of(other) : 0) -
+               (warp_prefix_sum(size_of(own), lane) - size_of(own));
+
+    // The thread whose run has it goes through that run again.
+    if (skip >= 0 && skip < size_of(own)) {
+      int index = first;
+#pragma unroll 1
+      while (index + 1 < end && skip >= size_of(last)) {
+        skip -= size_of(last);
+        last = weight_of(params, ++index, place.kv_head);
+      }
+      const int cost = last.most_granules + work.start_cost;
+      const int entry = even.splits ? skip : unsigned(skip) / cost, row = entry * work.entry_rows.value;
+      cursor_ = even.splits ? Cursor{index, row, place.worker - turn * even.splits, even.run, 0, even.splits}
+                            : Cursor{index, row, skip - entry * cost, quota, quota, 0};
+    }
+    __syncthreads();
+  }
+
+  Cursor cursor_;
+  Weight warps_[kMaxWarps];
+};
+
+// The CTAs together start a block table of the usual size on its way to L2, while they wait for the lengths.
+__device__ __forceinline__ void prefetch_table(const Params& params) {
+  constexpr int kEntriesApart = 16;
+  const AttentionProblem& problem = params.problem;
+  if (problem.has_slots || threadIdx.x / 32 != blockDim.x / 32 - 1) return;
+  const unsigned runs = ceil_div<unsigned>(problem.block_size.quotient(problem.max_length), kEntriesApart);
+  const unsigned run = threadIdx.x % 32 * gridDim.x + blockIdx.x;
+  if (runs && run / runs < problem.batch) prefetch_to_l2(problem.table.at(0, run / runs, run % runs * kEntriesApart));
+}
+
+}  // namespace kv::cuda::latent

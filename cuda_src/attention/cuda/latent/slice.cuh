@@ -1,0 +1,262 @@
+// One warp's part of the products of 16 rows: a quarter of each key's values, and a quarter of its tail.
+//
+// A slice's values are two segments of 64 numbers, each with at most one scale for a key. So scales multiply
+// scores and weights, and no number of the cache is ever rounded.
+#pragma once
+
+#include "attention/cuda/latent/keys.cuh"
+#include "attention/cuda/latent/softmax.cuh"
+#include "device/widen.cuh"
+
+namespace kv::cuda::latent {
+
+template <LatentFormat kFormat, int kVariant>
+struct alignas(16) KeyTile {
+  static constexpr int kKeys = team_ring(kFormat, kVariant).tile_keys, kPitch = team_ring(kFormat).pitch;
+
+  char rows[kKeys][kPitch];  // the body, then the tail
+  uint32_t scales[4][kKeys];
+  int64_t entries[kKeys];  // of the table, for the tile that this stage takes next
+  uint8_t present[kKeys];
+};
+
+template <LatentFormat kFormat, int kVariant>
+class Slice {
+ public:
+  using Tile = KeyTile<kFormat, kVariant>;
+  static constexpr int kKeys = Tile::kKeys;
+  using Scores = typename Softmax<kKeys>::Scores;
+
+  // Starts the loads of the queries.
+  __device__ __forceinline__ Slice(const Params& params, const RowTile& rows, int warp)
+      : warp_(warp), head_scale_(params.head_scale(rows.kv_head)) {
+    const AttentionProblem& problem = params.problem;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = half * 8 + lane() / 4, dims = row < rows.num_rows ? problem.head_dim : 0;
+      const char* from = problem.q.at(problem.index_of(rows, row));
+      // A lane has four neighbouring 8-bit numbers of a key, or two pairs of 16-bit ones.
+      auto load = [&](uint4& to, int first, bool has_bytes) {
+        auto pair = [&](int dim) { return dim < dims ? *reinterpret_cast<const uint32_t*>(from + 2 * dim) : 0; };
+        first += lane() % 4 * (has_bytes ? 4 : 2);
+        (half ? to.y : to.x) = pair(first);
+        (half ? to.w : to.z) = pair(first + (has_bytes ? 2 : 8));
+      };
+#pragma unroll
+      for (int step = 0; step < 8; ++step) load(queries_[step], warp * kDims + step * 16, has_bytes(step / 4));
+      if (kHasTail) load(queries_[8], kLatentValueDim + warp * 16, kTailHasBytes);
+    }
+  }
+
+  // Before the first product. 8-bit keys become float16, and so must the queries that meet them.
+  __device__ __forceinline__ void prepare_queries(const AttentionProblem& problem) {
+    factor_ = units_[0] = units_[1] = problem.score_factor * head_scale_;
+    if (!kBodyHasBytes || problem.q_dtype != kBFloat16) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto each_pair = [&](auto visit) {
+#pragma unroll
+        for (int step = 0; step < 8 + kTailHasBytes; ++step) {
+          if (step < 8 && !has_bytes(step / 4)) continue;
+          visit(half ? queries_[step].y : queries_[step].x);
+          visit(half ? queries_[step].w : queries_[step].z);
+        }
+      };
+      uint32_t magnitudes = 0;
+      each_pair([&](uint32_t pair) { magnitudes = __vmaxu2(magnitudes, pair & 0x7fff7fff); });
+      const HalfRange range(quad_max(float_of(max(magnitudes << 16, magnitudes & 0xffff0000))));
+      each_pair([&](uint32_t& pair) { pair = range.narrow(pair); });
+      units_[half] *= range.unit;
+    }
+  }
+
+  // This slice's terms of the scaled scores.
+  __device__ __forceinline__ void score(const Tile& tile, Scores& scores) const {
+    // Two sums keep more products in flight, or have scales of their own.
+    constexpr int kSums = kKeys == 16 || kFormat == kV4Records ? 2 : 1;
+    float sums[kSums][kKeys / 8][4] = {};
+#pragma unroll
+    for (int segment = 0; segment < 2; ++segment) score_segment(tile, segment, sums[segment % kSums]);
+    if constexpr (kHasTail && !kIsRecord) score_tail(tile, sums[0]);
+    Scores of_tail = {};
+    if constexpr (kHasTail && kIsRecord) score_tail(tile, of_tail);
+
+#pragma unroll
+    for (int octet = 0; octet < kKeys / 8; ++octet) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        auto scale = [&](int segment) { return scales_of(tile, segment, octet, i % 2); };
+        float sum = sums[0][octet][i];
+        if constexpr (kFormat == kV4Records) {
+          const float second = sums[1][octet][i] * (has_bytes(1) ? units_[i / 2] : factor_);
+          scores[octet][i] = fmaf(sum * units_[i / 2], scale(0), second * scale(1));
+        } else {
+          if (kSums == 2) sum += sums[kSums - 1][octet][i];
+          sum *= units_[i / 2];
+          scores[octet][i] = kIsRecord ? fmaf(sum, scale(0), of_tail[octet][i] * factor_) : sum;
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void rescale(const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < kDims / 2; ++i) acc_[i / 4][i % 4] *= factors[i % 4 / 2];
+  }
+
+  __device__ __forceinline__ void add_values(const Tile& tile, const Scores& weights) {
+#pragma unroll
+    for (int segment = 0; segment < 2; ++segment) {
+#pragma unroll
+      for (int step = 0; step < kKeys / 16; ++step) {
+        float own[2][4];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          own[i / 4][i % 4] = weights[2 * step + i / 4][i % 4];
+          if (kIsRecord)
+            own[i / 4][i % 4] *= scales_of(tile, segment, 2 * step + i / 4, i % 2) * (has_bytes(segment) ? kWeightGain : 1);
+        }
+        add_segment(tile, segment, step, pack_weights<kValueType>(own[0], own[1]));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void stash(PartialRows<kFewRows, kLatentValueDim>& to) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* row = to.rows[half * 8 + lane() / 4].acc + warp_ * kDims;
+#pragma unroll
+      for (int run = 0; run < kDims / 16; ++run) {
+        const float *first = acc_[2 * run] + 2 * half, *second = acc_[2 * run + 1] + 2 * half;
+        if (has_bytes(run / 4)) {
+          reinterpret_cast<float4*>(row + run * 16)[lane() % 4] =
+              scaled({first[0], second[0], first[1], second[1]}, kIsRecord ? kSumGain : head_scale_);
+        } else {
+          reinterpret_cast<float2*>(row + run * 16)[lane() % 4] = {first[0], first[1]};
+          reinterpret_cast<float2*>(row + run * 16 + 8)[lane() % 4] = {second[0], second[1]};
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kDims = kLatentValueDim / kTeamWarps, kPitch = Tile::kPitch;
+  static constexpr DType kBodyType = layout_of(kFormat).body_dtype, kTailType = layout_of(kFormat).tail_dtype;
+  static constexpr bool kBodyHasBytes = is_8bit(kBodyType), kTailHasBytes = is_8bit(kTailType);
+  static constexpr bool kIsRecord = layout_of(kFormat).scale_words > 0;
+  static constexpr bool kHasTail = kFormat != kV4Records;  // beyond the values
+  static constexpr DType kValueType = kTailHasBytes ? kFloat16 : kTailType;
+  // A weight times a scale needs the range of bfloat16, in whose low bits an e4m3 reads as 2^-120 of itself.
+  static constexpr float kWeightGain = 0x1p64f, kSumGain = 0x1p56f;
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+  __device__ __forceinline__ bool has_bytes(int segment) const {
+    return kBodyHasBytes && (kHasTail || segment == 0 || warp_ < kTeamWarps - 1);
+  }
+
+  // Of a row's chunk of 16 bytes.
+  __device__ __forceinline__ uint32_t address(const Tile& tile, int segment, int row, int chunk) const {
+    return shared_address(tile.rows) + row * kPitch + (warp_ * 2 + segment) * (kBodyHasBytes ? 64 : 128) + chunk * 16;
+  }
+
+  // Of one of the lane's two keys among eight.
+  __device__ __forceinline__ float scales_of(const Tile& tile, int segment, int octet, int key) const {
+    const int group = kFormat == kV4Records ? 2 * warp_ + segment : warp_;
+    const uint2 words = reinterpret_cast<const uint2*>(tile.scales[kFormat == kV4Records ? warp_ / 2 : warp_])[octet * 4 + lane() % 4];
+    return has_bytes(segment) ? group_scale<kFormat>(key ? words.y : words.x, group) : 1;
+  }
+
+  static __device__ __forceinline__ void score_bytes(float (&sums)[4], uint4 queries, uint32_t bytes) {
+    const uint2 keys = widen_bytes<kBodyType, false>(bytes);
+    mma_m16n8k16<kFloat16>(sums, queries, keys.x, keys.y);
+  }
+
+  __device__ __forceinline__ void score_segment(const Tile& tile, int segment, Scores& sums) const {
+    const uint4* queries = queries_ + 4 * segment;
+    const uint32_t from = address(tile, segment, lane() % 8, lane() / 8);
+    if (has_bytes(segment)) {
+#pragma unroll
+      for (int octet = 0; octet < kKeys / 8; ++octet) {
+        const uint4 keys = ldmatrix_x4<false>(from + octet * 8 * kPitch);
+        score_bytes(sums[octet], queries[0], keys.x);
+        score_bytes(sums[octet], queries[1], keys.y);
+        score_bytes(sums[octet], queries[2], keys.z);
+        score_bytes(sums[octet], queries[3], keys.w);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const int octet = i % (kKeys / 8), step = i / (kKeys / 8) * 2;
+        const uint4 keys = ldmatrix_x4<false>(from + octet * 8 * kPitch + step * 32);
+        mma_m16n8k16<kValueType>(sums[octet], queries[step], keys.x, keys.y);
+        mma_m16n8k16<kValueType>(sums[octet], queries[step + 1], keys.z, keys.w);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void score_tail(const Tile& tile, Scores& sums) const {
+    const uint32_t tail = shared_address(tile.rows) + KeySource<kFormat>::kBodyBytes;
+    if constexpr (kTailHasBytes) {
+      const uint4 keys = ldmatrix_x4<false>(tail + lane() % kKeys * kPitch + warp_ * 16);
+      const uint32_t octets[] = {keys.x, keys.y, keys.z, keys.w};
+#pragma unroll
+      for (int octet = 0; octet < kKeys / 8; ++octet) score_bytes(sums[octet], queries_[8], octets[octet]);
+    } else {
+#pragma unroll
+      for (int step = 0; step < kKeys / 16; ++step) {
+        const uint4 keys = ldmatrix_x4<false>(tail + (step * 16 + lane() % 16) * kPitch + warp_ * 32 + lane() / 16 * 16);
+        mma_m16n8k16<kTailType>(sums[2 * step], queries_[8], keys.x, keys.z);
+        mma_m16n8k16<kTailType>(sums[2 * step + 1], queries_[8], keys.y, keys.w);
+      }
+    }
+  }
+
+  // Two numbers of two keys, as the pairs of the first number and of the second.
+  static __device__ __forceinline__ uint2 widen_values(uint32_t bytes) {
+    if constexpr (!kIsRecord) return widen_bytes<kBodyType, true>(bytes);
+    // A NaN is lost here, but it has already spoilt its key's score.
+    return {sign_extend_bytes<0>(bytes) << 4 & 0x87f087f0, sign_extend_bytes<1>(bytes) << 4 & 0x87f087f0};
+  }
+
+  // Bytes kFirst and kFirst + 2, as two 16-bit integers.
+  template <int kFirst>
+  static __device__ __forceinline__ uint32_t sign_extend_bytes(uint32_t bytes) {
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(kFirst ? 0xb391 : 0xa280));
+    return bytes;
+  }
+
+  // With 8-bit values, one sum of each two has the even dims of 16, and the other the odd ones.
+  __device__ __forceinline__ void add_segment(const Tile& tile, int segment, int step, uint4 weights) {
+    float(*acc)[4] = acc_ + 8 * segment;
+    const uint32_t from = address(tile, segment, step * 16 + lane() % 16, lane() / 16);
+    if (has_bytes(segment)) {
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) {
+        const uint4 bytes = ldmatrix_x4<true>(from + pair * 32);
+#pragma unroll
+        for (int chunk = 0; chunk < 2; ++chunk) {
+          const uint2 low = widen_values(chunk ? bytes.z : bytes.x), high = widen_values(chunk ? bytes.w : bytes.y);
+          mma_m16n8k16<kValueType>(acc[4 * pair + 2 * chunk], weights, low.x, high.x);
+          mma_m16n8k16<kValueType>(acc[4 * pair + 2 * chunk + 1], weights, low.y, high.y);
+        }
+      }
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const uint4 values = ldmatrix_x4<true>(from + pair * 32);
+        mma_m16n8k16<kValueType>(acc[2 * pair], weights, values.x, values.y);
+        mma_m16n8k16<kValueType>(acc[2 * pair + 1], weights, values.z, values.w);
+      }
+    }
+  }
+
+  const int warp_;
+  const float head_scale_;
+  float factor_;    // from a product to a score
+  float units_[2];  // the same for each row's products with 8-bit keys
+  uint4 queries_[8 + kHasTail];
+  float acc_[kDims / 8][4] = {};
+};
+
+}  // namespace kv::cuda::latent
