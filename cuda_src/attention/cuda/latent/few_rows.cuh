@@ -30,8 +30,11 @@ class Team {
         shared_(shared),
         team_(team),
         end_(warp_uniform(piece.keys.end)),
-        kv_head_(warp_uniform(piece.rows.kv_head)),
-        table_row_(params.problem.table.at(kv_head_, piece.rows.sequence, 0)) {}
+        table_row_(params.problem.table.at(piece.rows.kv_head, piece.rows.sequence, 0)),
+        policy_(l2_policy(params.evicts_first)),
+        own_rows_(params.rows[min(threadIdx.x % 4, kScales)]) {
+    own_rows_.data = settled(own_rows_.at(0, 0, piece.rows.kv_head));
+  }
 
   // Leaves the sums in `shared`.
   __device__ __forceinline__ void run(int warp, int num_teams) {
@@ -106,26 +109,36 @@ class Team {
   // Entries come in the same groups of copies as keys. An ordinary load would return only after the copies
   // before it.
   __device__ __forceinline__ void look_up(Tile& tile, int first_key) const {
-    const int row = threadIdx.x % kThreads, key = first_key + row;
+    const unsigned row = threadIdx.x % kThreads - 32 * (team_ + 1);
+    const int key = first_key + row;
     if (row >= kKeys || key >= end_) return;
     const uint32_t to = shared_address(&tile.entries[row]);
     const char* from = entry_of(params_, table_row_, key);
     params_.problem.table.wide ? cp_async_word<8>(to, from) : cp_async_word<4>(to, from);
   }
 
+  // Eight lanes copy a key, and in a second pass another. First each works out the address of one part of one.
   __device__ __forceinline__ void load(Tile& tile, int first_key) const {
-    const int lane = threadIdx.x % kKeyLanes;
+    using Copy = KeyCopy<kFormat>;
+    constexpr int kPassKeys = kThreads / kKeyLanes, kPasses = kKeys / kPassKeys;
+    const int first_row = threadIdx.x % kThreads / kKeyLanes, own_pass = Copy::lane() / 4;
+    const int own_row = first_row + own_pass % kPasses * kPassKeys, key = first_key + own_row;
+    const int64_t entry = params_.problem.table.wide ? tile.entries[own_row] : int32_t(tile.entries[own_row]);
+    const int id = checked_id(params_, key < end_ ? entry : kAbsent);
+    const KeyPlace place(params_.problem, key, id);
+    const char* own = own_rows_.at(place.block, place.token, 0);
+    if (own_pass < kPasses && Copy::lane() % 4 == kScales) {
+      tile.present[own_row] = id != kAbsent;
+      Copy{params_, id != kAbsent, policy_}.scales(shared_address(&tile.scales[own_row]), own);
+    }
 #pragma unroll
-    for (int first_row = 0; first_row < kKeys; first_row += kThreads / kKeyLanes) {
-      const int row = first_row + threadIdx.x % kThreads / kKeyLanes, key = first_key + row;
-      const int64_t entry = params_.problem.table.wide ? tile.entries[row] : int32_t(tile.entries[row]);
-      const int id = checked_id(params_, key < end_ ? entry : kAbsent);
-      if (lane == 0) tile.present[row] = id != kAbsent;
-      const uint32_t to = shared_address(tile.rows[row]) + lane * 16;
-      const KeySource<kFormat> source(params_, kv_head_, key, id);
-      const uint64_t policy = l2_policy(params_.evicts_first);
-      source.copy_body(lane, to, kKeyLanes * 16, shared_address(&tile.scales[lane % 4][row]), policy);
-      source.copy_tail(lane, to + source.kBodyBytes, policy);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      auto of_lane = [&](auto value, int part) { return __shfl_sync(kAllLanes, value, 4 * pass + part, kKeyLanes); };
+      auto address = [&](KeyPart part) { return reinterpret_cast<const char*>(of_lane(reinterpret_cast<uint64_t>(own), part)); };
+      const Copy copy{params_, (kPasses > 1 ? of_lane(id, 0) : id) != kAbsent, policy_};
+      const uint32_t to = shared_address(tile.rows[first_row + pass * kPassKeys]) + Copy::lane() * 16;
+      copy.body(to, kKeyLanes * 16, address(kBody));
+      copy.tail(to + Copy::kBodyBytes, address(kTail));
     }
   }
 
@@ -144,8 +157,10 @@ class Team {
   const Params& params_;
   const Piece& piece_;
   Shared& shared_;
-  const int team_, end_, kv_head_;
+  const int team_, end_;
   const char* const table_row_;
+  const uint64_t policy_;
+  KeyRows own_rows_;  // of the part whose addresses this lane works out
 };
 
 struct FewRowsWork {
@@ -171,7 +186,7 @@ __global__ void __launch_bounds__((2 + kVariant) * kTeamWarps * 32, 1)
     const Piece& piece = work.pieces[turn];
     if (threadIdx.x == 0) work.share.next(params, work.pieces[turn]);
     __syncthreads();
-    if (warp_uniform(piece.rows.num_rows) == 0) return;
+    if (warp_uniform(piece.rows.num_rows) == 0) return report_bad_sequences(params);
     Team<kFormat, kVariant>(params, piece, teams[team], team).run(warp % kTeamWarps, num_teams);
 
     // Join the teams, into the result or a partial.

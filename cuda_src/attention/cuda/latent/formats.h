@@ -24,7 +24,7 @@ enum LatentFormat : int {
 struct LatentLayout {
   DType body_dtype, tail_dtype;
   int body_dim;
-  int scale_words;  // of four bytes, for each key
+  int scale_bytes;  // of a key
 
   constexpr int body_bytes() const { return body_dim * bytes_of(body_dtype); }
   constexpr int tail_bytes() const { return kLatentTailDim * bytes_of(tail_dtype); }
@@ -33,7 +33,7 @@ struct LatentLayout {
 constexpr LatentLayout layout_of(LatentFormat format) {
   constexpr LatentLayout layouts[] = {{kFloat16, kFloat16, 512, 0}, {kBFloat16, kBFloat16, 512, 0},
                                       {kE4M3, kE4M3, 512, 0},       {kE5M2, kE5M2, 512, 0},
-                                      {kE4M3, kBFloat16, 512, 4},   {kE4M3, kBFloat16, 448, 2}};
+                                      {kE4M3, kBFloat16, 512, 16},   {kE4M3, kBFloat16, 448, 8}};
   return layouts[format];
 }
 

@@ -19,69 +19,67 @@ __device__ __forceinline__ int checked_id(const Params& params, int64_t entry) {
   return params.faults.checked(params.id_fault, entry, params.id_limit);
 }
 
-template <LatentFormat kFormat>
-class KeySource {
- public:
-  static constexpr LatentLayout kLayout = layout_of(kFormat);
-  static constexpr int kBodyBytes = kLayout.body_bytes(), kTailBytes = kLayout.tail_bytes();
-  static constexpr int kScaleWords = kLayout.scale_words;
-  static constexpr int kBodyTurns = ceil_div(kBodyBytes, 16 * kKeyLanes);
+// Where a key lies. An absent one has a place too, which is never read.
+struct KeyPlace {
+  int block, token;
 
-  __device__ __forceinline__ KeySource(const Params& params, int kv_head, int key, int id)
-      : params_(params), head_(kv_head), is_present_(id != kAbsent) {
-    uint32_t rest = params.problem.has_slots ? max(id, 0) : key;
-    token_ = params.problem.block_size.take_digit(rest);
-    block_ = params.problem.has_slots ? rest : max(id, 0);
+  __device__ __forceinline__ KeyPlace(const AttentionProblem& problem, int key, int id) {
+    uint32_t rest = problem.has_slots ? max(id, 0) : key;
+    token = problem.block_size.take_digit(rest);
+    block = problem.has_slots ? rest : max(id, 0);
   }
-
-  // Whether a lane has a chunk of the body in this turn, and one of the tail.
-  static __device__ __forceinline__ bool has_body(int turn, int lane) {
-    return (turn + 1) * kKeyLanes * 16 <= kBodyBytes || (turn * kKeyLanes + lane) * 16 < kBodyBytes;
-  }
-  static __device__ __forceinline__ bool has_tail(int lane) {
-    return kKeyLanes * 16 <= kTailBytes || lane * 16 < kTailBytes;
-  }
-
-  // Starts the copies of one of the key's lanes, whose chunks of the body lie `turn_bytes` apart in shared
-  // memory. An absent key arrives as zeros, since 0 * NaN is NaN; so do the numbers that a narrow one lacks.
-  __device__ __forceinline__ void copy_body(int lane, uint32_t body_to, int turn_bytes, uint32_t scale_to,
-                                            uint64_t policy) const {
-    const char* body = params_.body.at(block_, token_, head_) + lane * 16;
-    const int chunks = is_present_ ? params_.body_chunks - lane : 0;
-#pragma unroll
-    for (int turn = 0; turn < kBodyTurns; ++turn) {
-      if (has_body(turn, lane)) {
-        cp_async_16(body_to + turn * turn_bytes, body + turn * kKeyLanes * 16,
-                    kScaleWords ? is_present_ : turn * kKeyLanes < chunks, policy);
-      }
-    }
-    if (lane < kScaleWords)
-      cp_async_word<4>(scale_to, params_.scales.at(block_, token_, head_) + lane * 4, is_present_);
-  }
-
-  __device__ __forceinline__ void copy_tail(int lane, uint32_t to, uint64_t policy) const {
-    if (!has_tail(lane)) return;
-    cp_async_16(to, params_.tail.at(block_, token_, head_) + lane * 16,
-                is_present_ && (kScaleWords || lane < params_.tail_chunks), policy);
-  }
-
-  __device__ __forceinline__ void prefetch() const {
-    if (!is_present_) return;
-    prefetch_bulk_to_l2(params_.body.at(block_, token_, head_), params_.body_chunks * 16);
-    if (params_.tail_chunks) prefetch_bulk_to_l2(params_.tail.at(block_, token_, head_), params_.tail_chunks * 16);
-    if (kScaleWords) prefetch_to_l2(params_.scales.at(block_, token_, head_));
-  }
-
- private:
-  const Params& params_;
-  int head_, block_, token_;
-  bool is_present_;
 };
 
-// The scale of a record's group, from the word that has it. The least e8m0 reads as 0, and NaN as infinity.
+// One lane's part in copying a key. An absent key arrives as zeros, since 0 * NaN is NaN; so do the numbers
+// that a narrow one lacks.
 template <LatentFormat kFormat>
-__device__ __forceinline__ float group_scale(uint32_t word, int group) {
-  return float_of(kFormat == kV4Records ? __byte_perm(word, 0, 0x4440 + group % 4) << 23 : word);
+struct KeyCopy {
+  static constexpr int kBodyBytes = layout_of(kFormat).body_bytes(), kTailBytes = layout_of(kFormat).tail_bytes();
+  static constexpr int kScaleBytes = layout_of(kFormat).scale_bytes;
+  static constexpr bool kIsRecord = kScaleBytes > 0;
+  static constexpr int kBodyTurns = ceil_div(kBodyBytes, 16 * kKeyLanes);
+
+  const Params& params;
+  bool is_present;
+  uint64_t policy;
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kKeyLanes; }
+
+  // Whether the lane has a chunk of the body in this turn, and one of the tail.
+  static __device__ __forceinline__ bool has_body(int turn) {
+    return (turn + 1) * kKeyLanes * 16 <= kBodyBytes || (turn * kKeyLanes + lane()) * 16 < kBodyBytes;
+  }
+  static __device__ __forceinline__ bool has_tail() { return kKeyLanes * 16 <= kTailBytes || lane() * 16 < kTailBytes; }
+
+  // The lane's chunks lie `turn_bytes` apart in shared memory.
+  __device__ __forceinline__ void body(uint32_t to, int turn_bytes, const char* key) const {
+    const char* from = settled(key + lane() * 16);
+    const int chunks = is_present ? params.body_chunks - lane() : 0;
+#pragma unroll
+    for (int turn = 0; turn < kBodyTurns; ++turn) {
+      if (has_body(turn)) {
+        cp_async_16(to + turn * turn_bytes, from + turn * kKeyLanes * 16,
+                    kIsRecord ? is_present : turn * kKeyLanes < chunks, policy);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void tail(uint32_t to, const char* key) const {
+    if (has_tail()) cp_async_16(to, key + lane() * 16, is_present && (kIsRecord || lane() < params.tail_chunks), policy);
+  }
+
+  // One lane copies them all.
+  __device__ __forceinline__ void scales(uint32_t to, const char* key) const {
+    if constexpr (kScaleBytes == 16) cp_async_16(to, key, is_present, policy);
+    if constexpr (kScaleBytes == 8) cp_async_word<8>(to, key, is_present);
+  }
+};
+
+// The scale of one of a record's groups. The least e8m0 reads as 0, and NaN as infinity.
+template <LatentFormat kFormat>
+__device__ __forceinline__ float group_scale(const uint4& scales, int group) {
+  if constexpr (kFormat == kV4Records) return float_of(reinterpret_cast<const uint8_t*>(&scales)[group] << 23);
+  return reinterpret_cast<const float*>(&scales)[group];
 }
 
 }  // namespace kv::cuda::latent

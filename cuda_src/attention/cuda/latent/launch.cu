@@ -67,12 +67,12 @@ void describe_cache(const AttentionCall& call, LatentFormat format, Launch& laun
   const int body_dim = std::min(params.problem.head_dim, layout.body_dim);
   params.body_chunks = body_dim * bytes_of(layout.body_dtype) / 16;
   params.tail_chunks = (params.problem.head_dim - body_dim) * bytes_of(layout.tail_dtype) / 16;
-  params.body = params.tail = key_rows(device_view(launch, body.parts[0], call.layer));
+  params.rows[kBody] = params.rows[kTail] = key_rows(device_view(launch, body.parts[0], call.layer));
   if (cache.num_members(0) > 1)
-    params.tail = key_rows(device_view(launch, cache.member(0, 1).parts[0], call.layer));
+    params.rows[kTail] = key_rows(device_view(launch, cache.member(0, 1).parts[0], call.layer));
   else
-    params.tail.data += params.body_chunks * 16;
-  if (body.format.has_scale_arrays()) params.scales = key_rows(device_view(launch, body.scales[0], call.layer));
+    params.rows[kTail].data += params.body_chunks * 16;
+  if (body.format.has_scale_arrays()) params.rows[kScales] = key_rows(device_view(launch, body.scales[0], call.layer));
   params.has_head_scales = body.format.has_head_scales();
   params.uniform_scale = body.format.scale;
   params.is_pinned = cache.device == kHost;

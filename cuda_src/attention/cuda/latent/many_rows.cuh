@@ -249,6 +249,7 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __
   launch_dependents();
   prefetch_table(params);
   shared.share.find(params);
+  report_bad_sequences(params);
 
   // The phase that ends a piece also finds the next.
   if (warp_uniform(threadIdx.x / kGroupThreads) == 0) {

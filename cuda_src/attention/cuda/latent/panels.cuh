@@ -30,7 +30,7 @@ struct ManyRowsShared {
   Panel key_tails;   // of one tile: those beyond the values, which only its scores need
   Panel queries[2];  // their last dims
   Panel weights;
-  uint32_t scales[kPanelKeys][4];  // of the tile that is arriving
+  uint4 scales[kPanelKeys];  // of the tile that is arriving
   int ids[kLookups][kPanelKeys];
   uint32_t present[kLookups][2];
   float factors[2][kManyRows];  // for the sums, before an even or an odd tile and after the last
@@ -62,7 +62,11 @@ class PanelLoader {
     shared_.ids[own_lookup()][row] = id;
     const uint32_t present = __ballot_sync(kAllLanes, id != kAbsent);
     if (row % 32 == 0) shared_.present[own_lookup()][row / 32] = present;
-    if (prefetches) Source(params_, piece_.rows.kv_head, key_of(tile, row), id).prefetch();
+    if (!prefetches || id == kAbsent) return;
+    const KeyPlace place(params_.problem, key_of(tile, row), id);
+    prefetch_bulk_to_l2(address(kBody, place), params_.body_chunks * 16);
+    if (params_.tail_chunks) prefetch_bulk_to_l2(address(kTail, place), params_.tail_chunks * 16);
+    if (Copy::kIsRecord) prefetch_to_l2(address(kScales, place));
   }
 
   static __device__ __forceinline__ int own_lookup() { return thread() / kPanelKeys; }
@@ -72,8 +76,10 @@ class PanelLoader {
     for (int turn = 0; turn < kKeyTurns; ++turn) {
       const int row = own_row(turn);
       const uint32_t to = shared_address(shared_.tiles[stage]) + (kHasBytes ? raw_offset(row) : Panel::offset(row, lane()));
-      source_of(tile, row).copy_body(lane(), to, (1 + kHasBytes) * kPanelBytes,
-                                     shared_address(&shared_.scales[row][lane() % 4]), l2_policy(false));
+      with_key(tile, row, [&](Copy copy, KeyPlace place) {
+        copy.body(to, (1 + kHasBytes) * kPanelBytes, address(kBody, place));
+        if (lane() == 0) copy.scales(shared_address(&shared_.scales[row]), address(kScales, place));
+      });
     }
     cp_async_commit();
   }
@@ -84,7 +90,7 @@ class PanelLoader {
 #pragma unroll
     for (int turn = 0; turn < kKeyTurns; ++turn) {
       const int row = own_row(turn), offset = kTailHasBytes ? raw_offset(row) : Panel::offset(row, lane());
-      source_of(tile, row).copy_tail(lane(), shared_address(&panel) + offset, l2_policy(false));
+      with_key(tile, row, [&](Copy copy, KeyPlace place) { copy.tail(shared_address(&panel) + offset, address(kTail, place)); });
     }
   }
 
@@ -98,15 +104,15 @@ class PanelLoader {
       for (int turn = 0; turn < kKeyTurns; ++turn) {
         const int row = own_row(turn);
 #pragma unroll
-        for (int index = 0; index < Source::kBodyTurns; ++index) {
-          const uint32_t word = Source::kScaleWords ? shared_.scales[row][kFormat == kV4Records ? index / 2 : index] : 0;
-          const float scale = Source::kScaleWords ? group_scale<kFormat>(word, 2 * index + lane() / 4) : 1;
-          if (Source::has_body(index, lane())) widen(shared_.tiles[stage][2 * index], row, scale);
+        for (int index = 0; index < Copy::kBodyTurns; ++index) {
+          const int group = kFormat == kV4Records ? 2 * index + lane() / 4 : index;
+          const float scale = Copy::kIsRecord ? group_scale<kFormat>(shared_.scales[row], group) : 1;
+          if (Copy::has_body(index)) widen(shared_.tiles[stage][2 * index], row, scale);
         }
       }
     }
     cp_async_wait<0>();
-    if (kTailHasBytes && Source::has_tail(lane())) {
+    if (kTailHasBytes && Copy::has_tail()) {
 #pragma unroll
       for (int turn = 0; turn < kKeyTurns; ++turn) widen(shared_.key_tails, own_row(turn), 1);
     }
@@ -114,7 +120,7 @@ class PanelLoader {
   }
 
  private:
-  using Source = KeySource<kFormat>;
+  using Copy = KeyCopy<kFormat>;
   static constexpr bool kHasBytes = is_8bit(layout_of(kFormat).body_dtype);
   static constexpr bool kTailHasBytes = is_8bit(layout_of(kFormat).tail_dtype);
   static constexpr int kKeyTurns = kPanelKeys * kKeyLanes / kLoaderThreads;
@@ -127,8 +133,14 @@ class PanelLoader {
 
   __device__ __forceinline__ int key_of(int tile, int row) const { return piece_.keys.begin + tile * kPanelKeys + row; }
 
-  __device__ __forceinline__ Source source_of(int tile, int row) const {
-    return {params_, piece_.rows.kv_head, key_of(tile, row), shared_.ids[unsigned(tile) % kLookups][row]};
+  template <class Visit>
+  __device__ __forceinline__ void with_key(int tile, int row, Visit visit) const {
+    const int id = shared_.ids[unsigned(tile) % kLookups][row];
+    visit(Copy{params_, id != kAbsent, l2_policy(false)}, KeyPlace(params_.problem, key_of(tile, row), id));
+  }
+
+  __device__ __forceinline__ const char* address(KeyPart part, KeyPlace place) const {
+    return params_.rows[part].at(place.block, place.token, piece_.rows.kv_head);
   }
 
   // A chunk of 8-bit numbers lands in one of the two that it will fill. A key's last four lanes have the next

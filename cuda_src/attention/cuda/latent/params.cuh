@@ -8,7 +8,9 @@ namespace kv::cuda::latent {
 
 using namespace kv::latent;
 
-// The keys' bodies, tails or scales. With short strides, an address takes two instructions.
+enum KeyPart : int { kBody, kTail, kScales };
+
+// One part of the keys. With short strides, an address takes two instructions.
 struct KeyRows {
   const char* data;
   int block_bytes, token_bytes;
@@ -22,19 +24,19 @@ struct KeyRows {
 struct Params : PassParams {
   WorkPlan work;
   MergeRecord* records;  // one for each partial; null if no entry is split
-  KeyRows body, tail, scales;
+  KeyRows rows[3];  // for each KeyPart
   int body_chunks, tail_chunks;  // of 16 bytes
   FastDivmod entry_keys;         // that an entry of the table stands for
   int64_t id_limit;              // of those entries
   FaultKind id_fault;
   float uniform_scale;
-  bool has_head_scales;  // in `scales`
+  bool has_head_scales;  // in rows[kScales]
   bool evicts_first;     // keys leave L2 before anything else
   bool is_pinned;
   int variant;
 
   __device__ __forceinline__ float head_scale(int head) const {
-    return has_head_scales ? *reinterpret_cast<const float*>(scales.at(0, 0, head)) : uniform_scale;
+    return has_head_scales ? *reinterpret_cast<const float*>(rows[kScales].at(0, 0, head)) : uniform_scale;
   }
 };
 

@@ -63,7 +63,8 @@ bool has_aligned_rows(const RowArray& rows, int bytes) {
   return rows.dim_bytes == 2 && starts % bytes == 0;
 }
 
-const char* cache_obstacle(const AttentionCall& call) {
+const char* cache_obstacle(const AttentionCall& call, LatentLayout layout) {
+  const int scale_alignment = std::max(layout.scale_bytes, 4);
   for (int index = 0; index < call.cache->num_members(0); ++index) {
     const Cache& member = call.cache->member(0, index);
     const Format& format = member.format;
@@ -71,8 +72,8 @@ const char* cache_obstacle(const AttentionCall& call) {
     if (!has_key_rows(host_view(member.parts[0], call.layer), format.itemsize, 16))
       return "a layer in one array, with no split axis, and contiguous keys that are aligned to 16 bytes";
     if (format.has_scale_arrays() &&
-        !has_key_rows(host_view(member.scales[0], call.layer), scale_bytes_of(format.scale_dtype), 4)) {
-      return "a layer's scales in one array, with no split axis, contiguous and aligned to 4 bytes";
+        !has_key_rows(host_view(member.scales[0], call.layer), scale_bytes_of(format.scale_dtype), scale_alignment)) {
+      return "a layer's scales in one array, with no split axis, and each key's contiguous and aligned to their size";
     }
   }
   return nullptr;
@@ -90,7 +91,7 @@ const char* obstacle_of(const AttentionCall& call, const AttentionProblem& probl
   const DType tail = layout_of(*format).tail_dtype;
   if (!is_8bit(tail) && tail != problem.q_dtype) return "queries of the dtype of the latents' 16-bit numbers";
   if (!has_aligned_rows(problem.q, 4)) return "contiguous queries that are aligned to 4 bytes";
-  return cache_obstacle(call);
+  return cache_obstacle(call, layout_of(*format));
 }
 
 const char* many_rows_obstacle(const AttentionProblem& problem, LatentFormat format) {

@@ -43,7 +43,6 @@ class Share {
       params.records[begun_partial(work, place)].num_splits = 0;
     }
     if (!work.even.splits) return weigh_entries(params, place);
-    if (blockIdx.x == 0) report_bad_offsets(params, threadIdx.x, blockDim.x);
     if (threadIdx.x > 0) return;
     const int turn = unsigned(place.worker) / work.even.splits;
     const AttentionProblem::TilePlace first = params.problem.place_of(turn * work.even.run, work.entry_rows.value);
@@ -130,7 +129,7 @@ class Share {
   static __device__ __forceinline__ RowTile rows_of(const Params& params, int index, int kv_head) {
     const AttentionProblem& problem = params.problem;
     return problem.has_slots ? problem.picked_rows(index, kv_head)
-                             : problem.rows_of(index, kv_head, params.faults);
+                             : problem.rows_of(index, kv_head, SilentFaults{});
   }
 
   static __device__ __forceinline__ Weight weight_of(const Params& params, int index, int kv_head) {
@@ -191,6 +190,16 @@ class Share {
   Cursor cursor_;
   Weight warps_[kMaxWarps];
 };
+
+// The shares are found in silence, which keeps that code short. The last worker reads the sequences once more.
+__device__ __forceinline__ void report_bad_sequences(const Params& params) {
+  const AttentionProblem& problem = params.problem;
+  const Column place(params.work);
+  if (!rarely(place.worker == params.work.workers - 1 && !problem.has_slots)) return;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < problem.num_sequences(); index += blockDim.x)
+    problem.rows_of(index, place.kv_head, params.faults);
+}
 
 // The CTAs together start a block table of the usual size on its way to L2, while they wait for the lengths.
 __device__ __forceinline__ void prefetch_table(const Params& params) {

@@ -15,7 +15,7 @@ struct alignas(16) KeyTile {
   static constexpr int kKeys = team_ring(kFormat, kVariant).tile_keys, kPitch = team_ring(kFormat).pitch;
 
   char rows[kKeys][kPitch];  // the body, then the tail
-  uint32_t scales[4][kKeys];
+  uint4 scales[kKeys];
   int64_t entries[kKeys];  // of the table, for the tile that this stage takes next
   uint8_t present[kKeys];
 };
@@ -51,7 +51,10 @@ class Slice {
   // Before the first product. 8-bit keys become float16, and so must the queries that meet them.
   __device__ __forceinline__ void prepare_queries(const AttentionProblem& problem) {
     factor_ = units_[0] = units_[1] = problem.score_factor * head_scale_;
-    if (!kBodyHasBytes || problem.q_dtype != kBFloat16) return;
+    if (kBodyHasBytes && problem.q_dtype == kBFloat16) narrow_queries();
+  }
+
+  __device__ __forceinline__ void narrow_queries() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       auto each_pair = [&](auto visit) {
@@ -143,7 +146,7 @@ class Slice {
   static constexpr int kDims = kLatentValueDim / kTeamWarps, kPitch = Tile::kPitch;
   static constexpr DType kBodyType = layout_of(kFormat).body_dtype, kTailType = layout_of(kFormat).tail_dtype;
   static constexpr bool kBodyHasBytes = is_8bit(kBodyType), kTailHasBytes = is_8bit(kTailType);
-  static constexpr bool kIsRecord = layout_of(kFormat).scale_words > 0;
+  static constexpr bool kIsRecord = layout_of(kFormat).scale_bytes > 0;
   static constexpr bool kHasTail = kFormat != kV4Records;  // beyond the values
   static constexpr DType kValueType = kTailHasBytes ? kFloat16 : kTailType;
   // A weight times a scale needs the range of bfloat16, in whose low bits an e4m3 reads as 2^-120 of itself.
@@ -163,8 +166,7 @@ class Slice {
   // Of one of the lane's two keys among eight.
   __device__ __forceinline__ float scales_of(const Tile& tile, int segment, int octet, int key) const {
     const int group = kFormat == kV4Records ? 2 * warp_ + segment : warp_;
-    const uint2 words = reinterpret_cast<const uint2*>(tile.scales[kFormat == kV4Records ? warp_ / 2 : warp_])[octet * 4 + lane() % 4];
-    return has_bytes(segment) ? group_scale<kFormat>(key ? words.y : words.x, group) : 1;
+    return has_bytes(segment) ? group_scale<kFormat>(tile.scales[octet * 8 + lane() % 4 * 2 + key], group) : 1;
   }
 
   static __device__ __forceinline__ void score_bytes(float (&sums)[4], uint4 queries, uint32_t bytes) {
@@ -196,7 +198,7 @@ class Slice {
   }
 
   __device__ __forceinline__ void score_tail(const Tile& tile, Scores& sums) const {
-    const uint32_t tail = shared_address(tile.rows) + KeySource<kFormat>::kBodyBytes;
+    const uint32_t tail = shared_address(tile.rows) + KeyCopy<kFormat>::kBodyBytes;
     if constexpr (kTailHasBytes) {
       const uint4 keys = ldmatrix_x4<false>(tail + lane() % kKeys * kPitch + warp_ * 16);
       const uint32_t octets[] = {keys.x, keys.y, keys.z, keys.w};
