@@ -4,10 +4,19 @@ from functools import partial
 
 from conformance.attention import test_group_scales, test_merge, test_sparse
 from conformance.attention.cases import problem
+from conformance.attention.latent_cases import latents
 
 WIDE_TYPES = {"kFloat16": {"dtype": "float16"}, "kBFloat16": {"dtype": "bfloat16"}}
 CACHE_TYPES = WIDE_TYPES | {"kInt8": {"cache_dtype": "int8", "scales": "static"}}
 PERSISTENT_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+LATENT_FORMATS = {
+    "kFloat16Latents": "float16",
+    "kBFloat16Latents": "bfloat16",
+    "kE4M3Latents": "e4m3",
+    "kE5M2Latents": "e5m2",
+    "kV32Records": "deepseek-v3.2",
+    "kV4Records": "deepseek-v4",
+}
 
 
 def attend(backend, rng, rows=4, **options):
@@ -21,6 +30,10 @@ def attend_with_fp8_queries(backend, rng):
 
 def attend_to_groups(backend, rng):
     test_group_scales.quantised_problem(rng, "nvfp4", [300, 41]).run(backend)
+
+
+def attend_to_latents(backend, rng, kind="bfloat16", heads=4):
+    latents(rng, kind, [300, 41], heads=heads).run(backend)
 
 
 def shorten(backend, rng, width=100):
@@ -52,6 +65,13 @@ CASES = {
         for name, types in CACHE_TYPES.items()
         for shape, (dim, value_dim) in enumerate(PERSISTENT_DIMS)
     },
+    **{
+        f"latent_{rows}_rows<{name}>": partial(attend_to_latents, kind=kind, heads=heads)
+        for name, kind in LATENT_FORMATS.items()
+        for rows, heads in (("few", 4), ("many", 32))
+        if (rows, kind) != ("many", "e5m2")
+    },
+    "latent_merge_splits": attend_to_latents,
     "attention_general_groups": attend_to_groups,
     "attention_general": partial(attend, dtype="float32"),
     "attention_widen_queries": attend_with_fp8_queries,

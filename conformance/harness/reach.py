@@ -29,7 +29,7 @@ def device_of(name):
 
 def can_run(name):
     """False for Hopper's own kernels on another GPU."""
-    return not name.startswith("attention_persistent") or gpu.is_hopper()
+    return not name.startswith(("attention_persistent", "latent_many_rows")) or gpu.is_hopper()
 
 
 def matches(name, whole_name):

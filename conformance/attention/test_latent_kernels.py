@@ -1,0 +1,129 @@
+"""The tensor-core kernels for latents, at the edges of their tiles, splits and number ranges."""
+
+import re
+
+import numpy as np
+import pytest
+
+import pykvcore as kv
+from conformance.attention.latent_cases import ENGINE_POOLS, latents, picks
+from conformance.harness import assert_same_bits, gpu
+from conformance.harness.reach import reaching
+from conformance.oracle import numbers
+
+each_kernel = pytest.mark.parametrize("heads", [3, 24], ids=["few", "many"])
+each_record = pytest.mark.parametrize("kind", ["deepseek-v3.2", "deepseek-v4"])
+
+
+def kernel_for(rows):
+    return "latent_many_rows" if rows >= 24 and gpu.is_hopper() else "latent_few_rows"
+
+
+def sharing_blocks(rng, kind, lens, queries=None, **options):
+    """All sequences draw on the same three blocks, which keeps the cache small."""
+    counts = queries or [1] * len(lens)
+    made = latents(rng, kind, [192], sum(counts), causal=False, **options)
+    made.q, made.lens = made.q[0], np.array(lens)
+    made.table = rng.choice(made.table[0, :3], (len(lens), max(lens) // 64 + 1))
+    made.options |= {"causal": True} | ({"query_offsets": np.cumsum([0, *queries])} if queries else {})
+    return made
+
+
+@each_kernel
+@pytest.mark.parametrize(("kind", "dim"), ENGINE_POOLS)
+def test_lengths_around_each_stage_of_the_ring(cuda, rng, kind, dim, heads):
+    lens = [0, 1, 15, 17, 32, 33, 63, 64, 65, 97, 128, 129, 161, 193, 256, 257, 321, 577]
+    with reaching(kernel_for(heads), avoiding=["latent_merge_splits"]):
+        sharing_blocks(rng, kind, lens, dim=dim, heads=heads, num_splits=1).run(cuda)
+
+
+@pytest.mark.parametrize("num_splits", [2, 8, 9, 17, 33, 65, 129, 256])
+def test_any_count_of_splits_is_merged(cuda, rng, num_splits):
+    made = sharing_blocks(rng, "bfloat16", [64 * num_splits - 5, 70], heads=17, num_splits=num_splits)
+    with reaching("latent_merge_splits"):
+        made.run(cuda)
+
+
+@pytest.mark.sanitize
+@each_kernel
+@pytest.mark.parametrize("window", [None, 150])
+def test_stretches_that_end_inside_sequences_and_their_tiles(cuda, rng, heads, window):
+    lens, queries = [3000, 0, 700, 40, 1, 1300, 64], [1, 1, 13, 0, 2, 7, 1]
+    made = sharing_blocks(rng, "e4m3", lens, queries, heads=heads)
+    made.options |= {"window": window} if window else {}
+    with reaching(kernel_for(heads), "latent_merge_splits"):
+        made.run(cuda)
+
+
+@pytest.mark.parametrize("count", [66, 128, 400, 900])
+def test_equal_lengths_are_divided_evenly(cuda, rng, count):
+    sharing_blocks(rng, "bfloat16", [260] * count, heads=1).run(cuda)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_with_num_splits_long_neighbours_change_no_bits(cuda, rng, heads):
+    made = sharing_blocks(rng, "deepseek-v3.2", [500, 900, 90], [2, 9, 1], heads=heads, num_splits=3)
+    together = made.run(cuda)
+    made.q, made.table, made.lens = made.q[:2], made.table[:1, :8], made.lens[:1]
+    made.options["query_offsets"] = np.array([0, 2])
+    for alone, among_others in zip(made.run(cuda), together, strict=True):
+        assert_same_bits(alone, among_others[:2])
+
+
+@each_kernel
+@each_record
+@pytest.mark.parametrize("power", [-30, 30])
+def test_records_with_scales_far_from_one(cuda, rng, kind, heads, power):
+    """The queries don't look at the scaled numbers, so the weights stay moderate."""
+    made = picks(rng, kind, 2, 100, heads=heads)
+    body = made.model.members[0]
+    scales = numbers.decode(body.token_scales[0], body.scale_dtype)
+    scales[..., 1::2] *= 2.0 ** (power * rng.integers(0, 2, scales[..., 1::2].shape))
+    body.token_scales[0][...] = numbers.encode(scales, body.scale_dtype)
+    made.q[..., : body.widths[0]] = 0
+    with reaching(kernel_for(heads)):
+        made.run(cuda)
+
+
+@each_kernel
+@each_record
+def test_a_nan_in_a_seen_record_spoils_its_rows_alone(cuda, rng, kind, heads):
+    made = latents(rng, kind, [70, 70], heads=heads)
+    body = made.model.members[0]
+    body.parts[0][0, made.table[0, 1], 2, 0, 300] = numbers.encode(np.nan, body.dtype)
+    out = numbers.decode(cuda.read(kv.paged_attention(**made.arguments(cuda))[0]), made.dtype)
+    assert np.isnan(out[0]).all() and np.isfinite(out[1]).all()
+
+
+@pytest.mark.parametrize("kind", ["e4m3", "deepseek-v3.2", "deepseek-v4"])
+@pytest.mark.parametrize("power", [-40, 40])
+def test_queries_beyond_the_range_of_float16(cuda, rng, kind, power):
+    made = latents(rng, kind, [100], softmax_scale=0.04 * 2.0**-power)
+    made.q = numbers.encode(numbers.decode(made.q, made.dtype) * 2.0**power, made.dtype)
+    with reaching("latent_few_rows"):
+        made.run(cuda)
+
+
+@pytest.mark.sanitize
+@each_kernel
+@pytest.mark.parametrize("kind", ["bfloat16", "e4m3"])
+@pytest.mark.parametrize(("dim", "value_dim"), [(272, 4), (320, 256), (528, 508)])
+def test_narrower_latents_are_padded(cuda, rng, kind, heads, dim, value_dim):
+    with reaching(kernel_for(heads)):
+        latents(rng, kind, [200, 3], heads=heads, dim=dim, value_dim=value_dim).run(cuda)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("bfloat16", {"dim": 640}, "up to 576 numbers"),
+        ("bfloat16", {"dim": 516}, "a multiple of 16 bytes"),
+        ("bfloat16", {"dtype": "float32"}, "16-bit queries"),
+        ("bfloat16", {"alibi_slopes": np.ones(16, np.float32)}, "without .*alibi_slopes"),
+        ("token", {}, "without token scales"),
+        ("deepseek-v3.2", {"dtype": "float16"}, "queries of the dtype"),
+    ],
+)
+def test_explain_names_what_the_kernels_need(cuda, rng, kind, options, reason):
+    plan = kv.explain(kv.paged_attention, **latents(rng, kind, [5], **options).arguments(cuda))
+    assert plan.kernels[0].startswith("attention_general") and re.search(reason, str(plan))
