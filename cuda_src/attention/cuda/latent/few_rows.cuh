@@ -48,7 +48,9 @@ class Team {
     cp_async_commit();
     Slice<kFormat, kVariant> slice(params_, piece_.rows, warp);
     Softmax<kKeys> softmax(problem, piece_.rows, 0);
+    params_.mark(3);
     cp_async_wait<0>();
+    params_.mark(4);
 
     // The first turns only fill the ring. One loop for both keeps the code, and so a cold start, short.
     int spent = 0, buffer = 0;
@@ -78,7 +80,7 @@ class Team {
 
       // Hand the other warps this one's terms of the next tile's scores.
       if (key + stride >= begin && key + stride < end_) {
-        if (key < begin) slice.prepare_queries(problem);
+        if (key < begin) params_.mark(5), slice.prepare_queries(problem);
         slice.score(tiles[after(stage)], scores);
 #pragma unroll
         for (int octet = 0; octet < kKeys / 8; ++octet) {
@@ -88,6 +90,7 @@ class Team {
       }
     }
 
+    params_.mark(6);
     // The sums take the ring's place.
     cp_async_wait<0>();
     sync();
@@ -129,16 +132,21 @@ class Team {
     const char* own = own_rows_.at(place.block, place.token, 0);
     if (own_pass < kPasses && Copy::lane() % 4 == kScales) {
       tile.present[own_row] = id != kAbsent;
-      Copy{params_, id != kAbsent, policy_}.scales(shared_address(&tile.scales[own_row]), own);
+      Copy{params_, id != kAbsent, policy_, 1}.scales(shared_address(&tile.scales[own_row]), own);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       auto of_lane = [&](auto value, int part) { return __shfl_sync(kAllLanes, value, 4 * pass + part, kKeyLanes); };
       auto address = [&](KeyPart part) { return reinterpret_cast<const char*>(of_lane(reinterpret_cast<uint64_t>(own), part)); };
-      const Copy copy{params_, (kPasses > 1 ? of_lane(id, 0) : id) != kAbsent, policy_};
+      const bool is_present = (kPasses > 1 ? of_lane(id, 0) : id) != kAbsent;
       const uint32_t to = shared_address(tile.rows[first_row + pass * kPassKeys]) + Copy::lane() * 16;
-      copy.body(to, kKeyLanes * 16, address(kBody));
-      copy.tail(to + Copy::kBodyBytes, address(kTail));
+      const char *body = address(kBody), *tail = address(kTail);
+      auto go = [&](int mode) {
+        const Copy copy{params_, is_present, policy_, mode};
+        copy.body(to, kKeyLanes * 16, body);
+        copy.tail(to + Copy::kBodyBytes, tail);
+      };
+      if (params_.mode == 0) go(0); else if (params_.mode == 1) go(1); else if (params_.mode == 2) go(2); else go(3);
     }
   }
 
@@ -176,10 +184,12 @@ __global__ void __launch_bounds__((2 + kVariant) * kTeamWarps * 32, 1)
   auto& work = *dynamic_shared<FewRowsWork>();
   auto* teams = reinterpret_cast<Shared*>(dynamic_shared<char>() + kWorkBytes);
   const int warp = warp_uniform(threadIdx.x / 32), team = warp / kTeamWarps, num_teams = blockDim.x / (kTeamWarps * 32);
+  params.mark(0);
   grid_dependency_wait();
   launch_dependents();
   prefetch_table(params);
   work.share.find(params);
+  params.mark(1);
 #pragma unroll 1
   for (int turn = 0;; turn ^= 1) {
     // Attend to the next piece.
@@ -187,12 +197,15 @@ __global__ void __launch_bounds__((2 + kVariant) * kTeamWarps * 32, 1)
     if (threadIdx.x == 0) work.share.next(params, work.pieces[turn]);
     __syncthreads();
     if (warp_uniform(piece.rows.num_rows) == 0) return report_bad_sequences(params);
+    params.mark(2);
     Team<kFormat, kVariant>(params, piece, teams[team], team).run(warp % kTeamWarps, num_teams);
 
     // Join the teams, into the result or a partial.
     __syncthreads();
+    params.mark(7);
     store_rows_by<kLatentValueDim, 16, 2>(params, piece.rows, Splits::of_warps<Shared>(teams->acc, num_teams),
                                           {piece.partial}, threadIdx.x, blockDim.x);
+    params.mark(8);
   }
 }
 

@@ -42,6 +42,14 @@ struct KeyCopy {
   const Params& params;
   bool is_present;
   uint64_t policy;
+  int mode;
+
+  __device__ __forceinline__ void cp_async_16(uint32_t to, const char* from, bool present, uint64_t) const {
+    if (mode == 0) cuda::cp_async_16(to, from, present, policy);
+    if (mode == 1) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+    if (mode == 2) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+    if (mode == 3) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+  }
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kKeyLanes; }
 

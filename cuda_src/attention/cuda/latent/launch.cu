@@ -18,11 +18,14 @@ constexpr int kMaxSplitLanesShift = 4;
 // There is a CTA for each 16 rows of each partial. Those of an entry share its rows and dims, so each reads as
 // much, however many splits there are. Splits are added in an order that only their count decides.
 __global__ void __launch_bounds__(kMergeThreads, 2) latent_merge_splits(const __grid_constant__ Params params) {
+  params.mark(9);
   grid_dependency_wait();
+  params.mark(10);
   launch_dependents();
   const MergeRecord record = params.records[blockIdx.x];
   if (record.num_splits == 0) return;
 
+  params.mark(11);
   // A warp takes a stretch of one row, whose lanes also divide the splits if those are many.
   const int count = record.num_splits;
   const int split_shift = min(32 - __clz((count - 1) / kMergeBatch), kMaxSplitLanesShift), dim_shift = 5 - split_shift;
@@ -54,6 +57,7 @@ __global__ void __launch_bounds__(kMergeThreads, 2) latent_merge_splits(const __
     }
     if (first == 0) share.store_result(params, params.problem.index_of(record.rows, row), 0);
   }
+  params.mark(12);
 }
 
 KeyRows key_rows(const PartView& part) {
@@ -101,6 +105,8 @@ void latent_attention(const AttentionCall& call, const LatentPlan& plan, void* s
   params.work = plan.work;
   params.evicts_first = plan.evicts_first;
   params.variant = plan.variant;
+  params.mode = getenv("KV_MODE") ? atoi(getenv("KV_MODE")) : 0;
+  params.trace = getenv("KV_TRACE") ? (uint64_t*)atoll(getenv("KV_TRACE")) : nullptr;
   describe_cache(call, plan.format, launch, params);
   if (plan.partials) {
     params.records = static_cast<MergeRecord*>(scratch);

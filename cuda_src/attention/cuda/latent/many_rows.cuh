@@ -26,13 +26,27 @@ __device__ __forceinline__ int fragment_row(int half) {
 template <LatentFormat kFormat>
 class Scorer {
  public:
+  // Those for the registers come through the stage that is loaded last.
+  static __device__ __forceinline__ void load_queries(const AttentionProblem& problem, const RowTile& rows,
+                                                      ManyRowsShared& shared) {
+    const int lane = threadIdx.x % 8;
+#pragma unroll 1
+    for (int row = threadIdx.x / 8; row < kManyRows; row += kGroupThreads / 8) {
+      const char* from = problem.q.at(problem.index_of(rows, min(row, rows.num_rows - 1))) + lane * 16;
+      const int dims = row < rows.num_rows ? problem.head_dim - lane * 8 : 0;
+#pragma unroll
+      for (int index = 0; index < kValuePanels + kHasTail; ++index) {
+        const Panel& panel = index < kHeldPanels ? shared.tiles[kPanelStages - 1][index] : shared.queries[index - kHeldPanels];
+        cp_async_16(shared_address(&panel) + Panel::offset(row, lane), from + index * kSwizzleBytes, index * 64 < dims);
+      }
+    }
+    cp_async_commit();
+  }
+
   static __device__ __forceinline__ void run(const Params& params, const Piece& piece, ManyRowsShared& shared) {
     const AttentionProblem& problem = params.problem;
     const int num_tiles = warp_uniform(piece.num_tiles(kPanelKeys));
 
-    // The queries come through the stage that is loaded last.
-    load_queries(problem, piece.rows, shared);
-    end_phase();
     cp_async_wait<0>();
     fence_proxy_async();
     end_phase();
@@ -99,22 +113,6 @@ class Scorer {
 
   static __device__ __forceinline__ void publish(float* to, const float (&factors)[2]) {
     if (threadIdx.x % 4 < 2) to[fragment_row(threadIdx.x % 2)] = threadIdx.x % 2 ? factors[1] : factors[0];
-  }
-
-  static __device__ __forceinline__ void load_queries(const AttentionProblem& problem, const RowTile& rows,
-                                                      ManyRowsShared& shared) {
-    const int lane = threadIdx.x % 8;
-#pragma unroll 1
-    for (int row = threadIdx.x / 8; row < kManyRows; row += kGroupThreads / 8) {
-      const char* from = problem.q.at(problem.index_of(rows, min(row, rows.num_rows - 1))) + lane * 16;
-      const int dims = row < rows.num_rows ? problem.head_dim - lane * 8 : 0;
-#pragma unroll
-      for (int index = 0; index < kValuePanels + kHasTail; ++index) {
-        const Panel& panel = index < kHeldPanels ? shared.tiles[kPanelStages - 1][index] : shared.queries[index - kHeldPanels];
-        cp_async_16(shared_address(&panel) + Panel::offset(row, lane), from + index * kSwizzleBytes, index * 64 < dims);
-      }
-    }
-    cp_async_commit();
   }
 
   static __device__ __forceinline__ void multiply(const uint4 (&queries)[kSteps], const ManyRowsShared& shared,
@@ -251,16 +249,21 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __
   shared.share.find(params);
   report_bad_sequences(params);
 
-  // The phase that ends a piece also finds the next.
   if (warp_uniform(threadIdx.x / kGroupThreads) == 0) {
     setmaxnreg_inc<kScorerRegisters>();
 #pragma unroll 1
-    for (int turn = 0;; turn ^= 1) {
-      if (threadIdx.x == 0) shared.share.next(params, shared.pieces[turn]);
+    for (int turn = -1;; ++turn) {
+      // Find the next piece while the first tile of this one is loaded.
+      Piece &piece = shared.pieces[turn & 1], &next = shared.pieces[~turn & 1];
+      if (turn >= 0) {
+        Scorer<kFormat>::load_queries(params.problem, piece.rows, shared);
+        end_phase();
+      }
+      if (threadIdx.x == 0) shared.share.next(params, next);
       __syncwarp();
+      if (turn >= 0) Scorer<kFormat>::run(params, piece, shared);
       end_phase();
-      if (warp_uniform(shared.pieces[turn].rows.num_rows) == 0) return;
-      Scorer<kFormat>::run(params, shared.pieces[turn], shared);
+      if (warp_uniform(next.rows.num_rows) == 0) return;
     }
   } else {
     setmaxnreg_dec<kAdderRegisters>();

@@ -136,7 +136,7 @@ class PanelLoader {
   template <class Visit>
   __device__ __forceinline__ void with_key(int tile, int row, Visit visit) const {
     const int id = shared_.ids[unsigned(tile) % kLookups][row];
-    visit(Copy{params_, id != kAbsent, l2_policy(false)}, KeyPlace(params_.problem, key_of(tile, row), id));
+    visit(Copy{params_, id != kAbsent, 0, 1}, KeyPlace(params_.problem, key_of(tile, row), id));
   }
 
   __device__ __forceinline__ const char* address(KeyPart part, KeyPlace place) const {

@@ -33,7 +33,15 @@ struct Params : PassParams {
   bool has_head_scales;  // in rows[kScales]
   bool evicts_first;     // keys leave L2 before anything else
   bool is_pinned;
-  int variant;
+  int variant, mode;
+  uint64_t* trace;
+  __device__ __forceinline__ void mark(int i) const {
+    if (trace && threadIdx.x == 0 && blockIdx.y == 0) {
+      uint64_t t;
+      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");
+      trace[blockIdx.x * 16 + i] = t;
+    }
+  }
 
   __device__ __forceinline__ float head_scale(int head) const {
     return has_head_scales ? *reinterpret_cast<const float*>(rows[kScales].at(0, 0, head)) : uniform_scale;
