@@ -1,7 +1,5 @@
 """The tensor-core kernels for latents, at the edges of their tiles, splits and number ranges."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -53,6 +51,16 @@ def test_stretches_that_end_inside_sequences_and_their_tiles(cuda, rng, heads, w
     made.options |= {"window": window} if window else {}
     with reaching(kernel_for(heads), "latent_merge_splits"):
         made.run(cuda)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("kind", ["bfloat16", "deepseek-v3.2"])
+def test_ranges_with_gaps_under_a_tree(cuda, rng, kind):
+    starts = rng.choice([0, 290, 610], (2, 40, 1))
+    ranges = np.concatenate([starts, starts + rng.integers(-5, 150, starts.shape)], axis=-1)
+    made = latents(rng, kind, [700, 310], 40, heads=3)
+    with reaching("latent_few_rows"):
+        made.with_options(key_ranges=ranges, tree_mask=rng.random((2, 40, 40)) < 0.1).run(cuda)
 
 
 @pytest.mark.parametrize("count", [66, 128, 400, 900])
@@ -119,11 +127,11 @@ def test_narrower_latents_are_padded(cuda, rng, kind, heads, dim, value_dim):
         ("bfloat16", {"dim": 640}, "up to 576 numbers"),
         ("bfloat16", {"dim": 516}, "a multiple of 16 bytes"),
         ("bfloat16", {"dtype": "float32"}, "16-bit queries"),
-        ("bfloat16", {"alibi_slopes": np.ones(16, np.float32)}, "without .*alibi_slopes"),
+        ("bfloat16", {"alibi_slopes": np.ones(16, np.float32)}, "without alibi_slopes"),
         ("token", {}, "without token scales"),
         ("deepseek-v3.2", {"dtype": "float16"}, "queries of the dtype"),
     ],
 )
 def test_explain_names_what_the_kernels_need(cuda, rng, kind, options, reason):
     plan = kv.explain(kv.paged_attention, **latents(rng, kind, [5], **options).arguments(cuda))
-    assert plan.kernels[0].startswith("attention_general") and re.search(reason, str(plan))
+    assert plan.kernels[0].startswith("attention_general") and reason in str(plan)

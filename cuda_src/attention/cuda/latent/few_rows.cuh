@@ -47,7 +47,7 @@ class Team {
     for (int stage = 0; stage < kAhead; ++stage) look_up(tiles[stage], begin + stage * stride);
     cp_async_commit();
     Slice<kFormat, kVariant> slice(params_, piece_.rows, warp);
-    Softmax<kKeys> softmax(problem, piece_.rows, 0);
+    Softmax<kKeys, true> softmax(problem, piece_.rows, 0);
     params_.mark(3);
     cp_async_wait<0>();
     params_.mark(4);
@@ -62,7 +62,8 @@ class Team {
       cp_async_wait<kAhead - 2>();
       sync();
       if (key + lead < end_) {
-        load(tiles[spent], key + lead);
+        const bool may_be_hidden = rarely(problem.has_masks) && !softmax.some_row_sees(key + lead);
+        load(tiles[spent], key + lead, may_be_hidden ? seen_by_any(key + lead) : ~0u);
         look_up(tiles[spent ? spent - 1 : kStages - 1], key + 2 * lead);
       }
       cp_async_commit();
@@ -74,7 +75,7 @@ class Team {
         add_terms(buffer, scores);
         const uint32_t present[] = {__ballot_sync(kAllLanes, tiles[stage].present[lane % kKeys])};
         float rescale[2];
-        if (softmax.weigh(problem, scores, key, present, rescale)) slice.rescale(rescale);
+        if (softmax.weigh(scores, key, present, rescale)) slice.rescale(rescale);
         slice.add_values(tiles[stage], scores);
       }
 
@@ -120,14 +121,20 @@ class Team {
     params_.problem.table.wide ? cp_async_word<8>(to, from) : cp_async_word<4>(to, from);
   }
 
+  __device__ __forceinline__ uint32_t seen_by_any(int first_key) const {
+    uint32_t seen = 0;
+    share_queries(params_.problem, piece_.rows, [&](int query) { seen |= find_seen(params_.problem, piece_.rows, query, first_key); });
+    return __reduce_or_sync(kAllLanes, seen);
+  }
+
   // Eight lanes copy a key, and in a second pass another. First each works out the address of one part of one.
-  __device__ __forceinline__ void load(Tile& tile, int first_key) const {
+  __device__ __forceinline__ void load(Tile& tile, int first_key, uint32_t seen) const {
     using Copy = KeyCopy<kFormat>;
     constexpr int kPassKeys = kThreads / kKeyLanes, kPasses = kKeys / kPassKeys;
     const int first_row = threadIdx.x % kThreads / kKeyLanes, own_pass = Copy::lane() / 4;
     const int own_row = first_row + own_pass % kPasses * kPassKeys, key = first_key + own_row;
     const int64_t entry = params_.problem.table.wide ? tile.entries[own_row] : int32_t(tile.entries[own_row]);
-    const int id = checked_id(params_, key < end_ ? entry : kAbsent);
+    const int id = checked_id(params_, key < end_ && seen >> own_row & 1 ? entry : kAbsent);
     const KeyPlace place(params_.problem, key, id);
     const char* own = own_rows_.at(place.block, place.token, 0);
     if (own_pass < kPasses && Copy::lane() % 4 == kScales) {
@@ -194,7 +201,7 @@ __global__ void __launch_bounds__((2 + kVariant) * kTeamWarps * 32, 1)
   for (int turn = 0;; turn ^= 1) {
     // Attend to the next piece.
     const Piece& piece = work.pieces[turn];
-    if (threadIdx.x == 0) work.share.next(params, work.pieces[turn]);
+    if (threadIdx.x == 0) work.share.next<true>(params, work.pieces[turn]);
     __syncthreads();
     if (warp_uniform(piece.rows.num_rows) == 0) return report_bad_sequences(params);
     params.mark(2);

@@ -55,7 +55,7 @@ class Scorer {
     for (int step = 0; step < kSteps; ++step)
       queries[step] = ldmatrix_x4<false>(matrix_address(shared.tiles[kPanelStages - 1][step / 4], step % 4));
 
-    Softmax<kPanelKeys> softmax(problem, piece.rows, threadIdx.x / 32 * 16);
+    Softmax<kPanelKeys, false> softmax(problem, piece.rows, threadIdx.x / 32 * 16);
     const float head_scale = params.head_scale(piece.rows.kv_head), factor = problem.score_factor * head_scale;
 #pragma unroll 1
     for (int tile = 0, stage = 0; tile < num_tiles; ++tile, stage = next_stage(stage)) {
@@ -69,7 +69,7 @@ class Scorer {
       // Weigh.
       const uint32_t present[] = {shared.present[unsigned(tile) % kLookups][0], shared.present[unsigned(tile) % kLookups][1]};
       float rescale[2];
-      softmax.weigh(problem, scores, piece.keys.begin + tile * kPanelKeys, present, rescale);
+      softmax.weigh(scores, piece.keys.begin + tile * kPanelKeys, present, rescale);
       publish(shared.factors[tile % 2], rescale);
 
       // Hand over the weights, once the last ones are spent.
@@ -259,7 +259,7 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __
         Scorer<kFormat>::load_queries(params.problem, piece.rows, shared);
         end_phase();
       }
-      if (threadIdx.x == 0) shared.share.next(params, next);
+      if (threadIdx.x == 0) shared.share.next<false>(params, next);
       __syncwarp();
       if (turn >= 0) Scorer<kFormat>::run(params, piece, shared);
       end_phase();

@@ -85,7 +85,7 @@ const char* obstacle_of(const AttentionCall& call, const AttentionProblem& probl
   if (problem.head_dim <= kMaxTensorDim && !call.has_slots) return "latents of over 256 numbers";
   if (problem.head_dim > kLatentValueDim + kLatentTailDim || problem.value_dim > kLatentValueDim)
     return "latents of up to 576 numbers, and a value_dim of up to 512";
-  if (problem.has_masks || problem.has_slopes) return "latents without key_ranges, tree_mask or alibi_slopes";
+  if (problem.has_slopes) return "latents without alibi_slopes";
   if (!format) return "latents of 16 bits, of fp8 without token scales, or in DeepSeek's records";
   if (!is_16bit_float(problem.q_dtype)) return "16-bit queries, or fp8 ones";
   const DType tail = layout_of(*format).tail_dtype;
@@ -95,6 +95,7 @@ const char* obstacle_of(const AttentionCall& call, const AttentionProblem& probl
 }
 
 const char* many_rows_obstacle(const AttentionProblem& problem, LatentFormat format) {
+  if (problem.has_masks) return "a call without key_ranges or a tree mask";
   if (is_8bit(layout_of(format).body_dtype) && (format == kE5M2Latents || problem.q_dtype != kBFloat16))
     return "e4m3 and bfloat16 queries, where the latents have 8 bits";
   if (!has_aligned_rows(problem.q, 16)) return "queries that are aligned to 16 bytes";

@@ -52,6 +52,7 @@ class Share {
   }
 
   // Also leaves the record of the piece's partial.
+  template <bool kTakesMasks>
   __device__ __forceinline__ void next(const Params& params, Piece& piece) {
     const AttentionProblem& problem = params.problem;
     const WorkPlan& work = params.work;
@@ -85,7 +86,7 @@ class Share {
       const RowTile rows = problem.narrow(entry, place.tile * work.tile_rows, work.tile_rows);
       if (rows.num_rows == 0 || (skip > 0 && skip >= granules)) continue;
       const KeyRange keys = problem.keys_of(entry).slice(int64_t(skip) << work.granule_shift, int64_t(take) << work.granule_shift);
-      const KeyRange own = problem.keys_of(rows);
+      const KeyRange own = kTakesMasks && rarely(problem.has_ranges) ? problem.hull_of(rows) : problem.keys_of(rows);
       const int begin = max(keys.begin, own.begin);
       piece = {rows, {begin, max(min(keys.end, own.end), begin)}, kNoPartial};
 

@@ -25,7 +25,7 @@ class Slice {
  public:
   using Tile = KeyTile<kFormat, kVariant>;
   static constexpr int kKeys = Tile::kKeys;
-  using Scores = typename Softmax<kKeys>::Scores;
+  using Scores = float[kKeys / 8][4];
 
   // Starts the loads of the queries.
   __device__ __forceinline__ Slice(const Params& params, const RowTile& rows, int warp)
