@@ -18,11 +18,11 @@ def kernel_for(rows):
 
 
 def sharing_blocks(rng, kind, lens, queries=None, **options):
-    """All sequences draw on the same three blocks, which keeps the cache small."""
-    counts = queries or [1] * len(lens)
-    made = latents(rng, kind, [192], sum(counts), causal=False, **options)
+    """All sequences draw on the same few blocks, which keeps the cache small."""
+    counts, blocks = queries or [1] * len(lens), max(lens) // 128 + 1
+    made = latents(rng, kind, [64 * blocks], sum(counts), causal=False, **options)
     made.q, made.lens = made.q[0], np.array(lens)
-    made.table = rng.choice(made.table[0, :3], (len(lens), max(lens) // 64 + 1))
+    made.table = rng.choice(made.table[0, :blocks], (len(lens), max(lens) // 64 + 1))
     made.options |= {"causal": True} | ({"query_offsets": np.cumsum([0, *queries])} if queries else {})
     return made
 
@@ -37,7 +37,8 @@ def test_lengths_around_each_stage_of_the_ring(cuda, rng, kind, dim, heads):
 
 @pytest.mark.parametrize("num_splits", [2, 8, 9, 17, 33, 65, 129, 256])
 def test_any_count_of_splits_is_merged(cuda, rng, num_splits):
-    made = sharing_blocks(rng, "bfloat16", [64 * num_splits - 5, 70], heads=17, num_splits=num_splits)
+    sizes = {"dim": 264, "value_dim": 260, "num_splits": num_splits}
+    made = sharing_blocks(rng, "bfloat16", [64 * num_splits - 5, 70], heads=17, **sizes)
     with reaching("latent_merge_splits"):
         made.run(cuda)
 

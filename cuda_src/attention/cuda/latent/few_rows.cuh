@@ -55,7 +55,7 @@ class Team {
     // The first turns only fill the ring. One loop for both keeps the code, and so a cold start, short.
     int spent = 0, buffer = 0;
 #pragma unroll 1
-    for (int key = begin - lead; key < end_; key += stride, buffer ^= 1) {
+    for (int key = begin - lead; key - team_ * kKeys < end_; key += stride, buffer ^= 1) {
       // Once all warps are here, the next tile has arrived, and the one before this is spent.
       auto after = [](int stage) { return stage == kStages - 1 ? 0 : stage + 1; };
       const int stage = after(spent);
@@ -71,7 +71,7 @@ class Team {
 
       // Add up this tile's scores, and add its values.
       float scores[kKeys / 8][4];
-      if (key >= begin) {
+      if (key >= begin && key < end_ && !(params_.skip & 2)) {
         add_terms(buffer, scores);
         const uint32_t present[] = {__ballot_sync(kAllLanes, tiles[stage].present[lane % kKeys])};
         float rescale[2];
@@ -80,7 +80,7 @@ class Team {
       }
 
       // Hand the other warps this one's terms of the next tile's scores.
-      if (key + stride >= begin && key + stride < end_) {
+      if (key + stride >= begin && key + stride < end_ && !(params_.skip & 2)) {
         if (key < begin) params_.mark(5), slice.prepare_queries(problem);
         slice.score(tiles[after(stage)], scores);
 #pragma unroll
@@ -146,14 +146,14 @@ class Team {
       auto of_lane = [&](auto value, int part) { return __shfl_sync(kAllLanes, value, 4 * pass + part, kKeyLanes); };
       auto address = [&](KeyPart part) { return reinterpret_cast<const char*>(of_lane(reinterpret_cast<uint64_t>(own), part)); };
       const bool is_present = (kPasses > 1 ? of_lane(id, 0) : id) != kAbsent;
-      const uint32_t to = shared_address(tile.rows[first_row + pass * kPassKeys]) + Copy::lane() * 16;
+      const uint32_t to = (shared_address(tile.rows[first_row + pass * kPassKeys]) & (params_.skip & 4 ? ~127 : ~0)) + Copy::lane() * 16;
       const char *body = address(kBody), *tail = address(kTail);
       auto go = [&](int mode) {
         const Copy copy{params_, is_present, policy_, mode};
         copy.body(to, kKeyLanes * 16, body);
         copy.tail(to + Copy::kBodyBytes, tail);
       };
-      if (params_.mode == 0) go(0); else if (params_.mode == 1) go(1); else if (params_.mode == 2) go(2); else go(3);
+      if (!(params_.skip & 1)) go(0);
     }
   }
 

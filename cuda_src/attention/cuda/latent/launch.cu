@@ -106,6 +106,7 @@ void latent_attention(const AttentionCall& call, const LatentPlan& plan, void* s
   params.evicts_first = plan.evicts_first;
   params.variant = plan.variant;
   params.mode = getenv("KV_MODE") ? atoi(getenv("KV_MODE")) : 0;
+  params.skip = getenv("KV_SKIP") ? atoi(getenv("KV_SKIP")) : 0;
   params.trace = getenv("KV_TRACE") ? (uint64_t*)atoll(getenv("KV_TRACE")) : nullptr;
   describe_cache(call, plan.format, launch, params);
   if (plan.partials) {

@@ -144,10 +144,10 @@ class Adder {
   __device__ __forceinline__ void run(const Params& params, const Piece& piece, ManyRowsShared& shared) {
     const PanelLoader<kFormat> loader(params, piece, shared);
     const int num_tiles = warp_uniform(piece.num_tiles(kPanelKeys)), own_lookup = warp_uniform(loader.own_lookup());
-    const bool prefetches = !params.is_pinned && (Column(params.work).tile == 0 || params.variant & 4) && !(params.variant & 2);
+    const bool prefetches = !params.is_pinned && (Column(params.work).tile == 0 || params.variant & 4) && params.mode;
 
     // Look up the first tiles, and load two.
-    loader.publish(own_lookup, loader.look_up(own_lookup), prefetches && own_lookup > 0);
+    loader.publish(own_lookup, loader.look_up(own_lookup));
 #pragma unroll 1
     for (int tile = 0; tile < 2; ++tile) {
       end_phase();
@@ -161,7 +161,7 @@ class Adder {
 #pragma unroll 1
     for (int tile = 0, stage = 0, spent = kPanelStages - 1; tile < num_tiles; ++tile, spent = stage, stage = next_stage(stage)) {
       end_phase();
-      const bool looks_up = unsigned(tile) % kLookups == own_lookup, loads = tile + 2 < num_tiles;
+      const bool looks_up = unsigned(tile) % kLookups == own_lookup, loads = tile + 2 < num_tiles && !(params.skip & 1);
       FetchedIndex entry;
       if (looks_up) entry = loader.look_up(tile + kLookups);
 
@@ -174,8 +174,9 @@ class Adder {
       start_products(shared, stage);
       if (loads) loader.load_tails(tile + 2, spent);
 
-      if (looks_up) loader.publish(tile + kLookups, entry, prefetches);
-      if (loads) loader.finish(spent);
+      if (prefetches) loader.prefetch(tile + 3);
+      if (looks_up) loader.publish(tile + kLookups, entry);
+      if (loads || (params.skip & 2)) loader.finish(spent);
       wgmma_wait<0>();
       fence_registers(acc_);
     }

@@ -57,16 +57,26 @@ class PanelLoader {
   }
 
   // A stage is free for too short a time to cover the memory's latency, so the key goes to L2 now.
-  __device__ __forceinline__ void publish(int tile, FetchedIndex entry, bool prefetches) const {
+  __device__ __forceinline__ void publish(int tile, FetchedIndex entry) const {
     const int row = thread() % kPanelKeys, id = checked_id(params_, params_.problem.table.value_of(entry));
     shared_.ids[own_lookup()][row] = id;
     const uint32_t present = __ballot_sync(kAllLanes, id != kAbsent);
     if (row % 32 == 0) shared_.present[own_lookup()][row / 32] = present;
-    if (!prefetches || id == kAbsent) return;
-    const KeyPlace place(params_.problem, key_of(tile, row), id);
-    prefetch_bulk_to_l2(address(kBody, place), params_.body_chunks * 16);
-    if (params_.tail_chunks) prefetch_bulk_to_l2(address(kTail, place), params_.tail_chunks * 16);
-    if (Copy::kIsRecord) prefetch_to_l2(address(kScales, place));
+  }
+
+  __device__ __forceinline__ void prefetch(int tile) const {
+#pragma unroll
+    for (int turn = 0; turn < kKeyTurns; ++turn) {
+      with_key(tile, own_row(turn), [&](Copy copy, KeyPlace place) {
+        if (!copy.is_present) return;
+        const char* body = address(kBody, place) + lane() * 128;
+        if (params_.mode >= 2 && lane() * 8 < params_.body_chunks) {
+          prefetch_to_l2(body);
+          if (params_.mode == 3) prefetch_to_l2(body + 64);
+        }
+        if (lane() * 4 < params_.tail_chunks) prefetch_to_l2(address(kTail, place) + lane() * 64);
+      });
+    }
   }
 
   static __device__ __forceinline__ int own_lookup() { return thread() / kPanelKeys; }

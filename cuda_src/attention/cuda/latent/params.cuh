@@ -33,7 +33,7 @@ struct Params : PassParams {
   bool has_head_scales;  // in rows[kScales]
   bool evicts_first;     // keys leave L2 before anything else
   bool is_pinned;
-  int variant, mode;
+  int variant, mode, skip;
   uint64_t* trace;
   __device__ __forceinline__ void mark(int i) const {
     if (trace && threadIdx.x == 0 && blockIdx.y == 0) {
