@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/cuda/latent/slice.cuh"
+#include "device/ptx_sm90.cuh"
 
 namespace kv::cuda::latent {
 
@@ -24,8 +25,8 @@ class Team {
   };
   static_assert(sizeof(Shared) == team_ring(kFormat, kVariant).bytes);
 
-  __device__ __forceinline__ Team(const Params& params, const Piece& piece, Shared& shared, int team)
-      : params_(params),
+  __device__ __forceinline__ Team(const Params& params, const Piece& piece, Shared& shared, int team, Mbarrier* landed)
+      : landed_(landed), params_(params),
         piece_(piece),
         shared_(shared),
         team_(team),
@@ -37,7 +38,7 @@ class Team {
   }
 
   // Leaves the sums in `shared`.
-  __device__ __forceinline__ void run(int warp, int num_teams) {
+  __device__ __forceinline__ void run(int warp, int num_teams, uint32_t& parities) {
     constexpr int kAhead = kStages - 1;
     const AttentionProblem& problem = params_.problem;
     const int lane = threadIdx.x % 32, stride = num_teams * kKeys, lead = kAhead * stride;
@@ -63,7 +64,7 @@ class Team {
       sync();
       if (key + lead < end_) {
         const bool may_be_hidden = rarely(problem.has_masks) && !softmax.some_row_sees(key + lead);
-        load(tiles[spent], key + lead, may_be_hidden ? seen_by_any(key + lead) : ~0u);
+        load(tiles[spent], landed_[spent], key + lead, may_be_hidden ? seen_by_any(key + lead) : ~0u);
         look_up(tiles[spent ? spent - 1 : kStages - 1], key + 2 * lead);
       }
       cp_async_commit();
@@ -79,6 +80,10 @@ class Team {
         slice.add_values(tiles[stage], scores);
       }
 
+      if (params_.mode && key + stride >= begin && key + stride < end_) {
+        landed_[after(stage)].wait(parities >> after(stage) & 1);
+        parities ^= 1 << after(stage);
+      }
       // Hand the other warps this one's terms of the next tile's scores.
       if (key + stride >= begin && key + stride < end_ && !(params_.skip & 2)) {
         if (key < begin) params_.mark(5), slice.prepare_queries(problem);
@@ -128,7 +133,7 @@ class Team {
   }
 
   // Eight lanes copy a key, and in a second pass another. First each works out the address of one part of one.
-  __device__ __forceinline__ void load(Tile& tile, int first_key, uint32_t seen) const {
+  __device__ __forceinline__ void load(Tile& tile, Mbarrier& landed, int first_key, uint32_t seen) const {
     using Copy = KeyCopy<kFormat>;
     constexpr int kPassKeys = kThreads / kKeyLanes, kPasses = kKeys / kPassKeys;
     const int first_row = threadIdx.x % kThreads / kKeyLanes, own_pass = Copy::lane() / 4;
@@ -141,6 +146,25 @@ class Team {
       tile.present[own_row] = id != kAbsent;
       Copy{params_, id != kAbsent, policy_, 1}.scales(shared_address(&tile.scales[own_row]), own);
     }
+    bool is_bulk = false;
+    if (params_.mode) {
+      constexpr int kBytes = Copy::kBodyBytes + (Copy::kIsRecord ? 0 : Copy::kTailBytes);
+      is_bulk = __all_sync(kAllLanes, id != kAbsent);
+      const char* froms[4 * kPasses];
+#pragma unroll
+      for (int i = 0; i < 4 * kPasses; ++i) froms[i] = (const char*)__shfl_sync(kAllLanes, (uint64_t)own, i % 4 * 8 + i / 4 * 4);
+      const uint32_t to = warp_uniform(shared_address(tile.rows[first_row]));
+      if (elect_one()) {
+        landed.arrive_expect_tx(is_bulk ? 4 * kPasses * kBytes : 0);
+        if (is_bulk) {
+#pragma unroll
+          for (int i = 0; i < 4 * kPasses; ++i)
+            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to + (i % 4 + i / 4 * 16) * Tile::kPitch), "l"(froms[i]), "r"(kBytes), "r"(shared_address(&landed)), "l"(policy_) : "memory");
+        }
+      }
+      __syncwarp();
+      if (is_bulk && !Copy::kIsRecord) return;
+    }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       auto of_lane = [&](auto value, int part) { return __shfl_sync(kAllLanes, value, 4 * pass + part, kKeyLanes); };
@@ -150,7 +174,7 @@ class Team {
       const char *body = address(kBody), *tail = address(kTail);
       auto go = [&](int mode) {
         const Copy copy{params_, is_present, policy_, mode};
-        copy.body(to, kKeyLanes * 16, body);
+        if (!is_bulk) copy.body(to, kKeyLanes * 16, body);
         copy.tail(to + Copy::kBodyBytes, tail);
       };
       if (!(params_.skip & 1)) go(0);
@@ -169,6 +193,7 @@ class Team {
     }
   }
 
+  Mbarrier* landed_;
   const Params& params_;
   const Piece& piece_;
   Shared& shared_;
@@ -181,6 +206,7 @@ class Team {
 struct FewRowsWork {
   Share share;
   Piece pieces[2];
+  Mbarrier landed[3][6];
 };
 static_assert(sizeof(FewRowsWork) <= kWorkBytes);
 
@@ -192,6 +218,8 @@ __global__ void __launch_bounds__((2 + kVariant) * kTeamWarps * 32, 1)
   auto* teams = reinterpret_cast<Shared*>(dynamic_shared<char>() + kWorkBytes);
   const int warp = warp_uniform(threadIdx.x / 32), team = warp / kTeamWarps, num_teams = blockDim.x / (kTeamWarps * 32);
   params.mark(0);
+  uint32_t parities = 0;
+  if (threadIdx.x < 18) work.landed[threadIdx.x / 6][threadIdx.x % 6].init(kTeamWarps);
   grid_dependency_wait();
   launch_dependents();
   prefetch_table(params);
@@ -201,11 +229,12 @@ __global__ void __launch_bounds__((2 + kVariant) * kTeamWarps * 32, 1)
   for (int turn = 0;; turn ^= 1) {
     // Attend to the next piece.
     const Piece& piece = work.pieces[turn];
+    fence_proxy_async();
     if (threadIdx.x == 0) work.share.next<true>(params, work.pieces[turn]);
     __syncthreads();
     if (warp_uniform(piece.rows.num_rows) == 0) return report_bad_sequences(params);
     params.mark(2);
-    Team<kFormat, kVariant>(params, piece, teams[team], team).run(warp % kTeamWarps, num_teams);
+    Team<kFormat, kVariant>(params, piece, teams[team], team, work.landed[team]).run(warp % kTeamWarps, num_teams, parities);
 
     // Join the teams, into the result or a partial.
     __syncthreads();

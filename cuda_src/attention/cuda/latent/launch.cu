@@ -13,49 +13,52 @@ namespace {
 
 constexpr int kMergeThreads = 512;
 constexpr int kMergeBatch = 8;  // the splits whose loads a thread has in flight
-constexpr int kMaxSplitLanesShift = 4;
+constexpr int kMaxGroupsShift = 4;
 
-// There is a CTA for each 16 rows of each partial. Those of an entry share its rows and dims, so each reads as
-// much, however many splits there are. Splits are added in an order that only their count decides.
+struct alignas(16) MergeSums {
+  float row_max, row_sum, unused[kRowHeaderFloats - 2];
+  float4 acc;
+};
+
+// There is a CTA for each 16 rows of each partial. Those of an entry share its runs of four dims, so each reads
+// about as much, however many splits there are. Splits are added in an order that only their count decides.
 __global__ void __launch_bounds__(kMergeThreads, 2) latent_merge_splits(const __grid_constant__ Params params) {
+  constexpr int kRowRuns = kLatentValueDim / 4;
+  __shared__ MergeSums of_threads[kMergeThreads];
   params.mark(9);
   grid_dependency_wait();
-  params.mark(10);
   launch_dependents();
+  params.mark(10);
   const MergeRecord record = params.records[blockIdx.x];
   if (record.num_splits == 0) return;
-
   params.mark(11);
-  // A warp takes a stretch of one row, whose lanes also divide the splits if those are many.
-  const int count = record.num_splits;
-  const int split_shift = min(32 - __clz((count - 1) / kMergeBatch), kMaxSplitLanesShift), dim_shift = 5 - split_shift;
-  const int lane = threadIdx.x % 32, first = lane >> dim_shift, row_shift = 2 + split_shift;
-  const int first_row = blockIdx.y * kFewRows, stretches = min(record.rows.num_rows - first_row, kFewRows) << row_shift;
-  const Workspace& workspace = params.workspace;
-  Splits splits = Splits::of_partials(workspace, first ? record.base_partial + first : record.first_partial,
-                                      record.base_partial + first, ((count - first - 1) >> split_shift) + 1);
-  splits.step_floats <<= split_shift;
-#pragma unroll 1
-  for (int stretch = threadIdx.x / 32 * count + record.split; stretch < stretches; stretch += kMergeThreads / 32 * count) {
-    const int run = (stretch << dim_shift) + lane % (1 << dim_shift), row = first_row + run / (kLatentValueDim / 4);
-    RowShare<4, 1> share{row, run % (kLatentValueDim / 4) * 4, params.problem.value_dim};
-    share.join<kMergeBatch>(splits);
 
-    // Join the lanes.
-    float new_max = share.state.row_max;
-    for (int distance = 1 << dim_shift; distance < 32; distance *= 2)
-      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, distance));
-    float4& acc = share.acc[0];
-    acc = scaled(acc, share.state.raise_max(new_max));
-    for (int distance = 1 << dim_shift; distance < 32; distance *= 2) {
-      auto add = [&](float& sum) { sum += __shfl_xor_sync(kAllLanes, sum, distance); };
-      add(acc.x);
-      add(acc.y);
-      add(acc.z);
-      add(acc.w);
-      add(share.state.row_sum);
+  // Where splits are many, groups of threads take them in turn.
+  const int count = record.num_splits, groups_shift = min(32 - __clz((count - 1) / params.merge_each), kMaxGroupsShift);
+  const int width = kMergeThreads >> groups_shift, group = (threadIdx.x << groups_shift) / kMergeThreads;
+  const int first_row = blockIdx.y * kFewRows, runs = min(record.rows.num_rows - first_row, kFewRows) * kRowRuns;
+#pragma unroll 1
+  for (int first_run = record.split * width; first_run < runs; first_run += count * width) {
+    const int run = first_run + (threadIdx.x & (width - 1)), row = first_row + run / kRowRuns;
+    const int first_dim = run % kRowRuns * 4;
+    Splits splits = Splits::of_partials(params.workspace, group ? record.base_partial + group : record.first_partial,
+                                        record.base_partial + group, run < runs ? ((count - group - 1) >> groups_shift) + 1 : 0, first_dim);
+    splits.step_floats <<= groups_shift;
+
+    // The same code then joins the groups.
+    RowShare<4, 1> share;
+#pragma unroll 1
+    for (bool is_last = groups_shift == 0;; is_last = true) {
+      share = {row, 0, params.problem.value_dim - first_dim};
+      share.join<kMergeBatch>(splits);
+      if (is_last) break;
+      __syncthreads();
+      of_threads[threadIdx.x] = {share.state.row_max, share.state.row_sum, {}, share.acc[0]};
+      __syncthreads();
+      const float* own = &of_threads[threadIdx.x].row_max;
+      splits = {own, own, width * int(sizeof(MergeSums) / 4), 0, kRowHeaderFloats, group ? 0 : 1 << groups_shift};
     }
-    if (first == 0) share.store_result(params, params.problem.index_of(record.rows, row), 0);
+    if (group == 0 && run < runs) share.store_result(params, params.problem.index_of(record.rows, row), first_dim);
   }
   params.mark(12);
 }
@@ -107,6 +110,7 @@ void latent_attention(const AttentionCall& call, const LatentPlan& plan, void* s
   params.variant = plan.variant;
   params.mode = getenv("KV_MODE") ? atoi(getenv("KV_MODE")) : 0;
   params.skip = getenv("KV_SKIP") ? atoi(getenv("KV_SKIP")) : 0;
+  params.merge_each = getenv("KV_EACH") ? atoi(getenv("KV_EACH")) : 8;
   params.trace = getenv("KV_TRACE") ? (uint64_t*)atoll(getenv("KV_TRACE")) : nullptr;
   describe_cache(call, plan.format, launch, params);
   if (plan.partials) {

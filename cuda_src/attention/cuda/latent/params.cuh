@@ -33,7 +33,7 @@ struct Params : PassParams {
   bool has_head_scales;  // in rows[kScales]
   bool evicts_first;     // keys leave L2 before anything else
   bool is_pinned;
-  int variant, mode, skip;
+  int variant, mode, skip, merge_each;
   uint64_t* trace;
   __device__ __forceinline__ void mark(int i) const {
     if (trace && threadIdx.x == 0 && blockIdx.y == 0) {
