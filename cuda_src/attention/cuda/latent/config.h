@@ -8,8 +8,8 @@ namespace kv::latent {
 
 // The kernel for few rows.
 constexpr int kFewRows = 16;
-constexpr int kTeamWarps = 4;
-constexpr int kMaxTeams = 3;
+constexpr int kTeamWarps = 4, kLoaderWarps = 2;  // of a team: those that multiply, and those that load
+constexpr int kMaxTeams = 2;
 constexpr int kWorkBytes = 512;  // of shared memory, besides the teams'
 
 struct TeamRing {
@@ -18,12 +18,10 @@ struct TeamRing {
 
 constexpr TeamRing team_ring(LatentFormat format, int variant = 0) {
   const LatentLayout layout = layout_of(format);
-  const int keys = is_8bit(layout.body_dtype) && variant == 0 ? 32 : 16;
-  const int stages = is_8bit(layout.body_dtype) ? (variant ? 6 : 4) : (variant ? 3 : 5);
-  // With an odd number of chunks in a row, eight rows lie in different banks.
-  const int pitch = layout.body_bytes() + layout.tail_bytes() + 16;
+  const int keys = is_8bit(layout.body_dtype) ? 32 : 16, stages = (is_8bit(layout.body_dtype) ? 4 : 5) - (variant & 1);
+  const int pitch = ceil_div(layout.body_bytes() + layout.tail_bytes(), kLineBytes) * kLineBytes;
   // A key also has scales, a table entry and a flag. Two tiles' scores are on their way between the warps.
-  const int stage_bytes = keys * (pitch + 4 * 4 + 8 + 1), score_bytes = kTeamWarps * kFewRows * keys * 4;
+  const int stage_bytes = keys * (pitch + 16 + 8) + kLineBytes, score_bytes = kTeamWarps * kFewRows * keys * 4;
   return {keys, stages, pitch, stages * stage_bytes + 2 * score_bytes};
 }
 

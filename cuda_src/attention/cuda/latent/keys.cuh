@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/cuda/latent/shares.cuh"
-#include "device/ptx_cache.cuh"
 
 namespace kv::cuda::latent {
 
@@ -32,7 +31,7 @@ struct KeyPlace {
 
 // One lane's part in copying a key. An absent key arrives as zeros, since 0 * NaN is NaN; so do the numbers
 // that a narrow one lacks.
-template <LatentFormat kFormat>
+template <LatentFormat kFormat, bool kEvictFirst = false>
 struct KeyCopy {
   static constexpr int kBodyBytes = layout_of(kFormat).body_bytes(), kTailBytes = layout_of(kFormat).tail_bytes();
   static constexpr int kScaleBytes = layout_of(kFormat).scale_bytes;
@@ -41,15 +40,6 @@ struct KeyCopy {
 
   const Params& params;
   bool is_present;
-  uint64_t policy;
-  int mode;
-
-  __device__ __forceinline__ void cp_async_16(uint32_t to, const char* from, bool present, uint64_t) const {
-    if (mode == 0) cuda::cp_async_16(to, from, present, policy);
-    if (mode == 1) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-    if (mode == 2) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-    if (mode == 3) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-  }
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kKeyLanes; }
 
@@ -66,19 +56,25 @@ struct KeyCopy {
 #pragma unroll
     for (int turn = 0; turn < kBodyTurns; ++turn) {
       if (has_body(turn)) {
-        cp_async_16(to + turn * turn_bytes, from + turn * kKeyLanes * 16,
-                    kIsRecord ? is_present : turn * kKeyLanes < chunks, policy);
+        copy_chunk(to + turn * turn_bytes, from + turn * kKeyLanes * 16,
+                    kIsRecord ? is_present : turn * kKeyLanes < chunks);
       }
     }
   }
 
   __device__ __forceinline__ void tail(uint32_t to, const char* key) const {
-    if (has_tail()) cp_async_16(to, key + lane() * 16, is_present && (kIsRecord || lane() < params.tail_chunks), policy);
+    if (has_tail()) copy_chunk(to, key + lane() * 16, is_present && (kIsRecord || lane() < params.tail_chunks));
+  }
+
+  // Unlike the usual copy, it fetches no more of a line than it is asked for.
+  static __device__ __forceinline__ void copy_chunk(uint32_t to, const char* from, bool present) {
+    if constexpr (kEvictFirst) return cp_async_16<true>(to, from, present);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
   }
 
   // One lane copies them all.
   __device__ __forceinline__ void scales(uint32_t to, const char* key) const {
-    if constexpr (kScaleBytes == 16) cp_async_16(to, key, is_present, policy);
+    if constexpr (kScaleBytes == 16) copy_chunk(to, key, is_present);
     if constexpr (kScaleBytes == 8) cp_async_word<8>(to, key, is_present);
   }
 };

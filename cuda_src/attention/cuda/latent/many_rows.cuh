@@ -68,8 +68,10 @@ class Scorer {
 
       // Weigh.
       const uint32_t present[] = {shared.present[unsigned(tile) % kLookups][0], shared.present[unsigned(tile) % kLookups][1]};
-      float rescale[2];
-      softmax.weigh(scores, piece.keys.begin + tile * kPanelKeys, present, rescale);
+      const int first_key = piece.keys.begin + tile * kPanelKeys;
+      float rescale[2] = {1, 1};
+      if (rarely(!softmax.is_usual(scores, first_key, present))) softmax.prepare(scores, first_key, present, rescale);
+      softmax.weigh(scores);
       publish(shared.factors[tile % 2], rescale);
 
       // Hand over the weights, once the last ones are spent.
@@ -80,6 +82,7 @@ class Scorer {
                     pack_weights<kType>(scores[2 * step], scores[2 * step + 1]));
       }
       fence_proxy_async();
+      if (params.mode & 4) named_barrier_arrive(kWeighed, kManyRowsThreads);
     }
     named_barrier_arrive(kScored, kManyRowsThreads);
 
@@ -144,7 +147,6 @@ class Adder {
   __device__ __forceinline__ void run(const Params& params, const Piece& piece, ManyRowsShared& shared) {
     const PanelLoader<kFormat> loader(params, piece, shared);
     const int num_tiles = warp_uniform(piece.num_tiles(kPanelKeys)), own_lookup = warp_uniform(loader.own_lookup());
-    const bool prefetches = !params.is_pinned && (Column(params.work).tile == 0 || params.variant & 4) && params.mode;
 
     // Look up the first tiles, and load two.
     loader.publish(own_lookup, loader.look_up(own_lookup));
@@ -165,16 +167,17 @@ class Adder {
       FetchedIndex entry;
       if (looks_up) entry = loader.look_up(tile + kLookups);
 
-      if (loads) loader.load_bodies(tile + 2, spent);
+      if (loads) loader.load_bodies(tile + 2, spent, 0, 2 - (params.mode & 3));
       const float factors[] = {shared.factors[tile % 2][fragment_row(0)], shared.factors[tile % 2][fragment_row(1)]};
       if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) rescale(factors);
 
       // These products run while the scorers weigh.
-      named_barrier_sync(kScored, kManyRowsThreads);
+      named_barrier_sync(params.mode & 4 ? kWeighed : kScored, kManyRowsThreads);
       start_products(shared, stage);
+      if (loads && (params.mode & 3)) loader.load_bodies(tile + 2, spent, 2 - (params.mode & 3), 2);
+      if (params.mode & 4) named_barrier_sync(kScored, kManyRowsThreads);
       if (loads) loader.load_tails(tile + 2, spent);
 
-      if (prefetches) loader.prefetch(tile + 3);
       if (looks_up) loader.publish(tile + kLookups, entry);
       if (loads || (params.skip & 2)) loader.finish(spent);
       wgmma_wait<0>();
@@ -247,8 +250,8 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __
   grid_dependency_wait();
   launch_dependents();
   prefetch_table(params);
-  shared.share.find(params);
-  report_bad_sequences(params);
+  shared.share.find(params, 0);
+  report_bad_sequences(params, threadIdx.x, blockDim.x);
 
   if (warp_uniform(threadIdx.x / kGroupThreads) == 0) {
     setmaxnreg_inc<kScorerRegisters>();

@@ -14,7 +14,7 @@ constexpr int kValuePanels = kLatentValueDim / 64;
 constexpr int kPanelStages = 3;
 constexpr int kLookups = kLoaderThreads / kPanelKeys;  // the tiles whose keys have been looked up
 
-enum ManyRowsBarrier : int { kEndOfPhase, kScored };
+enum ManyRowsBarrier : int { kEndOfPhase, kScored, kWeighed };
 
 // 64 rows of 64 numbers, swizzled as wgmma reads them.
 struct alignas(1024) Panel {
@@ -56,7 +56,6 @@ class PanelLoader {
     return entry;
   }
 
-  // A stage is free for too short a time to cover the memory's latency, so the key goes to L2 now.
   __device__ __forceinline__ void publish(int tile, FetchedIndex entry) const {
     const int row = thread() % kPanelKeys, id = checked_id(params_, params_.problem.table.value_of(entry));
     shared_.ids[own_lookup()][row] = id;
@@ -64,30 +63,17 @@ class PanelLoader {
     if (row % 32 == 0) shared_.present[own_lookup()][row / 32] = present;
   }
 
-  __device__ __forceinline__ void prefetch(int tile) const {
-#pragma unroll
-    for (int turn = 0; turn < kKeyTurns; ++turn) {
-      with_key(tile, own_row(turn), [&](Copy copy, KeyPlace place) {
-        if (!copy.is_present) return;
-        const char* body = address(kBody, place) + lane() * 128;
-        if (params_.mode >= 2 && lane() * 8 < params_.body_chunks) {
-          prefetch_to_l2(body);
-          if (params_.mode == 3) prefetch_to_l2(body + 64);
-        }
-        if (lane() * 4 < params_.tail_chunks) prefetch_to_l2(address(kTail, place) + lane() * 64);
-      });
-    }
-  }
-
   static __device__ __forceinline__ int own_lookup() { return thread() / kPanelKeys; }
 
-  __device__ __forceinline__ void load_bodies(int tile, int stage) const {
+  __device__ __forceinline__ void load_bodies(int tile, int stage, int from = 0, int end = kKeyTurns) const {
 #pragma unroll
     for (int turn = 0; turn < kKeyTurns; ++turn) {
+      if (turn < from || turn >= end) continue;
       const int row = own_row(turn);
       const uint32_t to = shared_address(shared_.tiles[stage]) + (kHasBytes ? raw_offset(row) : Panel::offset(row, lane()));
       with_key(tile, row, [&](Copy copy, KeyPlace place) {
-        copy.body(to, (1 + kHasBytes) * kPanelBytes, address(kBody, place));
+        if (params_.evicts_first) KeyCopy<kFormat, true>{params_, copy.is_present}.body(to, (1 + kHasBytes) * kPanelBytes, address(kBody, place));
+        else copy.body(to, (1 + kHasBytes) * kPanelBytes, address(kBody, place));
         if (lane() == 0) copy.scales(shared_address(&shared_.scales[row]), address(kScales, place));
       });
     }
@@ -146,7 +132,7 @@ class PanelLoader {
   template <class Visit>
   __device__ __forceinline__ void with_key(int tile, int row, Visit visit) const {
     const int id = shared_.ids[unsigned(tile) % kLookups][row];
-    visit(Copy{params_, id != kAbsent, 0, 1}, KeyPlace(params_.problem, key_of(tile, row), id));
+    visit(Copy{params_, id != kAbsent}, KeyPlace(params_.problem, key_of(tile, row), id));
   }
 
   __device__ __forceinline__ const char* address(KeyPart part, KeyPlace place) const {

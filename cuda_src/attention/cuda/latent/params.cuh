@@ -35,8 +35,8 @@ struct Params : PassParams {
   bool is_pinned;
   int variant, mode, skip, merge_each;
   uint64_t* trace;
-  __device__ __forceinline__ void mark(int i) const {
-    if (trace && threadIdx.x == 0 && blockIdx.y == 0) {
+  __device__ __forceinline__ void mark(int i, int who = 0) const {
+    if (trace && threadIdx.x == who && blockIdx.y == 0) {
       uint64_t t;
       asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");
       trace[blockIdx.x * 16 + i] = t;

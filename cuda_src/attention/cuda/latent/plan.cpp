@@ -12,13 +12,11 @@ using namespace latent;
 
 int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
-constexpr int kTeams = 2;
 constexpr int kMaxEntryTiles = 8;
 constexpr int kMinManyRows = 24;  // of a sequence, on average
 constexpr int kStartKeys = 128;   // what starting and ending an entry costs
 constexpr int kMinSplitKeys = 128;
 constexpr int64_t kMaxCost = 1 << 30;
-constexpr double kMaxEvictFirstBytes = 384 << 20;
 
 bool is_plain(const Cache& cache, DType dtype, int64_t width) {
   return cache.format.dtype == dtype && !cache.format.is_scaled() && cache.width(0) == width;
@@ -121,6 +119,14 @@ int tiles_in_entry(const AttentionProblem& problem, int rows, int tile_rows) {
   return 1;
 }
 
+// Workers that an even division would leave idle are better not launched: the GPU then spreads the others more
+// evenly over its groups of SMs, which share their bandwidth.
+int without_idle(int workers, int sequences) {
+  if (sequences == 0) return workers;
+  const int busy = sequences > workers ? ceil_div(sequences, ceil_div(sequences, workers)) : workers / sequences * sequences;
+  return busy >= workers - (workers >> kEvenSlackShift) ? busy : workers;
+}
+
 // Returns whether the work can be counted in 32 bits.
 bool plan_work(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu, int rows,
                WorkPlan& work) {
@@ -149,6 +155,7 @@ bool plan_work(const AttentionCall& call, const AttentionProblem& problem, GpuSh
   while (most_entries * cost() > kMaxCost) ++work.granule_shift;
   work.min_quota = std::max(knob("KV_MINQ", kMinSplitKeys) >> work.granule_shift, 1);
   work.workers = std::clamp<int>(knob("KV_SMS", gpu.num_sms) / columns, 1, kMaxSplits);
+  if (!call.has_slots && !getenv("KV_SMS")) work.workers = without_idle(work.workers, problem.batch);
   const int granules = work.granules_in(work.max_keys);
   if (problem.has_slots || (granules <= work.min_quota && !problem.ragged))
     work.even = work.divide_evenly(int(entries), granules, int(entries * cost()));
@@ -175,11 +182,10 @@ LatentPlan plan_latent(const AttentionCall& call, GpuShape gpu) {
   WorkPlan& work = plan.work;
   work.tile_rows = has_many_rows && !plan.many_rows_obstacle ? kManyRows : kFewRows;
   plan.variant = knob("KV_VARIANT", 0);
-  plan.teams = std::min(knob("KV_TEAMS", kTeams + plan.variant), (gpu.max_shared_bytes - kWorkBytes) / team_ring(plan.format, plan.variant).bytes);
+  plan.teams = std::min(knob("KV_TEAMS", kMaxTeams), (gpu.max_shared_bytes - kWorkBytes) / team_ring(plan.format, plan.variant).bytes);
   if (plan.teams == 0) return {"more shared memory for these latents"};
   if (!plan_work(call, problem, gpu, rows, work)) return {"fewer sequences and queries"};
-  const double bytes = double(call.cache->token_bytes()) / call.cache->size(kLayer) * work.max_keys;
-  plan.evicts_first = knob("KV_EVICT", work.entry_tiles.value == 1 && bytes * problem.batch <= kMaxEvictFirstBytes);
+  plan.evicts_first = knob("KV_EVICT", work.entry_tiles.value == 1);
 
   // In a stretch, a worker may both end one entry and begin another.
   if (work.even.splits == 1 || work.workers == 1) return plan;

@@ -34,16 +34,16 @@ struct Column {
 
 class Share {
  public:
-  // The whole CTA calls this. Then its first thread may call next().
-  __device__ __forceinline__ void find(const Params& params) {
+  // The whole CTA calls this. Then the thread `owner` may call next().
+  __device__ __forceinline__ void find(const Params& params, int owner) {
     const WorkPlan& work = params.work;
     const Column place(work);
-    if (threadIdx.x == 0 && params.records) {
+    if (threadIdx.x == owner && params.records) {
       params.records[continued_partial(work, place)].num_splits = 0;
       params.records[begun_partial(work, place)].num_splits = 0;
     }
     if (!work.even.splits) return weigh_entries(params, place);
-    if (threadIdx.x > 0) return;
+    if (threadIdx.x != owner) return;
     const int turn = unsigned(place.worker) / work.even.splits;
     const AttentionProblem::TilePlace first = params.problem.place_of(turn * work.even.run, work.entry_rows.value);
     cursor_ = {first.index, first.first_row, place.worker - turn * work.even.splits, work.even.run, 0, work.even.splits};
@@ -193,12 +193,12 @@ class Share {
 };
 
 // The shares are found in silence, which keeps that code short. The last worker reads the sequences once more.
-__device__ __forceinline__ void report_bad_sequences(const Params& params) {
+__device__ __forceinline__ void report_bad_sequences(const Params& params, int thread, int num_threads) {
   const AttentionProblem& problem = params.problem;
   const Column place(params.work);
   if (!rarely(place.worker == params.work.workers - 1 && !problem.has_slots)) return;
 #pragma unroll 1
-  for (int index = threadIdx.x; index < problem.num_sequences(); index += blockDim.x)
+  for (int index = thread; index < problem.num_sequences(); index += num_threads)
     problem.rows_of(index, place.kv_head, params.faults);
 }
 

@@ -4,30 +4,19 @@
 // scores and weights, and no number of the cache is ever rounded.
 #pragma once
 
-#include "attention/cuda/latent/keys.cuh"
+#include "attention/cuda/latent/ring.cuh"
 #include "attention/cuda/latent/softmax.cuh"
 #include "device/widen.cuh"
 
 namespace kv::cuda::latent {
 
-template <LatentFormat kFormat, int kVariant>
-struct alignas(16) KeyTile {
-  static constexpr int kKeys = team_ring(kFormat, kVariant).tile_keys, kPitch = team_ring(kFormat).pitch;
-
-  char rows[kKeys][kPitch];  // the body, then the tail
-  uint4 scales[kKeys];
-  int64_t entries[kKeys];  // of the table, for the tile that this stage takes next
-  uint8_t present[kKeys];
-};
-
-template <LatentFormat kFormat, int kVariant>
+template <LatentFormat kFormat>
 class Slice {
  public:
-  using Tile = KeyTile<kFormat, kVariant>;
+  using Tile = LatentTile<kFormat>;
   static constexpr int kKeys = Tile::kKeys;
   using Scores = float[kKeys / 8][4];
 
-  // Starts the loads of the queries.
   __device__ __forceinline__ Slice(const Params& params, const RowTile& rows, int warp)
       : warp_(warp), head_scale_(params.head_scale(rows.kv_head)) {
     const AttentionProblem& problem = params.problem;
@@ -46,14 +35,11 @@ class Slice {
       for (int step = 0; step < 8; ++step) load(queries_[step], warp * kDims + step * 16, has_bytes(step / 4));
       if (kHasTail) load(queries_[8], kLatentValueDim + warp * 16, kTailHasBytes);
     }
-  }
-
-  // Before the first product. 8-bit keys become float16, and so must the queries that meet them.
-  __device__ __forceinline__ void prepare_queries(const AttentionProblem& problem) {
     factor_ = units_[0] = units_[1] = problem.score_factor * head_scale_;
     if (kBodyHasBytes && problem.q_dtype == kBFloat16) narrow_queries();
   }
 
+  // 8-bit keys become float16, and so must the queries that meet them.
   __device__ __forceinline__ void narrow_queries() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -160,7 +146,12 @@ class Slice {
 
   // Of a row's chunk of 16 bytes.
   __device__ __forceinline__ uint32_t address(const Tile& tile, int segment, int row, int chunk) const {
-    return shared_address(tile.rows) + row * kPitch + (warp_ * 2 + segment) * (kBodyHasBytes ? 64 : 128) + chunk * 16;
+    return shared_address(tile.rows) + Tile::offset(row, (warp_ * 2 + segment) * (kBodyHasBytes ? 4 : 8) + chunk);
+  }
+
+  // The 16-bit segment of a record starts in the middle of a line.
+  static __device__ __forceinline__ uint32_t chunks_on(uint32_t address, int chunks) {
+    return Tile::advance(address, chunks + (kFormat == kV4Records && chunks >= 4 ? 8 : 0));
   }
 
   // Of one of the lane's two keys among eight.
@@ -190,7 +181,7 @@ class Slice {
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         const int octet = i % (kKeys / 8), step = i / (kKeys / 8) * 2;
-        const uint4 keys = ldmatrix_x4<false>(from + octet * 8 * kPitch + step * 32);
+        const uint4 keys = ldmatrix_x4<false>(chunks_on(from, 2 * step) + octet * 8 * kPitch);
         mma_m16n8k16<kValueType>(sums[octet], queries[step], keys.x, keys.y);
         mma_m16n8k16<kValueType>(sums[octet], queries[step + 1], keys.z, keys.w);
       }
@@ -200,14 +191,14 @@ class Slice {
   __device__ __forceinline__ void score_tail(const Tile& tile, Scores& sums) const {
     const uint32_t tail = shared_address(tile.rows) + KeyCopy<kFormat>::kBodyBytes;
     if constexpr (kTailHasBytes) {
-      const uint4 keys = ldmatrix_x4<false>(tail + lane() % kKeys * kPitch + warp_ * 16);
+      const uint4 keys = ldmatrix_x4<false>(tail + Tile::offset(lane(), warp_));
       const uint32_t octets[] = {keys.x, keys.y, keys.z, keys.w};
 #pragma unroll
       for (int octet = 0; octet < kKeys / 8; ++octet) score_bytes(sums[octet], queries_[8], octets[octet]);
     } else {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
-        const uint4 keys = ldmatrix_x4<false>(tail + (step * 16 + lane() % 16) * kPitch + warp_ * 32 + lane() / 16 * 16);
+        const uint4 keys = ldmatrix_x4<false>(tail + step * 16 * kPitch + Tile::offset(lane() % 16, warp_ * 2 + lane() / 16));
         mma_m16n8k16<kTailType>(sums[2 * step], queries_[8], keys.x, keys.z);
         mma_m16n8k16<kTailType>(sums[2 * step + 1], queries_[8], keys.y, keys.w);
       }
@@ -231,11 +222,11 @@ class Slice {
   // With 8-bit values, one sum of each two has the even dims of 16, and the other the odd ones.
   __device__ __forceinline__ void add_segment(const Tile& tile, int segment, int step, uint4 weights) {
     float(*acc)[4] = acc_ + 8 * segment;
-    const uint32_t from = address(tile, segment, step * 16 + lane() % 16, lane() / 16);
+    const uint32_t from = address(tile, segment, lane() % 16, lane() / 16) + step * 16 * kPitch;
     if (has_bytes(segment)) {
 #pragma unroll
       for (int pair = 0; pair < 2; ++pair) {
-        const uint4 bytes = ldmatrix_x4<true>(from + pair * 32);
+        const uint4 bytes = ldmatrix_x4<true>(chunks_on(from, 2 * pair));
 #pragma unroll
         for (int chunk = 0; chunk < 2; ++chunk) {
           const uint2 low = widen_values(chunk ? bytes.z : bytes.x), high = widen_values(chunk ? bytes.w : bytes.y);
@@ -246,7 +237,7 @@ class Slice {
     } else {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const uint4 values = ldmatrix_x4<true>(from + pair * 32);
+        const uint4 values = ldmatrix_x4<true>(chunks_on(from, 2 * pair));
         mma_m16n8k16<kValueType>(acc[2 * pair], weights, values.x, values.y);
         mma_m16n8k16<kValueType>(acc[2 * pair + 1], weights, values.z, values.w);
       }

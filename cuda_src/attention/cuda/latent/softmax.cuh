@@ -4,14 +4,8 @@
 #pragma once
 
 #include "attention/cuda/latent/shares.cuh"
-#include "attention/cuda/sm80/tiles.cuh"
 
 namespace kv::cuda::latent {
-
-// Out of line, like find_seen().
-static __device__ __noinline__ KeyRange find_surely_seen(const AttentionProblem& problem, RowTile rows, int query) {
-  return problem.before_tree(rows, problem.range_of(rows, query));
-}
 
 // With kTakesMasks the problem may have key_ranges and a tree mask.
 template <int kKeys, bool kTakesMasks>
@@ -27,54 +21,34 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       seen_[half] = problem.window_of(rows, query_of(half));
-      if (kTakesMasks && rarely(problem.has_masks)) seen_[half] = find_surely_seen(problem, rows, query_of(half));
+      if (kTakesMasks && rarely(problem.has_masks)) seen_[half] = problem.before_tree(rows, problem.range_of(rows, query_of(half)));
     }
   }
 
-  // If so, some row sees all the keys of a tile.
-  __device__ __forceinline__ bool some_row_sees(int first_key) const {
-    return __any_sync(kAllLanes, seen_[0].covers(first_key, kKeys));
+  // Whether the scaled products of the tile that starts at `first_key` can be weighed as they are. `present` has
+  // a bit for each key. The answer is the same across the warp.
+  __device__ __forceinline__ bool is_usual(const Scores& scores, int first_key, const uint32_t (&present)[kWords]) const {
+    const float growth = fmaxf(largest(scores, 0) - states[0].row_max, largest(scores, 1) - states[1].row_max);
+    return __all_sync(kAllLanes, (growth <= kRescaleThreshold) & (problem_.cap_factor == 0) & is_whole(first_key, present));
   }
 
-  // Turns the scaled products of the tile that starts at `first_key` into weights. `present` has a bit for each
-  // key. Returns whether the sums of values must be multiplied by `rescale`, which is set either way.
-  __device__ __forceinline__ bool weigh(Scores& scores, int first_key,
-                                        const uint32_t (&present)[kWords], float (&rescale)[2]) {
-    if (rarely(problem_.cap_factor != 0)) {
+  // For other tiles: caps and masks the scores, and raises row_max. The sums of values must then be multiplied by
+  // `rescale`.
+  __device__ __forceinline__ void prepare(Scores& scores, int first_key, const uint32_t (&present)[kWords], float (&rescale)[2]) {
+    if (problem_.cap_factor != 0) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i)
         scores[i / 4][i % 4] = problem_.cap_factor * fast_tanh(scores[i / 4][i % 4]);
     }
-
-    // Mask.
-    const bool is_whole = (present[0] & present[kWords - 1]) == ~0u && seen_[0].covers(first_key, kKeys) &&
-                          seen_[1].covers(first_key, kKeys);
-    if (rarely(__any_sync(kAllLanes, !is_whole))) mask(scores, first_key, present);
-
-    // Raise row_max only where a score has outgrown it by much.
-    float largest[2];
+    if (!__all_sync(kAllLanes, is_whole(first_key, present))) mask(scores, first_key, present);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float chains[2];
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) {
-        const float score = scores[i / 2][2 * half + i % 2];
-        chains[i % 2] = i < 2 ? score : fmaxf(chains[i % 2], score);
-      }
-      largest[half] = fmaxf(chains[0], chains[1]);
-      rescale[half] = 1;
-    }
-    const bool is_raised = __any_sync(
-        kAllLanes, fmaxf(largest[0] - states[0].row_max, largest[1] - states[1].row_max) > kRescaleThreshold);
-    if (is_raised) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        rescale[half] = states[half].raise_max(quad_max(fmaxf(largest[half], states[half].row_max)));
-    }
+    for (int half = 0; half < 2; ++half)
+      rescale[half] = states[half].raise_max(quad_max(fmaxf(largest(scores, half), states[half].row_max)));
+  }
 
+  __device__ __forceinline__ void weigh(Scores& scores) {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = states[i % 4 / 2].add(scores[i / 4][i % 4]);
-    return is_raised;
   }
 
   __device__ __forceinline__ void finish() {
@@ -83,6 +57,21 @@ class Softmax {
   }
 
  private:
+  static __device__ __forceinline__ float largest(const Scores& scores, int half) {
+    float chains[2];
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const float score = scores[i / 2][2 * half + i % 2];
+      chains[i % 2] = i < 2 ? score : fmaxf(chains[i % 2], score);
+    }
+    return fmaxf(chains[0], chains[1]);
+  }
+
+  __device__ __forceinline__ bool is_whole(int first_key, const uint32_t (&present)[kWords]) const {
+    return ((present[0] & present[kWords - 1]) == ~0u) & (first_key >= max(seen_[0].begin, seen_[1].begin)) &
+           (first_key + kKeys <= min(seen_[0].end, seen_[1].end));
+  }
+
   __device__ __forceinline__ int query_of(int half) const {
     return problem_.query_of(rows_, min(first_row_ + half * 8 + int(threadIdx.x % 32 / 4), rows_.num_rows - 1));
   }
@@ -93,7 +82,7 @@ class Softmax {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         uint32_t seen = seen_[half].bits_from(first_key + 32 * word);
-        if (kTakesMasks && rarely(problem_.has_masks)) seen = find_seen(problem_, rows_, query_of(half), first_key + 32 * word);
+        if (kTakesMasks && rarely(problem_.has_masks)) seen = problem_.seen_by(rows_, query_of(half), first_key + 32 * word);
         const uint32_t visible = (present[word] & seen) >> threadIdx.x % 4 * 2;
 #pragma unroll
         for (int i = 0; i < kKeys / kWords / 4; ++i) {
