@@ -26,15 +26,20 @@ __global__ void __launch_bounds__(kMergeThreads, 2) latent_merge_splits(const __
   constexpr int kRowRuns = kLatentValueDim / 4;
   __shared__ MergeSums of_threads[kMergeThreads];
   params.mark(9);
-  grid_dependency_wait();
-  launch_dependents();
-  params.mark(10);
-  const MergeRecord record = params.records[blockIdx.x];
-  if (record.num_splits == 0) return;
-  params.mark(11);
+#pragma unroll 1
+  for (bool is_dry = blockIdx.x < (params.skip >> 4);; is_dry = false) {
+  MergeRecord record = {{0, 0, 0, 1, 0, 0, 1}, 16};
+  if (!is_dry) {
+    grid_dependency_wait();
+    launch_dependents();
+    params.mark(10);
+    record = params.records[blockIdx.x];
+    if (record.num_splits == 0) return;
+    params.mark(11);
+  }
 
   // Where splits are many, groups of threads take them in turn.
-  const int count = record.num_splits, groups_shift = min(32 - __clz((count - 1) / params.merge_each), kMaxGroupsShift);
+  const int count = record.num_splits, groups_shift = min(32 - __clz((count - 1) >> params.merge_each), kMaxGroupsShift);
   const int width = kMergeThreads >> groups_shift, group = (threadIdx.x << groups_shift) / kMergeThreads;
   const int first_row = blockIdx.y * kFewRows, runs = min(record.rows.num_rows - first_row, kFewRows) * kRowRuns;
 #pragma unroll 1
@@ -42,14 +47,14 @@ __global__ void __launch_bounds__(kMergeThreads, 2) latent_merge_splits(const __
     const int run = first_run + (threadIdx.x & (width - 1)), row = first_row + run / kRowRuns;
     const int first_dim = run % kRowRuns * 4;
     Splits splits = Splits::of_partials(params.workspace, group ? record.base_partial + group : record.first_partial,
-                                        record.base_partial + group, run < runs ? ((count - group - 1) >> groups_shift) + 1 : 0, first_dim);
+                                        record.base_partial + group, run < runs && !is_dry ? ((count - group - 1) >> groups_shift) + 1 : 0, first_dim);
     splits.step_floats <<= groups_shift;
 
     // The same code then joins the groups.
     RowShare<4, 1> share;
 #pragma unroll 1
     for (bool is_last = groups_shift == 0;; is_last = true) {
-      share = {row, 0, params.problem.value_dim - first_dim};
+      share = {row, 0, is_dry ? 0 : params.problem.value_dim - first_dim};
       share.join<kMergeBatch>(splits);
       if (is_last) break;
       __syncthreads();
@@ -59,6 +64,8 @@ __global__ void __launch_bounds__(kMergeThreads, 2) latent_merge_splits(const __
       splits = {own, own, width * int(sizeof(MergeSums) / 4), 0, kRowHeaderFloats, group ? 0 : 1 << groups_shift};
     }
     if (group == 0 && run < runs) share.store_result(params, params.problem.index_of(record.rows, row), first_dim);
+  }
+  if (!is_dry) break;
   }
   params.mark(12);
 }
@@ -110,7 +117,7 @@ void latent_attention(const AttentionCall& call, const LatentPlan& plan, void* s
   params.variant = plan.variant;
   params.mode = getenv("KV_MODE") ? atoi(getenv("KV_MODE")) : 0;
   params.skip = getenv("KV_SKIP") ? atoi(getenv("KV_SKIP")) : 0;
-  params.merge_each = getenv("KV_EACH") ? atoi(getenv("KV_EACH")) : 8;
+  params.merge_each = getenv("KV_EACH") ? atoi(getenv("KV_EACH")) : 2;
   params.trace = getenv("KV_TRACE") ? (uint64_t*)atoll(getenv("KV_TRACE")) : nullptr;
   describe_cache(call, plan.format, launch, params);
   if (plan.partials) {

@@ -99,18 +99,27 @@ class PanelLoader {
 #pragma unroll 1
       for (int turn = 0; turn < kKeyTurns; ++turn) {
         const int row = own_row(turn);
+        auto read = [&](int index) {
+          const int group = kFormat == kV4Records ? 2 * index + lane() / 4 : index;
+          if (!Copy::has_body(index)) return RawChunk{};
+          return RawChunk{raw_chunk(shared_.tiles[stage][2 * index], row),
+                          Copy::kIsRecord ? group_scale<kFormat>(shared_.scales[row], group) : 1};
+        };
+        // Each chunk is read while the one before it is widened.
+        RawChunk next = read(0);
 #pragma unroll
         for (int index = 0; index < Copy::kBodyTurns; ++index) {
-          const int group = kFormat == kV4Records ? 2 * index + lane() / 4 : index;
-          const float scale = Copy::kIsRecord ? group_scale<kFormat>(shared_.scales[row], group) : 1;
-          if (Copy::has_body(index)) widen(shared_.tiles[stage][2 * index], row, scale);
+          const RawChunk chunk = next;
+          if (index + 1 < Copy::kBodyTurns) next = read(index + 1);
+          if (Copy::has_body(index)) widen(shared_.tiles[stage][2 * index], row, chunk);
         }
       }
     }
     cp_async_wait<0>();
     if (kTailHasBytes && Copy::has_tail()) {
 #pragma unroll
-      for (int turn = 0; turn < kKeyTurns; ++turn) widen(shared_.key_tails, own_row(turn), 1);
+      for (int turn = 0; turn < kKeyTurns; ++turn) 
+        widen(shared_.key_tails, own_row(turn), {raw_chunk(shared_.key_tails, own_row(turn)), 1});
     }
     fence_proxy_async();
   }
@@ -145,9 +154,18 @@ class PanelLoader {
     return lane() / 4 * kPanelBytes + Panel::offset(row, lane() % 4 * 2 + lane() / 4);
   }
 
-  static __device__ __forceinline__ void widen(Panel& first_panel, int row, float scale) {
+  struct RawChunk {
+    uint4 bytes;
+    float scale;
+  };
+
+  static __device__ __forceinline__ uint4 raw_chunk(const Panel& first_panel, int row) {
+    return *reinterpret_cast<const uint4*>(first_panel.bytes + raw_offset(row));
+  }
+
+  static __device__ __forceinline__ void widen(Panel& first_panel, int row, RawChunk chunk) {
     char *raw = first_panel.bytes + raw_offset(row), *other = first_panel.bytes + (raw_offset(row) ^ 16);
-    auto convert = [scale](uint32_t halves) {
+    auto convert = [scale = chunk.scale](uint32_t halves) {
       const float2 x = decode_pair<kFloat16>(halves);
       return encode_pair<kBFloat16>(x.x * scale, x.y * scale);
     };
@@ -155,7 +173,7 @@ class PanelLoader {
       const uint2 low = widen_bytes<kE4M3, false>(first), high = widen_bytes<kE4M3, false>(second);
       return uint4{convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
     };
-    uint4 bytes = *reinterpret_cast<uint4*>(raw);
+    uint4 bytes = chunk.bytes;
     if (lane() >= 4) bytes = {bytes.z, bytes.w, bytes.x, bytes.y};
     *reinterpret_cast<uint4*>(raw) = widen_eight(bytes.x, bytes.y);
     *reinterpret_cast<uint4*>(other) = widen_eight(bytes.z, bytes.w);
