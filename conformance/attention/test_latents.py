@@ -102,6 +102,21 @@ def test_records_take_scales_that_are_not_powers_of_two(backend, rng):
     made.run(backend)
 
 
+@pytest.mark.parametrize("kind", ["deepseek-v3.2", "deepseek-v4", "bfloat16"])
+@pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.parametrize("size", [2.0**-12, 2.0**30])
+def test_tiny_and_huge_latents(backend, rng, kind, heads, size):
+    """The queries make up for them, far outside the range of float16."""
+    made = latents(rng, kind, [130], heads=heads)
+    member, *tails = made.model.members
+    for part in [each.parts[0] for each in tails or [member]]:
+        part[...] = numbers.encode(numbers.decode(part, "bfloat16") * size, "bfloat16")
+    for scales in member.token_scales or ():
+        scales[...] = numbers.encode(numbers.decode(scales, member.scale_dtype) * size, member.scale_dtype)
+    made.q = numbers.encode(numbers.decode(made.q, "bfloat16") / size, "bfloat16")
+    made.run(backend)
+
+
 @pytest.mark.parametrize("kind", ["bfloat16", "static", "token"])
 @pytest.mark.parametrize(
     ("dim", "value_dim"), [(1, 1), (40, 33), (128, 64), (192, 128), (320, 256), (576, 576), (1024, 1000)]
@@ -110,6 +125,11 @@ def test_records_take_scales_that_are_not_powers_of_two(backend, rng):
 def test_other_widths(backend, rng, kind, dim, value_dim, queries):
     sizes = {"heads": 6, "kv_heads": 2, "dim": dim, "value_dim": value_dim, "block_size": 16}
     latents(rng, kind, [90, 21], queries, **sizes).run(backend)
+
+
+@pytest.mark.parametrize("value_dim", [64, 127, 128])
+def test_narrow_latents_of_four_bits(backend, rng, value_dim):
+    latents(rng, "nvfp4-scaled", [90, 21], dim=128, value_dim=value_dim).run(backend)
 
 
 def test_several_latents_a_token(backend, rng):

@@ -27,6 +27,7 @@ constexpr TeamRing team_ring(LatentFormat format, int variant = 0) {
 
 // The kernel for many rows, on Hopper.
 constexpr int kManyRows = 64;
+constexpr int kPanelKeys = 64;  // in a tile
 
 // Keys are counted and divided in granules of at least 2^this.
 constexpr int kGranuleShift = 6;

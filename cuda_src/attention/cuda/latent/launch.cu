@@ -89,16 +89,24 @@ void describe_cache(const AttentionCall& call, LatentFormat format, Launch& laun
   if (body.format.has_scale_arrays()) params.rows[kScales] = key_rows(device_view(launch, body.scales[0], call.layer));
   params.has_head_scales = body.format.has_head_scales();
   params.uniform_scale = body.format.scale;
-  params.is_pinned = cache.device == kHost;
   params.entry_keys = call.has_slots ? FastDivmod::of(1) : params.problem.block_size;
   params.id_limit = call.has_slots ? params.problem.num_slots() : params.problem.num_blocks;
   params.id_fault = call.has_slots ? kBadSlot : kBadBlockId;
 }
 
+ManyRowsParams with_boxes(const Launch& launch, const Params& params, int box_keys) {
+  if (!box_keys) return {params};
+  const AttentionProblem& problem = params.problem;
+  const KeyRows& rows = params.rows[kBody];
+  const Tensor4d tensor{rows.data, 2, {problem.head_dim, problem.block_size.value, problem.num_kv_heads, problem.num_blocks},
+                        {rows.token_bytes, rows.head_bytes, rows.block_bytes}};
+  return {params, box_keys, make_tensor_map(launch, tensor, box_keys)};
+}
+
 template <LatentFormat kFormat>
 void launch_format(const Launch& launch, const LatentPlan& plan, const Params& params) {
   if constexpr (kFormat != kE5M2Latents) {
-    if (plan.work.tile_rows == kManyRows) return launch_many_rows<kFormat>(launch, params);
+    if (plan.work.tile_rows == kManyRows) return launch_many_rows<kFormat>(launch, with_boxes(launch, params, plan.box_keys));
   }
   launch_few_rows<kFormat>(launch, params, plan.teams);
 }

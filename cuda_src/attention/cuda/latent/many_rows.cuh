@@ -144,7 +144,7 @@ template <LatentFormat kFormat>
 class Adder {
  public:
   // Leaves the sums unscaled.
-  __device__ __forceinline__ void run(const Params& params, const Piece& piece, ManyRowsShared& shared) {
+  __device__ __forceinline__ void run(const ManyRowsParams& params, const Piece& piece, ManyRowsShared& shared, uint32_t& parity) {
     const PanelLoader<kFormat> loader(params, piece, shared);
     const int num_tiles = warp_uniform(piece.num_tiles(kPanelKeys)), own_lookup = warp_uniform(loader.own_lookup());
 
@@ -153,33 +153,36 @@ class Adder {
 #pragma unroll 1
     for (int tile = 0; tile < 2; ++tile) {
       end_phase();
-      if (tile < num_tiles) loader.load_bodies(tile, tile);
+      const bool in_boxes = loader.comes_in_boxes(tile);
+      if (tile < num_tiles) loader.load_bodies(tile, tile, in_boxes);
       if (tile > 0) named_barrier_sync(kScored, kManyRowsThreads);
       if (tile >= num_tiles) continue;
-      loader.load_tails(tile, tile);
-      loader.finish(tile);
+      loader.load_tails(tile, tile, in_boxes);
+      loader.finish(tile, in_boxes, parity);
     }
 
 #pragma unroll 1
     for (int tile = 0, stage = 0, spent = kPanelStages - 1; tile < num_tiles; ++tile, spent = stage, stage = next_stage(stage)) {
       end_phase();
       const bool looks_up = unsigned(tile) % kLookups == own_lookup, loads = tile + 2 < num_tiles && !(params.skip & 1);
+      const bool in_boxes = loader.comes_in_boxes(tile + 2);
       FetchedIndex entry;
       if (looks_up) entry = loader.look_up(tile + kLookups);
 
-      if (loads) loader.load_bodies(tile + 2, spent, 0, 2 - (params.mode & 3));
+      if (loads) loader.load_bodies(tile + 2, spent, in_boxes, 0, 2 - (params.mode & 3));
+      if ((params.mode & 8) && loader.comes_in_boxes(tile + 3)) loader.prefetch_boxes(tile + 3);
       const float factors[] = {shared.factors[tile % 2][fragment_row(0)], shared.factors[tile % 2][fragment_row(1)]};
       if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) rescale(factors);
 
       // These products run while the scorers weigh.
       named_barrier_sync(params.mode & 4 ? kWeighed : kScored, kManyRowsThreads);
       start_products(shared, stage);
-      if (loads && (params.mode & 3)) loader.load_bodies(tile + 2, spent, 2 - (params.mode & 3), 2);
+      if (loads && (params.mode & 3)) loader.load_bodies(tile + 2, spent, in_boxes, 2 - (params.mode & 3), 2);
       if (params.mode & 4) named_barrier_sync(kScored, kManyRowsThreads);
-      if (loads) loader.load_tails(tile + 2, spent);
+      if (loads) loader.load_tails(tile + 2, spent, in_boxes);
 
       if (looks_up) loader.publish(tile + kLookups, entry);
-      if (loads || (params.skip & 2)) loader.finish(spent);
+      if (loads) loader.finish(spent, in_boxes, parity);
       wgmma_wait<0>();
       fence_registers(acc_);
     }
@@ -244,9 +247,14 @@ class Adder {
 };
 
 template <LatentFormat kFormat>
-__global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __grid_constant__ ManyRowsParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& shared = *dynamic_shared<ManyRowsShared>();
+  if (threadIdx.x == 0) {
+    shared.landed.init(kLoaderThreads / 32);
+    fence_proxy_async();
+    if (params.box_keys) prefetch_tensor_map(&params.boxes);
+  }
   grid_dependency_wait();
   launch_dependents();
   prefetch_table(params);
@@ -272,10 +280,11 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __
   } else {
     setmaxnreg_dec<kAdderRegisters>();
     end_phase();
+    uint32_t parity = 0;  // of `landed`
 #pragma unroll 1
     for (int turn = 0; warp_uniform(shared.pieces[turn].rows.num_rows) > 0; turn ^= 1) {
       Adder<kFormat> adder;
-      adder.run(params, shared.pieces[turn], shared);
+      adder.run(params, shared.pieces[turn], shared, parity);
       end_phase();
       adder.store(params, shared.pieces[turn], shared);
     }
@@ -284,7 +293,7 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __
 }
 
 template <LatentFormat kFormat>
-void launch_many_rows(const Launch& launch, const Params& params) {
+void launch_many_rows(const Launch& launch, const ManyRowsParams& params) {
   static_assert(sizeof(ManyRowsShared) <= 227 << 10);
   Grid grid{unsigned(params.work.ctas()), kManyRowsThreads, sizeof(ManyRowsShared)};
   grid.overlaps = true;

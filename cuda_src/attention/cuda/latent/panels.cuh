@@ -9,7 +9,7 @@ namespace kv::cuda::latent {
 
 constexpr int kGroupThreads = 128, kManyRowsThreads = 3 * kGroupThreads;
 constexpr int kLoaderThreads = 2 * kGroupThreads;
-constexpr int kPanelKeys = 64, kPanelBytes = kPanelKeys * kSwizzleBytes;
+constexpr int kPanelBytes = kPanelKeys * kSwizzleBytes;
 constexpr int kValuePanels = kLatentValueDim / 64;
 constexpr int kPanelStages = 3;
 constexpr int kLookups = kLoaderThreads / kPanelKeys;  // the tiles whose keys have been looked up
@@ -34,6 +34,7 @@ struct ManyRowsShared {
   int ids[kLookups][kPanelKeys];
   uint32_t present[kLookups][2];
   float factors[2][kManyRows];  // for the sums, before an even or an odd tile and after the last
+  Mbarrier landed;  // the boxes of one tile
   Share share;
   Piece pieces[2];
 };
@@ -44,7 +45,7 @@ __device__ __forceinline__ void end_phase() { named_barrier_sync(kEndOfPhase, kM
 template <LatentFormat kFormat>
 class PanelLoader {
  public:
-  __device__ __forceinline__ PanelLoader(const Params& params, const Piece& piece, ManyRowsShared& shared)
+  __device__ __forceinline__ PanelLoader(const ManyRowsParams& params, const Piece& piece, ManyRowsShared& shared)
       : params_(params), piece_(piece), shared_(shared) {}
 
   // Of `tile`, which must be one of the thread's.
@@ -65,7 +66,34 @@ class PanelLoader {
 
   static __device__ __forceinline__ int own_lookup() { return thread() / kPanelKeys; }
 
-  __device__ __forceinline__ void load_bodies(int tile, int stage, int from = 0, int end = kKeyTurns) const {
+  // TMA leaves the threads free, but it can't leave out a key.
+  __device__ __forceinline__ bool comes_in_boxes(int tile) const {
+    if (kHasBytes || !params_.box_keys) return false;
+    const uint32_t* present = shared_.present[unsigned(tile) % kLookups];
+    return warp_uniform((present[0] & present[1]) == ~0u && (piece_.keys.begin & (params_.box_keys - 1)) == 0);
+  }
+
+  __device__ __forceinline__ void prefetch_boxes(int tile) const {
+    const int warp = warp_uniform(thread() / 32);
+    if (Column(params_.work).tile) return;
+    for (int row = 0; row < kPanelKeys; row += params_.box_keys) {
+      const KeyPlace place(params_.problem, key_of(tile, row), shared_.ids[unsigned(tile) % kLookups][row]);
+      const int4 at = {warp * 64, warp_uniform(place.token), warp_uniform(piece_.rows.kv_head), warp_uniform(place.block)};
+      if (elect_one()) {
+        asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&params_.boxes), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+        if (warp == 0) asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&params_.boxes), "r"(512), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+      }
+    }
+  }
+
+  // With boxes, each warp loads a panel, and the first also the tails.
+  __device__ __forceinline__ void load_bodies(int tile, int stage, bool in_boxes, int from = 0, int end = kKeyTurns) const {
+    if (in_boxes) {
+      if (from > 0 || end == 0) return;
+      const int warp = warp_uniform(thread() / 32);
+      if (elect_one()) shared_.landed.arrive_expect_tx(warp ? kPanelBytes : 2 * kPanelBytes);
+      return load_boxes(tile, warp, shared_.tiles[stage][warp]);
+    }
 #pragma unroll
     for (int turn = 0; turn < kKeyTurns; ++turn) {
       if (turn < from || turn >= end) continue;
@@ -81,7 +109,11 @@ class PanelLoader {
   }
 
   // Once the tile before has been scored.
-  __device__ __forceinline__ void load_tails(int tile, int stage) const {
+  __device__ __forceinline__ void load_tails(int tile, int stage, bool in_boxes) const {
+    if (in_boxes) {
+      if (warp_uniform(thread() / 32) == 0) load_boxes(tile, kValuePanels, shared_.key_tails);
+      return;
+    }
     const Panel& panel = kFormat == kV4Records ? shared_.tiles[stage][kValuePanels - 1] : shared_.key_tails;
 #pragma unroll
     for (int turn = 0; turn < kKeyTurns; ++turn) {
@@ -91,7 +123,12 @@ class PanelLoader {
   }
 
   // Waits for the thread's copies, and turns 8-bit numbers into bfloat16 in place.
-  __device__ __forceinline__ void finish(int stage) const {
+  __device__ __forceinline__ void finish(int stage, bool in_boxes, uint32_t& parity) const {
+    if (in_boxes) {
+      shared_.landed.wait(parity);
+      parity ^= 1;
+      return;
+    }
     cp_async_commit();
     if constexpr (kHasBytes) {
       cp_async_wait<1>();
@@ -138,6 +175,15 @@ class PanelLoader {
 
   __device__ __forceinline__ int key_of(int tile, int row) const { return piece_.keys.begin + tile * kPanelKeys + row; }
 
+  __device__ __forceinline__ void load_boxes(int tile, int index, Panel& panel) const {
+#pragma unroll 1
+    for (int row = 0; row < kPanelKeys; row += params_.box_keys) {
+      const KeyPlace place(params_.problem, key_of(tile, row), shared_.ids[unsigned(tile) % kLookups][row]);
+      const int4 at = {index * 64, warp_uniform(place.token), warp_uniform(piece_.rows.kv_head), warp_uniform(place.block)};
+      if (elect_one()) tma_load_4d(shared_address(&panel) + row * kSwizzleBytes, &params_.boxes, at, shared_.landed);
+    }
+  }
+
   template <class Visit>
   __device__ __forceinline__ void with_key(int tile, int row, Visit visit) const {
     const int id = shared_.ids[unsigned(tile) % kLookups][row];
@@ -179,7 +225,7 @@ class PanelLoader {
     *reinterpret_cast<uint4*>(other) = widen_eight(bytes.z, bytes.w);
   }
 
-  const Params& params_;
+  const ManyRowsParams& params_;
   const Piece& piece_;
   ManyRowsShared& shared_;
 };

@@ -3,6 +3,7 @@
 
 #include "attention/cuda/latent/config.h"
 #include "attention/cuda/params.cuh"
+#include "runtime/tensor_map.h"
 
 namespace kv::cuda::latent {
 
@@ -32,7 +33,6 @@ struct Params : PassParams {
   float uniform_scale;
   bool has_head_scales;  // in rows[kScales]
   bool evicts_first;     // keys leave L2 before anything else
-  bool is_pinned;
   int variant, mode, skip, merge_each;
   uint64_t* trace;
   __device__ __forceinline__ void mark(int i, int who = 0) const {
@@ -48,10 +48,16 @@ struct Params : PassParams {
   }
 };
 
+// With `box_keys`, TMA loads the tiles that are whole, in boxes of that many keys.
+struct ManyRowsParams : Params {
+  int box_keys;
+  TensorMap boxes;
+};
+
 template <LatentFormat kFormat>
 void launch_few_rows(const Launch& launch, const Params& params, int teams);
 
 template <LatentFormat kFormat>
-void launch_many_rows(const Launch& launch, const Params& params);
+void launch_many_rows(const Launch& launch, const ManyRowsParams& params);
 
 }  // namespace kv::cuda::latent

@@ -1,9 +1,11 @@
 // Recognises a cache of latents, and chooses the kernel and its grid.
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <optional>
 
 #include "attention/cuda/latent/dispatch.h"
+#include "runtime/tensor_map.h"
 
 namespace kv {
 namespace {
@@ -15,6 +17,7 @@ int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name))
 constexpr int kMaxEntryTiles = 8;
 constexpr int kMinManyRows = 24;  // of a sequence, on average
 constexpr int kStartKeys = 128;   // what starting and ending an entry costs
+constexpr int kMinBoxKeys = 16;
 constexpr int kMinSplitKeys = 128;
 constexpr int64_t kMaxCost = 1 << 30;
 
@@ -102,6 +105,18 @@ const char* many_rows_obstacle(const AttentionProblem& problem, LatentFormat for
   return nullptr;
 }
 
+// TMA takes runs of 16-bit keys from their blocks.
+int box_keys_of(const AttentionCall& call, const AttentionProblem& problem, LatentFormat format) {
+  if (call.has_slots || !call.cache->joined.empty() || is_8bit(layout_of(format).body_dtype) || !problem.num_blocks) return 0;
+  const PartView keys = host_view(call.cache->parts[0], call.layer);
+  for (AxisName name : {kBlock, kToken, kHead}) {
+    const Axis& axis = keys.axes[name];
+    if (axis.size > 1 && (axis.step.bytes <= 0 || axis.step.bytes > cuda::kMaxTensorStride)) return 0;
+  }
+  const int keys_in_box = std::gcd(problem.block_size.value, kPanelKeys);
+  return keys_in_box >= kMinBoxKeys ? keys_in_box : 0;
+}
+
 // The rows of a sequence, on average. With num_splits, nothing may depend on the other sequences.
 int usual_rows(const AttentionCall& call, const AttentionProblem& problem) {
   const int group = problem.group.value, rows = problem.num_queries * group;
@@ -181,6 +196,7 @@ LatentPlan plan_latent(const AttentionCall& call, GpuShape gpu) {
   if (has_many_rows) plan.many_rows_obstacle = many_rows_obstacle(problem, plan.format);
   WorkPlan& work = plan.work;
   work.tile_rows = has_many_rows && !plan.many_rows_obstacle ? kManyRows : kFewRows;
+  if (work.tile_rows == kManyRows) plan.box_keys = std::min(knob("KV_BOX", 64), box_keys_of(call, problem, plan.format));
   plan.variant = knob("KV_VARIANT", 0);
   plan.teams = std::min(knob("KV_TEAMS", kMaxTeams), (gpu.max_shared_bytes - kWorkBytes) / team_ring(plan.format, plan.variant).bytes);
   if (plan.teams == 0) return {"more shared memory for these latents"};
