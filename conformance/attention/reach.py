@@ -72,7 +72,7 @@ CASES = {
     **{
         f"latent_{rows}_rows<{name}>": partial(attend_to_latents, kind=kind, heads=heads)
         for name, kind in LATENT_FORMATS.items()
-        for rows, heads in (("few", 4), ("many", 32))
+        for rows, heads in (("few", 4), ("many", 40))
         if (rows, kind) != ("many", "e5m2")
     },
     "latent_merge_splits": attend_to_latents,

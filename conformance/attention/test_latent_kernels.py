@@ -9,12 +9,12 @@ from conformance.harness import assert_same_bits, gpu
 from conformance.harness.reach import reaching
 from conformance.oracle import numbers
 
-each_kernel = pytest.mark.parametrize("heads", [3, 24], ids=["few", "many"])
+each_kernel = pytest.mark.parametrize("heads", [3, 40], ids=["few", "many"])
 each_record = pytest.mark.parametrize("kind", ["deepseek-v3.2", "deepseek-v4"])
 
 
 def kernel_for(rows):
-    return "latent_many_rows" if rows >= 24 and gpu.is_hopper() else "latent_few_rows"
+    return "latent_many_rows" if rows > 32 and gpu.is_hopper() else "latent_few_rows"
 
 
 def sharing_blocks(rng, kind, lens, queries=None, **options):

@@ -1,5 +1,4 @@
-// Products whose operands lie the other way round than those in ptx_sm90.cuh: the first product's in
-// registers, and the second's in shared memory.
+// Hopper's instructions for a kernel that holds its queries in registers, and its weights in shared memory.
 #pragma once
 
 #include "device/ptx_sm90.cuh"
@@ -18,6 +17,13 @@ template <DType kType, int kColumns>
 __device__ __forceinline__ void wgmma_ss_by_columns(float (*c)[4], uint64_t a, uint64_t b) {
   static_assert(kColumns == 256);
   KV_WGMMA(256, 128, "%128, %129, 1, 1, 1, 0, 1", "l"(a), "l"(b));
+}
+
+// Starts a box of a four-dimensional tensor map on its way to L2.
+__device__ __forceinline__ void tma_prefetch_4d(const void* map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(at.x),
+               "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
 }
 
 // The reverse of ldmatrix_x4.

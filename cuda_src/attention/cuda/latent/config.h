@@ -10,19 +10,22 @@ namespace kv::latent {
 constexpr int kFewRows = 16;
 constexpr int kTeamWarps = 4, kLoaderWarps = 2;  // of a team: those that multiply, and those that load
 constexpr int kMaxTeams = 2;
+constexpr int kRingStages = 4;
 constexpr int kWorkBytes = 512;  // of shared memory, besides the teams'
 
 struct TeamRing {
-  int tile_keys, stages, pitch, bytes;
+  int tile_keys, pitch, bytes;
 };
 
-constexpr TeamRing team_ring(LatentFormat format, int variant = 0) {
+constexpr TeamRing team_ring(LatentFormat format) {
   const LatentLayout layout = layout_of(format);
-  const int keys = is_8bit(layout.body_dtype) ? 32 : 16, stages = (is_8bit(layout.body_dtype) ? 4 : 5) - (variant & 1);
+  const int keys = is_8bit(layout.body_dtype) ? 32 : 16;
   const int pitch = ceil_div(layout.body_bytes() + layout.tail_bytes(), kLineBytes) * kLineBytes;
-  // A key also has scales, a table entry and a flag. Two tiles' scores are on their way between the warps.
-  const int stage_bytes = keys * (pitch + 16 + 8) + kLineBytes, score_bytes = kTeamWarps * kFewRows * keys * 4;
-  return {keys, stages, pitch, stages * stage_bytes + 2 * score_bytes};
+  // A key also has scales and a table entry, and a tile a mask. Two tiles' scores are on their way between
+  // the warps.
+  const int stage_bytes = keys * (pitch + (layout.scale_bytes ? 16 : 0) + 8) + kLineBytes,
+            score_bytes = kTeamWarps * kFewRows * keys * 4;
+  return {keys, pitch, kRingStages * stage_bytes + 2 * score_bytes};
 }
 
 // The kernel for many rows, on Hopper.

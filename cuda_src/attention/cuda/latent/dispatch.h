@@ -16,9 +16,7 @@ struct LatentPlan {
   int partials = 0;  // 0 if no entry is split
   int partial_rows = 0;
   size_t record_bytes = 0;  // at the start of the scratch memory, before the partials
-  int box_keys = 0;  // that one TMA copy takes; 0 without TMA
-  bool evicts_first = false;
-  int variant = 0;
+  int box_keys = 0;         // that one TMA copy takes; 0 without TMA
 };
 
 // For a checked call whose results are set. Its queries are not empty, and not fp8.

@@ -1,8 +1,9 @@
 // Attention over latents for tiles of 16 rows, where reading the cache is all the work.
 //
-// A CTA has up to two teams, which take a piece's key tiles in turn. In a team, two warps keep a ring of tiles
-// full (ring.cuh), and four multiply one slice of the dims each (slice.cuh), so that the queries and the sums fit
-// in registers. Those add up their terms of the scores through shared memory, at one barrier for each tile.
+// A CTA has up to two teams, which take a piece's key tiles in turn. In a team, two warps keep a ring of
+// tiles full (ring.cuh), and four multiply one slice of the dims each (slice.cuh), so that the queries and
+// the sums fit in registers. Those add up their terms of the scores through shared memory, at one barrier for
+// each tile.
 #pragma once
 
 #include "attention/cuda/latent/slice.cuh"
@@ -13,32 +14,31 @@ namespace kv::cuda::latent {
 
 constexpr int kMultiplierRegisters = 208, kLoaderRegisters = 88;  // on Hopper
 
-template <LatentFormat kFormat, int kVariant>
+template <LatentFormat kFormat>
 union TeamShared {
-  static constexpr int kKeys = LatentTile<kFormat>::kKeys, kStages = team_ring(kFormat, kVariant).stages;
+  static constexpr int kKeys = LatentTile<kFormat>::kKeys;
 
   struct {
-    LatentTile<kFormat> tiles[kStages];
+    LatentTile<kFormat> tiles[kRingStages];
     float4 terms[2][kTeamWarps][kKeys / 8][32];
   } ring;
   PartialRows<kFewRows, kLatentValueDim> acc;
 };
 
 // Leaves the team's sums in `shared`.
-template <LatentFormat kFormat, int kVariant>
+template <LatentFormat kFormat>
 __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece& piece, Turns turns,
-                                               TeamShared<kFormat, kVariant>& shared, int team, int warp) {
-  constexpr int kKeys = TeamShared<kFormat, kVariant>::kKeys, kStages = TeamShared<kFormat, kVariant>::kStages;
+                                               TeamShared<kFormat>& shared, int team, int warp) {
+  constexpr int kKeys = TeamShared<kFormat>::kKeys;
   const int lane = threadIdx.x % 32;
   Slice<kFormat> slice(params, piece.rows, warp);
   Softmax<kKeys, true> softmax(params.problem, piece.rows, 0);
-  params.mark(3);
 
   // The turn before the first only scores, and what the last one scores is never used.
 #pragma unroll 1
-  for (int turn = -1, stage = kStages - 1; turn < turns.count; ++turn) {
+  for (int turn = -1, stage = kRingStages - 1; turn < turns.count; ++turn) {
     const LatentTile<kFormat>& tile = shared.ring.tiles[stage];
-    stage = stage == kStages - 1 ? 0 : stage + 1;
+    stage = stage == kRingStages - 1 ? 0 : stage + 1;
     named_barrier_sync(kFirstTeam + team, kTeamThreads);
 
     // Add up this tile's scores. All warps add in the same order, and so keep the same state.
@@ -47,7 +47,8 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece
     for (int octet = 0; octet < kKeys / 8; ++octet) {
       float4 sum = shared.ring.terms[turn & 1][0][octet][lane];
 #pragma unroll
-      for (int other = 1; other < kTeamWarps; ++other) add_scaled(sum, shared.ring.terms[turn & 1][other][octet][lane], 1);
+      for (int other = 1; other < kTeamWarps; ++other)
+        add_scaled(sum, shared.ring.terms[turn & 1][other][octet][lane], 1);
       memcpy(scores[octet], &sum, sizeof sum);
     }
     const int first_key = turns.begin + turn * turns.stride;
@@ -59,11 +60,12 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece
     slice.score(shared.ring.tiles[stage], terms);
 #pragma unroll
     for (int octet = 0; octet < kKeys / 8; ++octet)
-      shared.ring.terms[~turn & 1][warp][octet][lane] = {terms[octet][0], terms[octet][1], terms[octet][2], terms[octet][3]};
+      shared.ring.terms[~turn & 1][warp][octet][lane] = {terms[octet][0], terms[octet][1], terms[octet][2],
+                                                         terms[octet][3]};
 
     // Weigh the keys, and add their values.
     if (rarely(!is_usual)) {
-      if (turn < 0) { params.mark(5); continue; }
+      if (turn < 0) continue;
       float rescale[2];
       softmax.prepare(scores, first_key, present, rescale);
       slice.rescale(rescale);
@@ -71,7 +73,6 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece
     softmax.weigh(scores);
     slice.add_values(tile, scores);
   }
-  params.mark(6);
 
   // The sums take the ring's place.
   softmax.finish();
@@ -94,19 +95,19 @@ struct FewRowsWork {
 static_assert(sizeof(FewRowsWork) <= kWorkBytes);
 
 // The loaders are the last four warps. With one team, two of them only keep in step.
-template <LatentFormat kFormat, int kVariant>
-__global__ void __launch_bounds__((kMaxTeams + 1) * 128, 1) latent_few_rows(const __grid_constant__ Params params) {
-  using Shared = TeamShared<kFormat, kVariant>;
-  static_assert(sizeof(Shared) == team_ring(kFormat, kVariant).bytes);
+template <LatentFormat kFormat>
+__global__ void __launch_bounds__((kMaxTeams + 1) * 128, 1)
+    latent_few_rows(const __grid_constant__ Params params) {
+  using Shared = TeamShared<kFormat>;
+  static_assert(sizeof(Shared) == team_ring(kFormat).bytes);
   auto& work = *dynamic_shared<FewRowsWork>();
   auto* teams = reinterpret_cast<Shared*>(dynamic_shared<char>() + kWorkBytes);
-  const int warp = warp_uniform(threadIdx.x / 32), num_teams = blockDim.x / 128 - 1, multipliers = num_teams * kTeamWarps;
-  params.mark(0);
+  const int warp = warp_uniform(threadIdx.x / 32), num_teams = blockDim.x / 128 - 1,
+            multipliers = num_teams * kTeamWarps;
   grid_dependency_wait();
   launch_dependents();
   prefetch_table(params);
   work.share.find(params, multipliers * 32);
-  params.mark(1);
 
   if (warp >= multipliers) {
     if constexpr (kHasWgmma) setmaxnreg_dec<kLoaderRegisters>();
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__((kMaxTeams + 1) * 128, 1) latent_few_rows(cons
       named_barrier_sync(kWholeCta, blockDim.x);
       if (warp_uniform(piece.rows.num_rows) == 0) return report_bad_sequences(params, threadIdx.x % 128, 128);
       if (team >= num_teams) continue;
-      RingLoader<kFormat, Shared::kStages>(params, piece, {piece, team, num_teams, Shared::kKeys}, warp % kLoaderWarps)
+      RingLoader<kFormat>(params, piece, {piece, team, num_teams, Shared::kKeys}, warp % kLoaderWarps)
           .run(teams[team].ring.tiles, team);
       named_barrier_arrive(kFirstTeam + team, kTeamThreads);
     }
@@ -131,27 +132,24 @@ __global__ void __launch_bounds__((kMaxTeams + 1) * 128, 1) latent_few_rows(cons
       const Piece& piece = work.pieces[index];
       named_barrier_sync(kWholeCta, blockDim.x);
       if (warp_uniform(piece.rows.num_rows) == 0) return;
-      params.mark(2);
-      multiply_tiles(params, piece, {piece, team, num_teams, Shared::kKeys}, teams[team], team, warp % kTeamWarps);
+      multiply_tiles(params, piece, {piece, team, num_teams, Shared::kKeys}, teams[team], team,
+                     warp % kTeamWarps);
 
       // Join the teams, into the result or a partial.
       named_barrier_sync(kMultipliers, multipliers * 32);
-      params.mark(7);
-      store_rows_by<kLatentValueDim, 16, kMaxTeams>(params, piece.rows, Splits::of_warps<Shared>(teams->acc, num_teams),
+      store_rows_by<kLatentValueDim, 16, kMaxTeams>(params, piece.rows,
+                                                    Splits::of_warps<Shared>(teams->acc, num_teams),
                                                     {piece.partial}, threadIdx.x, multipliers * 32);
-      params.mark(8);
     }
   }
 }
 
 template <LatentFormat kFormat>
 void launch_few_rows(const Launch& launch, const Params& params, int teams) {
-  Grid grid{unsigned(params.work.ctas()), (teams + 1) * 128u, size_t(kWorkBytes + teams * team_ring(kFormat, params.variant).bytes)};
+  Grid grid{unsigned(params.work.ctas()), (teams + 1) * 128u,
+            size_t(kWorkBytes + teams * team_ring(kFormat).bytes)};
   grid.overlaps = true;
-  if constexpr (kFormat == kBFloat16Latents || kFormat == kE4M3Latents || kFormat == kV32Records) {
-    if (params.variant) return launch_kernel(launch, kernel<latent_few_rows<kFormat, 1>>(), grid, params);
-  }
-  launch_kernel(launch, kernel<latent_few_rows<kFormat, 0>>(), grid, params);
+  launch_kernel(launch, kernel<latent_few_rows<kFormat>>(), grid, params);
 }
 
 }  // namespace kv::cuda::latent

@@ -33,7 +33,7 @@ struct LatentLayout {
 constexpr LatentLayout layout_of(LatentFormat format) {
   constexpr LatentLayout layouts[] = {{kFloat16, kFloat16, 512, 0}, {kBFloat16, kBFloat16, 512, 0},
                                       {kE4M3, kE4M3, 512, 0},       {kE5M2, kE5M2, 512, 0},
-                                      {kE4M3, kBFloat16, 512, 16},   {kE4M3, kBFloat16, 448, 8}};
+                                      {kE4M3, kBFloat16, 512, 16},  {kE4M3, kBFloat16, 448, 8}};
   return layouts[format];
 }
 

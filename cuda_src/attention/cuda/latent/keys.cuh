@@ -33,7 +33,8 @@ struct KeyPlace {
 // that a narrow one lacks.
 template <LatentFormat kFormat, bool kEvictFirst = false>
 struct KeyCopy {
-  static constexpr int kBodyBytes = layout_of(kFormat).body_bytes(), kTailBytes = layout_of(kFormat).tail_bytes();
+  static constexpr int kBodyBytes = layout_of(kFormat).body_bytes(),
+                       kTailBytes = layout_of(kFormat).tail_bytes();
   static constexpr int kScaleBytes = layout_of(kFormat).scale_bytes;
   static constexpr bool kIsRecord = kScaleBytes > 0;
   static constexpr int kBodyTurns = ceil_div(kBodyBytes, 16 * kKeyLanes);
@@ -47,7 +48,9 @@ struct KeyCopy {
   static __device__ __forceinline__ bool has_body(int turn) {
     return (turn + 1) * kKeyLanes * 16 <= kBodyBytes || (turn * kKeyLanes + lane()) * 16 < kBodyBytes;
   }
-  static __device__ __forceinline__ bool has_tail() { return kKeyLanes * 16 <= kTailBytes || lane() * 16 < kTailBytes; }
+  static __device__ __forceinline__ bool has_tail() {
+    return kKeyLanes * 16 <= kTailBytes || lane() * 16 < kTailBytes;
+  }
 
   // The lane's chunks lie `turn_bytes` apart in shared memory.
   __device__ __forceinline__ void body(uint32_t to, int turn_bytes, const char* key) const {
@@ -57,19 +60,22 @@ struct KeyCopy {
     for (int turn = 0; turn < kBodyTurns; ++turn) {
       if (has_body(turn)) {
         copy_chunk(to + turn * turn_bytes, from + turn * kKeyLanes * 16,
-                    kIsRecord ? is_present : turn * kKeyLanes < chunks);
+                   kIsRecord ? is_present : turn * kKeyLanes < chunks);
       }
     }
   }
 
   __device__ __forceinline__ void tail(uint32_t to, const char* key) const {
-    if (has_tail()) copy_chunk(to, key + lane() * 16, is_present && (kIsRecord || lane() < params.tail_chunks));
+    if (has_tail())
+      copy_chunk(to, key + lane() * 16, is_present && (kIsRecord || lane() < params.tail_chunks));
   }
 
-  // Unlike the usual copy, it fetches no more of a line than it is asked for.
+  // Unlike the usual copy, it fetches no more of a line than it is asked for. With kEvictFirst, `to` must not
+  // be a sum with a warp-uniform register: ptxas 13.0 then writes an illegal instruction.
   static __device__ __forceinline__ void copy_chunk(uint32_t to, const char* from, bool present) {
     if constexpr (kEvictFirst) return cp_async_16<true>(to, from, present);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+                 : "memory");
   }
 
   // One lane copies them all.
@@ -82,7 +88,8 @@ struct KeyCopy {
 // The scale of one of a record's groups. The least e8m0 reads as 0, and NaN as infinity.
 template <LatentFormat kFormat>
 __device__ __forceinline__ float group_scale(const uint4& scales, int group) {
-  if constexpr (kFormat == kV4Records) return float_of(reinterpret_cast<const uint8_t*>(&scales)[group] << 23);
+  if constexpr (kFormat == kV4Records)
+    return float_of(reinterpret_cast<const uint8_t*>(&scales)[group] << 23);
   return reinterpret_cast<const float*>(&scales)[group];
 }
 

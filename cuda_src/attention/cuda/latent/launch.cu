@@ -20,54 +20,51 @@ struct alignas(16) MergeSums {
   float4 acc;
 };
 
-// There is a CTA for each 16 rows of each partial. Those of an entry share its runs of four dims, so each reads
-// about as much, however many splits there are. Splits are added in an order that only their count decides.
-__global__ void __launch_bounds__(kMergeThreads, 2) latent_merge_splits(const __grid_constant__ Params params) {
+// There is a CTA for each 16 rows of each partial. Those of an entry share its runs of four dims, so each
+// reads about as much, however many splits there are. Splits are added in an order that only their count
+// decides.
+__global__ void __launch_bounds__(kMergeThreads, 2)
+    latent_merge_splits(const __grid_constant__ Params params) {
   constexpr int kRowRuns = kLatentValueDim / 4;
   __shared__ MergeSums of_threads[kMergeThreads];
-  params.mark(9);
-#pragma unroll 1
-  for (bool is_dry = blockIdx.x < (params.skip >> 4);; is_dry = false) {
-  MergeRecord record = {{0, 0, 0, 1, 0, 0, 1}, 16};
-  if (!is_dry) {
-    grid_dependency_wait();
-    launch_dependents();
-    params.mark(10);
-    record = params.records[blockIdx.x];
-    if (record.num_splits == 0) return;
-    params.mark(11);
-  }
+  grid_dependency_wait();
+  launch_dependents();
+  const MergeRecord record = params.records[blockIdx.x];
+  if (record.num_splits == 0) return;
 
-  // Where splits are many, groups of threads take them in turn.
-  const int count = record.num_splits, groups_shift = min(32 - __clz((count - 1) >> params.merge_each), kMaxGroupsShift);
+  // Where splits are many, groups of threads take them in turn. Tiles of few rows leave threads to spare.
+  const int each_shift = params.work.tile_rows == kFewRows ? 2 : 3;
+  const int count = record.num_splits,
+            groups_shift = min(32 - __clz((count - 1) >> each_shift), kMaxGroupsShift);
   const int width = kMergeThreads >> groups_shift, group = (threadIdx.x << groups_shift) / kMergeThreads;
-  const int first_row = blockIdx.y * kFewRows, runs = min(record.rows.num_rows - first_row, kFewRows) * kRowRuns;
+  const int first_row = blockIdx.y * kFewRows,
+            runs = min(record.rows.num_rows - first_row, kFewRows) * kRowRuns;
 #pragma unroll 1
   for (int first_run = record.split * width; first_run < runs; first_run += count * width) {
     const int run = first_run + (threadIdx.x & (width - 1)), row = first_row + run / kRowRuns;
     const int first_dim = run % kRowRuns * 4;
-    Splits splits = Splits::of_partials(params.workspace, group ? record.base_partial + group : record.first_partial,
-                                        record.base_partial + group, run < runs && !is_dry ? ((count - group - 1) >> groups_shift) + 1 : 0, first_dim);
+    Splits splits = Splits::of_partials(
+        params.workspace, group ? record.base_partial + group : record.first_partial,
+        record.base_partial + group, run < runs ? ((count - group - 1) >> groups_shift) + 1 : 0, first_dim);
     splits.step_floats <<= groups_shift;
 
     // The same code then joins the groups.
     RowShare<4, 1> share;
 #pragma unroll 1
     for (bool is_last = groups_shift == 0;; is_last = true) {
-      share = {row, 0, is_dry ? 0 : params.problem.value_dim - first_dim};
+      share = {row, 0, params.problem.value_dim - first_dim};
       share.join<kMergeBatch>(splits);
       if (is_last) break;
       __syncthreads();
       of_threads[threadIdx.x] = {share.state.row_max, share.state.row_sum, {}, share.acc[0]};
       __syncthreads();
       const float* own = &of_threads[threadIdx.x].row_max;
-      splits = {own, own, width * int(sizeof(MergeSums) / 4), 0, kRowHeaderFloats, group ? 0 : 1 << groups_shift};
+      splits = {
+          own, own, width * int(sizeof(MergeSums) / 4), 0, kRowHeaderFloats, group ? 0 : 1 << groups_shift};
     }
-    if (group == 0 && run < runs) share.store_result(params, params.problem.index_of(record.rows, row), first_dim);
+    if (group == 0 && run < runs)
+      share.store_result(params, params.problem.index_of(record.rows, row), first_dim);
   }
-  if (!is_dry) break;
-  }
-  params.mark(12);
 }
 
 KeyRows key_rows(const PartView& part) {
@@ -86,7 +83,8 @@ void describe_cache(const AttentionCall& call, LatentFormat format, Launch& laun
     params.rows[kTail] = key_rows(device_view(launch, cache.member(0, 1).parts[0], call.layer));
   else
     params.rows[kTail].data += params.body_chunks * 16;
-  if (body.format.has_scale_arrays()) params.rows[kScales] = key_rows(device_view(launch, body.scales[0], call.layer));
+  if (body.format.has_scale_arrays())
+    params.rows[kScales] = key_rows(device_view(launch, body.scales[0], call.layer));
   params.has_head_scales = body.format.has_head_scales();
   params.uniform_scale = body.format.scale;
   params.entry_keys = call.has_slots ? FastDivmod::of(1) : params.problem.block_size;
@@ -98,15 +96,19 @@ ManyRowsParams with_boxes(const Launch& launch, const Params& params, int box_ke
   if (!box_keys) return {params};
   const AttentionProblem& problem = params.problem;
   const KeyRows& rows = params.rows[kBody];
-  const Tensor4d tensor{rows.data, 2, {problem.head_dim, problem.block_size.value, problem.num_kv_heads, problem.num_blocks},
-                        {rows.token_bytes, rows.head_bytes, rows.block_bytes}};
+  const Tensor4d tensor{
+      rows.data,
+      2,
+      {problem.head_dim, problem.block_size.value, problem.num_kv_heads, problem.num_blocks},
+      {rows.token_bytes, rows.head_bytes, rows.block_bytes}};
   return {params, box_keys, make_tensor_map(launch, tensor, box_keys)};
 }
 
 template <LatentFormat kFormat>
 void launch_format(const Launch& launch, const LatentPlan& plan, const Params& params) {
   if constexpr (kFormat != kE5M2Latents) {
-    if (plan.work.tile_rows == kManyRows) return launch_many_rows<kFormat>(launch, with_boxes(launch, params, plan.box_keys));
+    if (plan.work.tile_rows == kManyRows)
+      return launch_many_rows<kFormat>(launch, with_boxes(launch, params, plan.box_keys));
   }
   launch_few_rows<kFormat>(launch, params, plan.teams);
 }
@@ -121,12 +123,7 @@ void latent_attention(const AttentionCall& call, const LatentPlan& plan, void* s
   params.faults = fault_sink(launch);
   params.packed_out = has_packed_out(params.problem);
   params.work = plan.work;
-  params.evicts_first = plan.evicts_first;
-  params.variant = plan.variant;
-  params.mode = getenv("KV_MODE") ? atoi(getenv("KV_MODE")) : 0;
-  params.skip = getenv("KV_SKIP") ? atoi(getenv("KV_SKIP")) : 0;
-  params.merge_each = getenv("KV_EACH") ? atoi(getenv("KV_EACH")) : 2;
-  params.trace = getenv("KV_TRACE") ? (uint64_t*)atoll(getenv("KV_TRACE")) : nullptr;
+  params.evicts_first = plan.work.entry_tiles.value == 1;
   describe_cache(call, plan.format, launch, params);
   if (plan.partials) {
     params.records = static_cast<MergeRecord*>(scratch);
@@ -135,12 +132,13 @@ void latent_attention(const AttentionCall& call, const LatentPlan& plan, void* s
     params.workspace.partial_floats = plan.partial_rows * kPartialRowFloats;
   }
 
-  if (plan.many_rows_obstacle) explain_reason(launch, "the kernel for many rows needs ", plan.many_rows_obstacle);
+  if (plan.many_rows_obstacle)
+    explain_reason(launch, "the kernel for many rows needs ", plan.many_rows_obstacle);
   constexpr void (*launchers[])(const Launch&, const LatentPlan&, const Params&) = {
       launch_format<kFloat16Latents>, launch_format<kBFloat16Latents>, launch_format<kE4M3Latents>,
       launch_format<kE5M2Latents>,    launch_format<kV32Records>,      launch_format<kV4Records>};
   launchers[plan.format](launch, plan, params);
-  if (!plan.partials || getenv("KV_NOMERGE")) return;
+  if (!plan.partials) return;
   Grid grid{dim3(plan.partials, ceil_div(plan.partial_rows, kFewRows)), kMergeThreads};
   grid.overlaps = true;
   launch_kernel(launch, kernel<latent_merge_splits>(), grid, params);

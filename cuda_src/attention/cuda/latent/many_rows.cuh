@@ -1,9 +1,9 @@
 // Attention over latents for tiles of 64 rows, on Hopper, where the products are most of the work.
 //
-// The sums of 64 rows fill half of an SM's registers, and their queries a quarter. So the first warpgroup holds
-// the queries and scores the keys, while the other two hold half of the sums each, add the values, and load the
-// tiles (panels.cuh). They move in phases, with one barrier after each: in phase t, tile t is added, tile t + 1
-// scored and tile t + 2 loaded.
+// The sums of 64 rows fill half of an SM's registers, and their queries a quarter. So the first warpgroup
+// holds the queries and scores the keys, while the other two hold half of the sums each, add the values, and
+// load the tiles (panels.cuh). They move in phases, with one barrier after each: in phase t, tile t is added,
+// tile t + 1 scored and tile t + 2 loaded.
 #pragma once
 
 #include "attention/cuda/latent/panels.cuh"
@@ -36,14 +36,17 @@ class Scorer {
       const int dims = row < rows.num_rows ? problem.head_dim - lane * 8 : 0;
 #pragma unroll
       for (int index = 0; index < kValuePanels + kHasTail; ++index) {
-        const Panel& panel = index < kHeldPanels ? shared.tiles[kPanelStages - 1][index] : shared.queries[index - kHeldPanels];
-        cp_async_16(shared_address(&panel) + Panel::offset(row, lane), from + index * kSwizzleBytes, index * 64 < dims);
+        const Panel& panel =
+            index < kHeldPanels ? shared.tiles[kPanelStages - 1][index] : shared.queries[index - kHeldPanels];
+        cp_async_16(shared_address(&panel) + Panel::offset(row, lane), from + index * kSwizzleBytes,
+                    index * 64 < dims);
       }
     }
     cp_async_commit();
   }
 
-  static __device__ __forceinline__ void run(const Params& params, const Piece& piece, ManyRowsShared& shared) {
+  static __device__ __forceinline__ void run(const Params& params, const Piece& piece,
+                                             ManyRowsShared& shared) {
     const AttentionProblem& problem = params.problem;
     const int num_tiles = warp_uniform(piece.num_tiles(kPanelKeys));
 
@@ -56,7 +59,8 @@ class Scorer {
       queries[step] = ldmatrix_x4<false>(matrix_address(shared.tiles[kPanelStages - 1][step / 4], step % 4));
 
     Softmax<kPanelKeys, false> softmax(problem, piece.rows, threadIdx.x / 32 * 16);
-    const float head_scale = params.head_scale(piece.rows.kv_head), factor = problem.score_factor * head_scale;
+    const float head_scale = params.head_scale(piece.rows.kv_head),
+                factor = problem.score_factor * head_scale;
 #pragma unroll 1
     for (int tile = 0, stage = 0; tile < num_tiles; ++tile, stage = next_stage(stage)) {
       // Score.
@@ -67,10 +71,12 @@ class Scorer {
       for (int i = 0; i < kPanelKeys / 2; ++i) scores[i / 4][i % 4] *= factor;
 
       // Weigh.
-      const uint32_t present[] = {shared.present[unsigned(tile) % kLookups][0], shared.present[unsigned(tile) % kLookups][1]};
+      const uint32_t present[] = {shared.present[unsigned(tile) % kLookups][0],
+                                  shared.present[unsigned(tile) % kLookups][1]};
       const int first_key = piece.keys.begin + tile * kPanelKeys;
       float rescale[2] = {1, 1};
-      if (rarely(!softmax.is_usual(scores, first_key, present))) softmax.prepare(scores, first_key, present, rescale);
+      if (rarely(!softmax.is_usual(scores, first_key, present)))
+        softmax.prepare(scores, first_key, present, rescale);
       softmax.weigh(scores);
       publish(shared.factors[tile % 2], rescale);
 
@@ -82,7 +88,6 @@ class Scorer {
                     pack_weights<kType>(scores[2 * step], scores[2 * step + 1]));
       }
       fence_proxy_async();
-      if (params.mode & 4) named_barrier_arrive(kWeighed, kManyRowsThreads);
     }
     named_barrier_arrive(kScored, kManyRowsThreads);
 
@@ -97,7 +102,8 @@ class Scorer {
       factors[half] = head_scale;
       if (row >= piece.rows.num_rows) continue;
       if (piece.partial == kNoPartial)
-        factors[half] *= problem.finish_row(problem.index_of(piece.rows, row), {state.row_max, state.row_sum}, stores);
+        factors[half] *=
+            problem.finish_row(problem.index_of(piece.rows, row), {state.row_max, state.row_sum}, stores);
       else if (stores)
         *reinterpret_cast<float2*>(params.workspace.row(piece.partial, row)) = {state.row_max, state.row_sum};
     }
@@ -106,22 +112,27 @@ class Scorer {
 
  private:
   static constexpr DType kType = kProductType<kFormat>;
-  static constexpr int kHeldPanels = kValuePanels - 1, kSteps = 4 * kHeldPanels;  // of the queries, in registers
+  static constexpr int kHeldPanels = kValuePanels - 1,
+                       kSteps = 4 * kHeldPanels;           // of the queries, in registers
   static constexpr bool kHasTail = kFormat != kV4Records;  // beyond the values
 
   // The lane's row for ldmatrix or stmatrix, in 16 columns of the warp's rows.
   static __device__ __forceinline__ uint32_t matrix_address(const Panel& panel, int step) {
-    return shared_address(&panel) + Panel::offset(threadIdx.x / 32 * 16 + threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
+    return shared_address(&panel) +
+           Panel::offset(threadIdx.x / 32 * 16 + threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
   }
 
   static __device__ __forceinline__ void publish(float* to, const float (&factors)[2]) {
     if (threadIdx.x % 4 < 2) to[fragment_row(threadIdx.x % 2)] = threadIdx.x % 2 ? factors[1] : factors[0];
   }
 
-  static __device__ __forceinline__ void multiply(const uint4 (&queries)[kSteps], const ManyRowsShared& shared,
-                                                  int stage, float (&scores)[kPanelKeys / 8][4]) {
+  static __device__ __forceinline__ void multiply(const uint4 (&queries)[kSteps],
+                                                  const ManyRowsShared& shared, int stage,
+                                                  float (&scores)[kPanelKeys / 8][4]) {
     const uint64_t keys = smem_descriptor(shared_address(shared.tiles[stage]));
-    auto step_of = [](uint64_t panels, int step) { return advance_descriptor(panels, step / 4 * kPanelBytes + step % 4 * 32); };
+    auto step_of = [](uint64_t panels, int step) {
+      return advance_descriptor(panels, step / 4 * kPanelBytes + step % 4 * 32);
+    };
     const uint64_t others = smem_descriptor(shared_address(shared.queries));
     const uint64_t tails = smem_descriptor(shared_address(&shared.key_tails));
     wgmma_fence();
@@ -143,10 +154,13 @@ class Scorer {
 template <LatentFormat kFormat>
 class Adder {
  public:
-  // Leaves the sums unscaled.
-  __device__ __forceinline__ void run(const ManyRowsParams& params, const Piece& piece, ManyRowsShared& shared, uint32_t& parity) {
+  // Leaves the sums unscaled. `parity` is that of shared.landed.
+  __device__ __forceinline__ void run(const ManyRowsParams& params, const Piece& piece,
+                                      ManyRowsShared& shared, uint32_t& parity) {
     const PanelLoader<kFormat> loader(params, piece, shared);
-    const int num_tiles = warp_uniform(piece.num_tiles(kPanelKeys)), own_lookup = warp_uniform(loader.own_lookup());
+    const int num_tiles = warp_uniform(piece.num_tiles(kPanelKeys)),
+              own_lookup = warp_uniform(loader.own_lookup());
+    const bool prefetches = Column(params.work).tile == 1;  // where CTAs share their keys, one does
 
     // Look up the first tiles, and load two.
     loader.publish(own_lookup, loader.look_up(own_lookup));
@@ -162,23 +176,23 @@ class Adder {
     }
 
 #pragma unroll 1
-    for (int tile = 0, stage = 0, spent = kPanelStages - 1; tile < num_tiles; ++tile, spent = stage, stage = next_stage(stage)) {
+    for (int tile = 0, stage = 0, spent = kPanelStages - 1; tile < num_tiles;
+         ++tile, spent = stage, stage = next_stage(stage)) {
       end_phase();
-      const bool looks_up = unsigned(tile) % kLookups == own_lookup, loads = tile + 2 < num_tiles && !(params.skip & 1);
+      const bool looks_up = unsigned(tile) % kLookups == own_lookup, loads = tile + 2 < num_tiles;
       const bool in_boxes = loader.comes_in_boxes(tile + 2);
       FetchedIndex entry;
       if (looks_up) entry = loader.look_up(tile + kLookups);
 
-      if (loads) loader.load_bodies(tile + 2, spent, in_boxes, 0, 2 - (params.mode & 3));
-      if ((params.mode & 8) && loader.comes_in_boxes(tile + 3)) loader.prefetch_boxes(tile + 3);
-      const float factors[] = {shared.factors[tile % 2][fragment_row(0)], shared.factors[tile % 2][fragment_row(1)]};
+      if (loads) loader.load_bodies(tile + 2, spent, in_boxes);
+      if (prefetches && loader.comes_in_boxes(tile + 3)) loader.prefetch_boxes(tile + 3);
+      const float factors[] = {shared.factors[tile % 2][fragment_row(0)],
+                               shared.factors[tile % 2][fragment_row(1)]};
       if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) rescale(factors);
 
       // These products run while the scorers weigh.
-      named_barrier_sync(params.mode & 4 ? kWeighed : kScored, kManyRowsThreads);
+      named_barrier_sync(kScored, kManyRowsThreads);
       start_products(shared, stage);
-      if (loads && (params.mode & 3)) loader.load_bodies(tile + 2, spent, in_boxes, 2 - (params.mode & 3), 2);
-      if (params.mode & 4) named_barrier_sync(kScored, kManyRowsThreads);
       if (loads) loader.load_tails(tile + 2, spent, in_boxes);
 
       if (looks_up) loader.publish(tile + kLookups, entry);
@@ -188,14 +202,18 @@ class Adder {
     }
   }
 
-  __device__ __forceinline__ void store(const Params& params, const Piece& piece, const ManyRowsShared& shared) const {
+  __device__ __forceinline__ void store(const Params& params, const Piece& piece,
+                                        const ManyRowsShared& shared) const {
     const AttentionProblem& problem = params.problem;
     const int first_dim = half_of_dims() * kDims, quad_lane = threadIdx.x % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = fragment_row(half), dims = row < piece.rows.num_rows ? problem.value_dim - first_dim : 0;
+      const int row = fragment_row(half),
+                dims = row < piece.rows.num_rows ? problem.value_dim - first_dim : 0;
       const float factor = shared.factors[piece.num_tiles(kPanelKeys) % 2][row];
-      auto pair = [&](int octet) { return float2{acc_[octet][2 * half] * factor, acc_[octet][2 * half + 1] * factor}; };
+      auto pair = [&](int octet) {
+        return float2{acc_[octet][2 * half] * factor, acc_[octet][2 * half + 1] * factor};
+      };
       if (warp_uniform(piece.partial) != kNoPartial) {
         float* to = params.workspace.row(piece.partial, row) + kRowHeaderFloats + first_dim + 2 * quad_lane;
 #pragma unroll
@@ -211,7 +229,8 @@ class Adder {
 #pragma unroll
       for (int run = 0; run < kDims / 16; ++run) {
         const float2 first = pair(2 * run), second = pair(2 * run + 1);
-        const uint32_t low = encode_pair<kType>(first.x, first.y), high = encode_pair<kType>(second.x, second.y);
+        const uint32_t low = encode_pair<kType>(first.x, first.y),
+                       high = encode_pair<kType>(second.x, second.y);
         const uint32_t other = __shfl_xor_sync(kAllLanes, quad_lane % 2 ? low : high, 1);
         if (run * 16 + own_dim < dims)
           *reinterpret_cast<uint2*>(to + run * 32) = quad_lane % 2 ? uint2{other, high} : uint2{low, other};
@@ -223,7 +242,9 @@ class Adder {
   static constexpr DType kType = kProductType<kFormat>;
   static constexpr int kDims = kLatentValueDim / 2;
 
-  static __device__ __forceinline__ int half_of_dims() { return warp_uniform(threadIdx.x / kGroupThreads - 1); }
+  static __device__ __forceinline__ int half_of_dims() {
+    return warp_uniform(threadIdx.x / kGroupThreads - 1);
+  }
 
   __device__ __forceinline__ void rescale(const float (&factors)[2]) {
 #pragma unroll
@@ -232,7 +253,8 @@ class Adder {
 
   __device__ __forceinline__ void start_products(const ManyRowsShared& shared, int stage) {
     const uint64_t weights = smem_descriptor(shared_address(&shared.weights));
-    const uint64_t values = smem_descriptor(shared_address(&shared.tiles[stage][half_of_dims() * kDims / 64]), kPanelBytes);
+    const uint64_t values =
+        smem_descriptor(shared_address(&shared.tiles[stage][half_of_dims() * kDims / 64]), kPanelBytes);
     fence_registers(acc_);
     wgmma_fence();
 #pragma unroll
@@ -247,7 +269,8 @@ class Adder {
 };
 
 template <LatentFormat kFormat>
-__global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __grid_constant__ ManyRowsParams params) {
+__global__ void __launch_bounds__(kManyRowsThreads, 1)
+    latent_many_rows(const __grid_constant__ ManyRowsParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& shared = *dynamic_shared<ManyRowsShared>();
   if (threadIdx.x == 0) {
@@ -280,7 +303,7 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1) latent_many_rows(const __
   } else {
     setmaxnreg_dec<kAdderRegisters>();
     end_phase();
-    uint32_t parity = 0;  // of `landed`
+    uint32_t parity = 0;
 #pragma unroll 1
     for (int turn = 0; warp_uniform(shared.pieces[turn].rows.num_rows) > 0; turn ^= 1) {
       Adder<kFormat> adder;

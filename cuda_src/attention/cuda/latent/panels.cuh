@@ -14,7 +14,7 @@ constexpr int kValuePanels = kLatentValueDim / 64;
 constexpr int kPanelStages = 3;
 constexpr int kLookups = kLoaderThreads / kPanelKeys;  // the tiles whose keys have been looked up
 
-enum ManyRowsBarrier : int { kEndOfPhase, kScored, kWeighed };
+enum ManyRowsBarrier : int { kEndOfPhase, kScored };
 
 // 64 rows of 64 numbers, swizzled as wgmma reads them.
 struct alignas(1024) Panel {
@@ -34,18 +34,20 @@ struct ManyRowsShared {
   int ids[kLookups][kPanelKeys];
   uint32_t present[kLookups][2];
   float factors[2][kManyRows];  // for the sums, before an even or an odd tile and after the last
-  Mbarrier landed;  // the boxes of one tile
+  Mbarrier landed;              // the boxes of one tile
   Share share;
   Piece pieces[2];
 };
 
 __device__ __forceinline__ void end_phase() { named_barrier_sync(kEndOfPhase, kManyRowsThreads); }
 
-// One of the kLoaderThreads. It looks up one key of every kLookups-th tile, and copies a part of two keys of each.
+// One of the kLoaderThreads. It looks up one key of every kLookups-th tile, and copies a part of two keys of
+// each.
 template <LatentFormat kFormat>
 class PanelLoader {
  public:
-  __device__ __forceinline__ PanelLoader(const ManyRowsParams& params, const Piece& piece, ManyRowsShared& shared)
+  __device__ __forceinline__ PanelLoader(const ManyRowsParams& params, const Piece& piece,
+                                         ManyRowsShared& shared)
       : params_(params), piece_(piece), shared_(shared) {}
 
   // Of `tile`, which must be one of the thread's.
@@ -53,7 +55,8 @@ class PanelLoader {
     FetchedIndex entry;
     const int key = key_of(tile, thread() % kPanelKeys);
     if (key < piece_.keys.end)
-      params_.problem.table.fetch(entry, piece_.rows.kv_head, piece_.rows.sequence, params_.entry_keys.quotient(key));
+      params_.problem.table.fetch(entry, piece_.rows.kv_head, piece_.rows.sequence,
+                                  params_.entry_keys.quotient(key));
     return entry;
   }
 
@@ -70,38 +73,33 @@ class PanelLoader {
   __device__ __forceinline__ bool comes_in_boxes(int tile) const {
     if (kHasBytes || !params_.box_keys) return false;
     const uint32_t* present = shared_.present[unsigned(tile) % kLookups];
-    return warp_uniform((present[0] & present[1]) == ~0u && (piece_.keys.begin & (params_.box_keys - 1)) == 0);
+    return warp_uniform((present[0] & present[1]) == ~0u &&
+                        (piece_.keys.begin & (params_.box_keys - 1)) == 0);
   }
 
+  // A stage is free for too short a time to cover the memory's latency.
   __device__ __forceinline__ void prefetch_boxes(int tile) const {
     const int warp = warp_uniform(thread() / 32);
-    if (Column(params_.work).tile) return;
-    for (int row = 0; row < kPanelKeys; row += params_.box_keys) {
-      const KeyPlace place(params_.problem, key_of(tile, row), shared_.ids[unsigned(tile) % kLookups][row]);
-      const int4 at = {warp * 64, warp_uniform(place.token), warp_uniform(piece_.rows.kv_head), warp_uniform(place.block)};
-      if (elect_one()) {
-        asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&params_.boxes), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
-        if (warp == 0) asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&params_.boxes), "r"(512), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
-      }
-    }
+    for_each_box(tile, warp, [&](int, int4 at) {
+      tma_prefetch_4d(&params_.boxes, at);
+      if (warp == 0) tma_prefetch_4d(&params_.boxes, {kLatentValueDim, at.y, at.z, at.w});
+    });
   }
 
   // With boxes, each warp loads a panel, and the first also the tails.
-  __device__ __forceinline__ void load_bodies(int tile, int stage, bool in_boxes, int from = 0, int end = kKeyTurns) const {
+  __device__ __forceinline__ void load_bodies(int tile, int stage, bool in_boxes) const {
     if (in_boxes) {
-      if (from > 0 || end == 0) return;
       const int warp = warp_uniform(thread() / 32);
       if (elect_one()) shared_.landed.arrive_expect_tx(warp ? kPanelBytes : 2 * kPanelBytes);
       return load_boxes(tile, warp, shared_.tiles[stage][warp]);
     }
 #pragma unroll
     for (int turn = 0; turn < kKeyTurns; ++turn) {
-      if (turn < from || turn >= end) continue;
       const int row = own_row(turn);
-      const uint32_t to = shared_address(shared_.tiles[stage]) + (kHasBytes ? raw_offset(row) : Panel::offset(row, lane()));
+      const uint32_t to =
+          shared_address(shared_.tiles[stage]) + (kHasBytes ? raw_offset(row) : Panel::offset(row, lane()));
       with_key(tile, row, [&](Copy copy, KeyPlace place) {
-        if (params_.evicts_first) KeyCopy<kFormat, true>{params_, copy.is_present}.body(to, (1 + kHasBytes) * kPanelBytes, address(kBody, place));
-        else copy.body(to, (1 + kHasBytes) * kPanelBytes, address(kBody, place));
+        copy.body(to, (1 + kHasBytes) * kPanelBytes, address(kBody, place));
         if (lane() == 0) copy.scales(shared_address(&shared_.scales[row]), address(kScales, place));
       });
     }
@@ -118,11 +116,13 @@ class PanelLoader {
 #pragma unroll
     for (int turn = 0; turn < kKeyTurns; ++turn) {
       const int row = own_row(turn), offset = kTailHasBytes ? raw_offset(row) : Panel::offset(row, lane());
-      with_key(tile, row, [&](Copy copy, KeyPlace place) { copy.tail(shared_address(&panel) + offset, address(kTail, place)); });
+      with_key(tile, row, [&](Copy copy, KeyPlace place) {
+        copy.tail(shared_address(&panel) + offset, address(kTail, place));
+      });
     }
   }
 
-  // Waits for the thread's copies, and turns 8-bit numbers into bfloat16 in place.
+  // Waits for the tile's boxes or the thread's copies, and turns 8-bit numbers into bfloat16 in place.
   __device__ __forceinline__ void finish(int stage, bool in_boxes, uint32_t& parity) const {
     if (in_boxes) {
       shared_.landed.wait(parity);
@@ -155,7 +155,7 @@ class PanelLoader {
     cp_async_wait<0>();
     if (kTailHasBytes && Copy::has_tail()) {
 #pragma unroll
-      for (int turn = 0; turn < kKeyTurns; ++turn) 
+      for (int turn = 0; turn < kKeyTurns; ++turn)
         widen(shared_.key_tails, own_row(turn), {raw_chunk(shared_.key_tails, own_row(turn)), 1});
     }
     fence_proxy_async();
@@ -173,15 +173,26 @@ class PanelLoader {
     return turn * (kPanelKeys / kKeyTurns) + thread() / kKeyLanes;
   }
 
-  __device__ __forceinline__ int key_of(int tile, int row) const { return piece_.keys.begin + tile * kPanelKeys + row; }
+  __device__ __forceinline__ int key_of(int tile, int row) const {
+    return piece_.keys.begin + tile * kPanelKeys + row;
+  }
 
-  __device__ __forceinline__ void load_boxes(int tile, int index, Panel& panel) const {
+  // One lane calls visit(row, coordinates) for the boxes of a tile's `index`-th panel.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_box(int tile, int index, Visit visit) const {
 #pragma unroll 1
     for (int row = 0; row < kPanelKeys; row += params_.box_keys) {
       const KeyPlace place(params_.problem, key_of(tile, row), shared_.ids[unsigned(tile) % kLookups][row]);
-      const int4 at = {index * 64, warp_uniform(place.token), warp_uniform(piece_.rows.kv_head), warp_uniform(place.block)};
-      if (elect_one()) tma_load_4d(shared_address(&panel) + row * kSwizzleBytes, &params_.boxes, at, shared_.landed);
+      const int4 at = {index * 64, warp_uniform(place.token), warp_uniform(piece_.rows.kv_head),
+                       warp_uniform(place.block)};
+      if (elect_one()) visit(row, at);
     }
+  }
+
+  __device__ __forceinline__ void load_boxes(int tile, int index, Panel& panel) const {
+    for_each_box(tile, index, [&](int row, int4 at) {
+      tma_load_4d(shared_address(&panel) + row * kSwizzleBytes, &params_.boxes, at, shared_.landed);
+    });
   }
 
   template <class Visit>

@@ -24,24 +24,15 @@ struct KeyRows {
 
 struct Params : PassParams {
   WorkPlan work;
-  MergeRecord* records;  // one for each partial; null if no entry is split
-  KeyRows rows[3];  // for each KeyPart
+  MergeRecord* records;          // one for each partial; null if no entry is split
+  KeyRows rows[3];               // for each KeyPart
   int body_chunks, tail_chunks;  // of 16 bytes
   FastDivmod entry_keys;         // that an entry of the table stands for
   int64_t id_limit;              // of those entries
   FaultKind id_fault;
   float uniform_scale;
   bool has_head_scales;  // in rows[kScales]
-  bool evicts_first;     // keys leave L2 before anything else
-  int variant, mode, skip, merge_each;
-  uint64_t* trace;
-  __device__ __forceinline__ void mark(int i, int who = 0) const {
-    if (trace && threadIdx.x == who && blockIdx.y == 0) {
-      uint64_t t;
-      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");
-      trace[blockIdx.x * 16 + i] = t;
-    }
-  }
+  bool evicts_first;     // no other CTA wants the keys, so they may leave L2 first
 
   __device__ __forceinline__ float head_scale(int head) const {
     return has_head_scales ? *reinterpret_cast<const float*>(rows[kScales].at(0, 0, head)) : uniform_scale;

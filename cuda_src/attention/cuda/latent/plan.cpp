@@ -12,11 +12,10 @@ namespace {
 
 using namespace latent;
 
-int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-
 constexpr int kMaxEntryTiles = 8;
-constexpr int kMinManyRows = 24;  // of a sequence, on average
-constexpr int kStartKeys = 128;   // what starting and ending an entry costs
+// Of a sequence, on average. The kernel for many rows pays more to widen 8-bit latents.
+constexpr int kMinManyRows = 24, kMinManyRowsOfBytes = 2 * kFewRows + 1;
+constexpr int kStartKeys = 256;  // what starting and ending an entry costs
 constexpr int kMinBoxKeys = 16;
 constexpr int kMinSplitKeys = 128;
 constexpr int64_t kMaxCost = 1 << 30;
@@ -40,7 +39,8 @@ std::optional<LatentFormat> format_of(const Cache& cache) {
       format.dtype != kE4M3 || !format.has_token_scales()) {
     return std::nullopt;
   }
-  if (body.width(0) == 512 && body.scale_group(0) == 128 && format.scale_dtype == kFloat32) return kV32Records;
+  if (body.width(0) == 512 && body.scale_group(0) == 128 && format.scale_dtype == kFloat32)
+    return kV32Records;
   if (body.width(0) == 448 && body.scale_group(0) == 64 && format.scale_dtype == kE8M0 && body.spare_bytes)
     return kV4Records;
   return std::nullopt;
@@ -72,9 +72,10 @@ const char* cache_obstacle(const AttentionCall& call, LatentLayout layout) {
     if (member.width(0) * format.itemsize % 16) return "keys of a multiple of 16 bytes";
     if (!has_key_rows(host_view(member.parts[0], call.layer), format.itemsize, 16))
       return "a layer in one array, with no split axis, and contiguous keys that are aligned to 16 bytes";
-    if (format.has_scale_arrays() &&
-        !has_key_rows(host_view(member.scales[0], call.layer), scale_bytes_of(format.scale_dtype), scale_alignment)) {
-      return "a layer's scales in one array, with no split axis, and each key's contiguous and aligned to their size";
+    if (format.has_scale_arrays() && !has_key_rows(host_view(member.scales[0], call.layer),
+                                                   scale_bytes_of(format.scale_dtype), scale_alignment)) {
+      return "a layer's scales in one array, with no split axis, and each key's contiguous and aligned to "
+             "their size";
     }
   }
   return nullptr;
@@ -107,7 +108,9 @@ const char* many_rows_obstacle(const AttentionProblem& problem, LatentFormat for
 
 // TMA takes runs of 16-bit keys from their blocks.
 int box_keys_of(const AttentionCall& call, const AttentionProblem& problem, LatentFormat format) {
-  if (call.has_slots || !call.cache->joined.empty() || is_8bit(layout_of(format).body_dtype) || !problem.num_blocks) return 0;
+  if (call.has_slots || !call.cache->joined.empty() || is_8bit(layout_of(format).body_dtype) ||
+      !problem.num_blocks)
+    return 0;
   const PartView keys = host_view(call.cache->parts[0], call.layer);
   for (AxisName name : {kBlock, kToken, kHead}) {
     const Axis& axis = keys.axes[name];
@@ -134,11 +137,12 @@ int tiles_in_entry(const AttentionProblem& problem, int rows, int tile_rows) {
   return 1;
 }
 
-// Workers that an even division would leave idle are better not launched: the GPU then spreads the others more
-// evenly over its groups of SMs, which share their bandwidth.
+// Workers that an even division would leave idle are better not launched: the GPU then spreads the others
+// more evenly over its groups of SMs, which share their bandwidth.
 int without_idle(int workers, int sequences) {
   if (sequences == 0) return workers;
-  const int busy = sequences > workers ? ceil_div(sequences, ceil_div(sequences, workers)) : workers / sequences * sequences;
+  const int busy = sequences > workers ? ceil_div(sequences, ceil_div(sequences, workers))
+                                       : workers / sequences * sequences;
   return busy >= workers - (workers >> kEvenSlackShift) ? busy : workers;
 }
 
@@ -166,11 +170,11 @@ bool plan_work(const AttentionCall& call, const AttentionProblem& problem, GpuSh
   }
 
   auto cost = [&] { return work.granules_in(work.max_keys) + work.start_cost; };
-  work.start_cost = knob("KV_START", kStartKeys) >> kGranuleShift;
+  work.start_cost = kStartKeys >> kGranuleShift;
   while (most_entries * cost() > kMaxCost) ++work.granule_shift;
-  work.min_quota = std::max(knob("KV_MINQ", kMinSplitKeys) >> work.granule_shift, 1);
-  work.workers = std::clamp<int>(knob("KV_SMS", gpu.num_sms) / columns, 1, kMaxSplits);
-  if (!call.has_slots && !getenv("KV_SMS")) work.workers = without_idle(work.workers, problem.batch);
+  work.min_quota = std::max(kMinSplitKeys >> work.granule_shift, 1);
+  work.workers = std::clamp<int>(gpu.num_sms / columns, 1, kMaxSplits);
+  if (!call.has_slots && work.tile_rows == kFewRows) work.workers = without_idle(work.workers, problem.batch);
   const int granules = work.granules_in(work.max_keys);
   if (problem.has_slots || (granules <= work.min_quota && !problem.ragged))
     work.even = work.divide_evenly(int(entries), granules, int(entries * cost()));
@@ -192,16 +196,16 @@ LatentPlan plan_latent(const AttentionCall& call, GpuShape gpu) {
 
   // Choose the kernel.
   const int rows = usual_rows(call, problem);
-  const bool has_many_rows = gpu.is_hopper && rows >= knob("KV_MANY", kMinManyRows);
+  const bool has_many_rows =
+      gpu.is_hopper &&
+      rows >= (is_8bit(layout_of(plan.format).body_dtype) ? kMinManyRowsOfBytes : kMinManyRows);
   if (has_many_rows) plan.many_rows_obstacle = many_rows_obstacle(problem, plan.format);
   WorkPlan& work = plan.work;
   work.tile_rows = has_many_rows && !plan.many_rows_obstacle ? kManyRows : kFewRows;
-  if (work.tile_rows == kManyRows) plan.box_keys = std::min(knob("KV_BOX", 64), box_keys_of(call, problem, plan.format));
-  plan.variant = knob("KV_VARIANT", 0);
-  plan.teams = std::min(knob("KV_TEAMS", kMaxTeams), (gpu.max_shared_bytes - kWorkBytes) / team_ring(plan.format, plan.variant).bytes);
+  if (work.tile_rows == kManyRows) plan.box_keys = box_keys_of(call, problem, plan.format);
+  plan.teams = std::min(kMaxTeams, (gpu.max_shared_bytes - kWorkBytes) / team_ring(plan.format).bytes);
   if (plan.teams == 0) return {"more shared memory for these latents"};
   if (!plan_work(call, problem, gpu, rows, work)) return {"fewer sequences and queries"};
-  plan.evicts_first = knob("KV_EVICT", work.entry_tiles.value == 1);
 
   // In a stretch, a worker may both end one entry and begin another.
   if (work.even.splits == 1 || work.workers == 1) return plan;

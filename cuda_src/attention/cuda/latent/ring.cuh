@@ -14,12 +14,14 @@ struct alignas(128) LatentTile {
   static constexpr int kKeys = team_ring(kFormat).tile_keys, kPitch = team_ring(kFormat).pitch;
 
   char rows[kKeys][kPitch];  // the body, then the tail
-  uint4 scales[kKeys];
+  uint4 scales[layout_of(kFormat).scale_bytes ? kKeys : 1];
   int64_t entries[kKeys];  // of the table, for the tile that this stage takes next
   uint32_t present;        // a bit for each key; the higher bits are undefined
 
   // Chunks are swizzled, not padded: a request that lands in two lines of shared memory becomes two.
-  static __device__ __forceinline__ int offset(int row, int chunk) { return row * kPitch + (chunk ^ (row & 7)) * 16; }
+  static __device__ __forceinline__ int offset(int row, int chunk) {
+    return row * kPitch + (chunk ^ (row & 7)) * 16;
+  }
 
   // The address of a later chunk of the same row. `chunks` has no bit in common with the first's number.
   static __device__ __forceinline__ uint32_t advance(uint32_t address, int chunks) {
@@ -42,7 +44,7 @@ struct Turns {
 };
 
 // One of a team's kLoaderWarps. Each lane finds one key, and then eight lanes copy each.
-template <LatentFormat kFormat, int kStages>
+template <LatentFormat kFormat>
 class RingLoader {
  public:
   using Tile = LatentTile<kFormat>;
@@ -55,24 +57,24 @@ class RingLoader {
         table_row_(params.problem.table.at(piece.rows.kv_head, piece.rows.sequence, 0)) {}
 
   __device__ __forceinline__ void run(Tile* tiles, int team) const {
-    constexpr int kAhead = kStages - 1;
+    constexpr int kAhead = kRingStages - 1;
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) look_up(tiles[stage], stage);
+    for (int stage = 0; stage < kRingStages; ++stage) look_up(tiles[stage], stage);
     cp_async_commit();
     KeyRange seen = {0, INT32_MAX};
     if (rarely(params_.problem.has_masks)) seen = surely_seen(params_.problem, rows_);
     cp_async_wait<0>();
-    params_.mark(4, blockDim.x - 128);
 
 #pragma unroll 1
-    for (int turn = -kAhead, stage = 0; turn < turns_.count; ++turn, stage = stage == kAhead ? 0 : stage + 1) {
+    for (int turn = -kAhead, stage = 0; turn < turns_.count;
+         ++turn, stage = stage == kAhead ? 0 : stage + 1) {
       // Once the team is here, the next tile has arrived, and the one before this is spent.
       cp_async_wait<kAhead - 2>();
       if (turn >= -1) named_barrier_sync(kFirstTeam + team, kTeamThreads);
       __syncwarp();
       if (turn + kAhead < turns_.count) {
         load(tiles[stage], turns_.begin + (turn + kAhead) * turns_.stride, seen);
-        look_up(tiles[stage], turn + kAhead + kStages);
+        look_up(tiles[stage], turn + kAhead + kRingStages);
       }
       cp_async_commit();
     }
@@ -99,7 +101,8 @@ class RingLoader {
 
   __device__ __forceinline__ uint32_t seen_by_any(int first_key) const {
     uint32_t seen = 0;
-    share_queries(params_.problem, rows_, [&](int query) { seen |= params_.problem.seen_by(rows_, query, first_key); });
+    share_queries(params_.problem, rows_,
+                  [&](int query) { seen |= params_.problem.seen_by(rows_, query, first_key); });
     return __reduce_or_sync(kAllLanes, seen);
   }
 
@@ -109,15 +112,20 @@ class RingLoader {
     int64_t entry = kAbsent;
     if (owns_row() && key < turns_.end)
       entry = params_.problem.table.wide ? tile.entries[own_row()] : int32_t(tile.entries[own_row()]);
-    if (rarely(!surely_seen.covers(first_key, Tile::kKeys)) && !(seen_by_any(first_key) >> own_row() & 1)) entry = kAbsent;
+    if (rarely(!surely_seen.covers(first_key, Tile::kKeys)) && !(seen_by_any(first_key) >> own_row() & 1))
+      entry = kAbsent;
     const int id = checked_id(params_, entry);
     const uint32_t present = __ballot_sync(kAllLanes, id != kAbsent);
     if (threadIdx.x % 32 < kRows / 8)
-      reinterpret_cast<uint8_t*>(&tile.present)[first_row_ / 8 + threadIdx.x % 32] = present >> threadIdx.x % 32 * 8;
+      reinterpret_cast<uint8_t*>(&tile.present)[first_row_ / 8 + threadIdx.x % 32] =
+          present >> threadIdx.x % 32 * 8;
     const KeyPlace place(params_.problem, key, id);
-    auto address = [&](KeyPart part) { return params_.rows[part].at(place.block, place.token, rows_.kv_head); };
+    auto address = [&](KeyPart part) {
+      return params_.rows[part].at(place.block, place.token, rows_.kv_head);
+    };
     const char *body = address(kBody), *tail = address(kTail);
-    if (owns_row()) Copy{params_, id != kAbsent}.scales(shared_address(&tile.scales[own_row()]), address(kScales));
+    if (Copy::kIsRecord && owns_row())
+      Copy{params_, id != kAbsent}.scales(shared_address(&tile.scales[own_row()]), address(kScales));
 
     // Copy the warp's keys.
     auto copy_keys = [&](auto evicts_first) {
@@ -133,7 +141,6 @@ class RingLoader {
         copy.tail(to + Tile::offset(row, Copy::kBodyBytes / 16 + Copy::lane()), of_row(tail));
       }
     };
-    if (params_.skip & 1) return;
     params_.evicts_first ? copy_keys(std::true_type{}) : copy_keys(std::false_type{});
   }
 

@@ -1,8 +1,8 @@
 // How the workers divide a batch whose lengths only the GPU knows.
 //
 // The entries' keys are laid end to end, and each worker takes an equal stretch, unless an even division is
-// nearly as good. A piece is what a CTA takes of one entry. The state lies in shared memory, since the kernels
-// have no registers to spare.
+// nearly as good. A piece is what a CTA takes of one entry. The state lies in shared memory, since the
+// kernels have no registers to spare.
 #pragma once
 
 #include "attention/cuda/epilogue.cuh"
@@ -15,7 +15,9 @@ struct Piece {
   KeyRange keys;
   int partial;
 
-  __device__ __forceinline__ int num_tiles(int tile_keys) const { return ceil_div<unsigned>(keys.size(), tile_keys); }
+  __device__ __forceinline__ int num_tiles(int tile_keys) const {
+    return ceil_div<unsigned>(keys.size(), tile_keys);
+  }
 };
 
 // A CTA's place in the grid.
@@ -45,8 +47,10 @@ class Share {
     if (!work.even.splits) return weigh_entries(params, place);
     if (threadIdx.x != owner) return;
     const int turn = unsigned(place.worker) / work.even.splits;
-    const AttentionProblem::TilePlace first = params.problem.place_of(turn * work.even.run, work.entry_rows.value);
-    cursor_ = {first.index, first.first_row, place.worker - turn * work.even.splits, work.even.run, 0, work.even.splits};
+    const AttentionProblem::TilePlace first =
+        params.problem.place_of(turn * work.even.run, work.entry_rows.value);
+    cursor_ = {first.index, first.first_row, place.worker - turn * work.even.splits, work.even.run,
+               0,           work.even.splits};
     // Some numbers of ragged tiles are unused.
     if (first.first_row >= rows_of(params, first.index, place.kv_head).num_rows) cursor_.left = 0;
   }
@@ -85,8 +89,10 @@ class Share {
       }
       const RowTile rows = problem.narrow(entry, place.tile * work.tile_rows, work.tile_rows);
       if (rows.num_rows == 0 || (skip > 0 && skip >= granules)) continue;
-      const KeyRange keys = problem.keys_of(entry).slice(int64_t(skip) << work.granule_shift, int64_t(take) << work.granule_shift);
-      const KeyRange own = kTakesMasks && rarely(problem.has_ranges) ? problem.hull_of(rows) : problem.keys_of(rows);
+      const KeyRange keys = problem.keys_of(entry).slice(int64_t(skip) << work.granule_shift,
+                                                         int64_t(take) << work.granule_shift);
+      const KeyRange own =
+          kTakesMasks && rarely(problem.has_ranges) ? problem.hull_of(rows) : problem.keys_of(rows);
       const int begin = max(keys.begin, own.begin);
       piece = {rows, {begin, max(min(keys.end, own.end), begin)}, kNoPartial};
 
@@ -169,7 +175,8 @@ class Share {
     const EvenDivision even = work.divide_evenly(total.entries, total.most_granules, total.cost);
     const int quota = work.quota_of(total.cost), turn = unsigned(place.worker) / max(even.splits, 1);
     auto size_of = [&](Weight weight) { return even.splits ? weight.entries : weight.cost; };
-    int skip = turn * (even.splits ? even.run : quota) - __reduce_add_sync(kAllLanes, lane < warp ? size_of(other) : 0) -
+    int skip = turn * (even.splits ? even.run : quota) -
+               __reduce_add_sync(kAllLanes, lane < warp ? size_of(other) : 0) -
                (warp_prefix_sum(size_of(own), lane) - size_of(own));
 
     // The thread whose run has it goes through that run again.
@@ -192,7 +199,8 @@ class Share {
   Weight warps_[kMaxWarps];
 };
 
-// The shares are found in silence, which keeps that code short. The last worker reads the sequences once more.
+// The shares are found in silence, which keeps that code short. The last worker reads the sequences once
+// more.
 __device__ __forceinline__ void report_bad_sequences(const Params& params, int thread, int num_threads) {
   const AttentionProblem& problem = params.problem;
   const Column place(params.work);
@@ -209,7 +217,8 @@ __device__ __forceinline__ void prefetch_table(const Params& params) {
   if (problem.has_slots || threadIdx.x / 32 != blockDim.x / 32 - 1) return;
   const unsigned runs = ceil_div<unsigned>(problem.block_size.quotient(problem.max_length), kEntriesApart);
   const unsigned run = threadIdx.x % 32 * gridDim.x + blockIdx.x;
-  if (runs && run / runs < problem.batch) prefetch_to_l2(problem.table.at(0, run / runs, run % runs * kEntriesApart));
+  if (runs && run / runs < problem.batch)
+    prefetch_to_l2(problem.table.at(0, run / runs, run % runs * kEntriesApart));
 }
 
 }  // namespace kv::cuda::latent

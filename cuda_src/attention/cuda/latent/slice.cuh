@@ -26,13 +26,16 @@ class Slice {
       const char* from = problem.q.at(problem.index_of(rows, row));
       // A lane has four neighbouring 8-bit numbers of a key, or two pairs of 16-bit ones.
       auto load = [&](uint4& to, int first, bool has_bytes) {
-        auto pair = [&](int dim) { return dim < dims ? *reinterpret_cast<const uint32_t*>(from + 2 * dim) : 0; };
+        auto pair = [&](int dim) {
+          return dim < dims ? *reinterpret_cast<const uint32_t*>(from + 2 * dim) : 0;
+        };
         first += lane() % 4 * (has_bytes ? 4 : 2);
         (half ? to.y : to.x) = pair(first);
         (half ? to.w : to.z) = pair(first + (has_bytes ? 2 : 8));
       };
 #pragma unroll
-      for (int step = 0; step < 8; ++step) load(queries_[step], warp * kDims + step * 16, has_bytes(step / 4));
+      for (int step = 0; step < 8; ++step)
+        load(queries_[step], warp * kDims + step * 16, has_bytes(step / 4));
       if (kHasTail) load(queries_[8], kLatentValueDim + warp * 16, kTailHasBytes);
     }
     factor_ = units_[0] = units_[1] = problem.score_factor * head_scale_;
@@ -103,7 +106,8 @@ class Slice {
         for (int i = 0; i < 8; ++i) {
           own[i / 4][i % 4] = weights[2 * step + i / 4][i % 4];
           if (kIsRecord)
-            own[i / 4][i % 4] *= scales_of(tile, segment, 2 * step + i / 4, i % 2) * (has_bytes(segment) ? kWeightGain : 1);
+            own[i / 4][i % 4] *=
+                scales_of(tile, segment, 2 * step + i / 4, i % 2) * (has_bytes(segment) ? kWeightGain : 1);
         }
         add_segment(tile, segment, step, pack_weights<kValueType>(own[0], own[1]));
       }
@@ -146,7 +150,8 @@ class Slice {
 
   // Of a row's chunk of 16 bytes.
   __device__ __forceinline__ uint32_t address(const Tile& tile, int segment, int row, int chunk) const {
-    return shared_address(tile.rows) + Tile::offset(row, (warp_ * 2 + segment) * (kBodyHasBytes ? 4 : 8) + chunk);
+    return shared_address(tile.rows) +
+           Tile::offset(row, (warp_ * 2 + segment) * (kBodyHasBytes ? 4 : 8) + chunk);
   }
 
   // The 16-bit segment of a record starts in the middle of a line.
@@ -157,7 +162,8 @@ class Slice {
   // Of one of the lane's two keys among eight.
   __device__ __forceinline__ float scales_of(const Tile& tile, int segment, int octet, int key) const {
     const int group = kFormat == kV4Records ? 2 * warp_ + segment : warp_;
-    return has_bytes(segment) ? group_scale<kFormat>(tile.scales[octet * 8 + lane() % 4 * 2 + key], group) : 1;
+    return has_bytes(segment) ? group_scale<kFormat>(tile.scales[octet * 8 + lane() % 4 * 2 + key], group)
+                              : 1;
   }
 
   static __device__ __forceinline__ void score_bytes(float (&sums)[4], uint4 queries, uint32_t bytes) {
@@ -198,7 +204,8 @@ class Slice {
     } else {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
-        const uint4 keys = ldmatrix_x4<false>(tail + step * 16 * kPitch + Tile::offset(lane() % 16, warp_ * 2 + lane() / 16));
+        const uint4 keys = ldmatrix_x4<false>(tail + step * 16 * kPitch +
+                                              Tile::offset(lane() % 16, warp_ * 2 + lane() / 16));
         mma_m16n8k16<kTailType>(sums[2 * step], queries_[8], keys.x, keys.z);
         mma_m16n8k16<kTailType>(sums[2 * step + 1], queries_[8], keys.y, keys.w);
       }
@@ -221,7 +228,7 @@ class Slice {
 
   // With 8-bit values, one sum of each two has the even dims of 16, and the other the odd ones.
   __device__ __forceinline__ void add_segment(const Tile& tile, int segment, int step, uint4 weights) {
-    float(*acc)[4] = acc_ + 8 * segment;
+    float (*acc)[4] = acc_ + 8 * segment;
     const uint32_t from = address(tile, segment, lane() % 16, lane() / 16) + step * 16 * kPitch;
     if (has_bytes(segment)) {
 #pragma unroll
@@ -229,7 +236,8 @@ class Slice {
         const uint4 bytes = ldmatrix_x4<true>(chunks_on(from, 2 * pair));
 #pragma unroll
         for (int chunk = 0; chunk < 2; ++chunk) {
-          const uint2 low = widen_values(chunk ? bytes.z : bytes.x), high = widen_values(chunk ? bytes.w : bytes.y);
+          const uint2 low = widen_values(chunk ? bytes.z : bytes.x),
+                      high = widen_values(chunk ? bytes.w : bytes.y);
           mma_m16n8k16<kValueType>(acc[4 * pair + 2 * chunk], weights, low.x, high.x);
           mma_m16n8k16<kValueType>(acc[4 * pair + 2 * chunk + 1], weights, low.y, high.y);
         }

@@ -21,20 +21,25 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       seen_[half] = problem.window_of(rows, query_of(half));
-      if (kTakesMasks && rarely(problem.has_masks)) seen_[half] = problem.before_tree(rows, problem.range_of(rows, query_of(half)));
+      if (kTakesMasks && rarely(problem.has_masks))
+        seen_[half] = problem.before_tree(rows, problem.range_of(rows, query_of(half)));
     }
   }
 
-  // Whether the scaled products of the tile that starts at `first_key` can be weighed as they are. `present` has
-  // a bit for each key. The answer is the same across the warp.
-  __device__ __forceinline__ bool is_usual(const Scores& scores, int first_key, const uint32_t (&present)[kWords]) const {
-    const float growth = fmaxf(largest(scores, 0) - states[0].row_max, largest(scores, 1) - states[1].row_max);
-    return __all_sync(kAllLanes, (growth <= kRescaleThreshold) & (problem_.cap_factor == 0) & is_whole(first_key, present));
+  // Whether the scaled products of the tile that starts at `first_key` can be weighed as they are. `present`
+  // has a bit for each key. The answer is the same across the warp.
+  __device__ __forceinline__ bool is_usual(const Scores& scores, int first_key,
+                                           const uint32_t (&present)[kWords]) const {
+    const float growth =
+        fmaxf(largest(scores, 0) - states[0].row_max, largest(scores, 1) - states[1].row_max);
+    return __all_sync(
+        kAllLanes, (growth <= kRescaleThreshold) & (problem_.cap_factor == 0) & is_whole(first_key, present));
   }
 
-  // For other tiles: caps and masks the scores, and raises row_max. The sums of values must then be multiplied by
-  // `rescale`.
-  __device__ __forceinline__ void prepare(Scores& scores, int first_key, const uint32_t (&present)[kWords], float (&rescale)[2]) {
+  // For other tiles: caps and masks the scores, and raises row_max. The sums of values must then be
+  // multiplied by `rescale`.
+  __device__ __forceinline__ void prepare(Scores& scores, int first_key, const uint32_t (&present)[kWords],
+                                          float (&rescale)[2]) {
     if (problem_.cap_factor != 0) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i)
@@ -73,16 +78,19 @@ class Softmax {
   }
 
   __device__ __forceinline__ int query_of(int half) const {
-    return problem_.query_of(rows_, min(first_row_ + half * 8 + int(threadIdx.x % 32 / 4), rows_.num_rows - 1));
+    return problem_.query_of(rows_,
+                             min(first_row_ + half * 8 + int(threadIdx.x % 32 / 4), rows_.num_rows - 1));
   }
 
-  __device__ __forceinline__ void mask(Scores& scores, int first_key, const uint32_t (&present)[kWords]) const {
+  __device__ __forceinline__ void mask(Scores& scores, int first_key,
+                                       const uint32_t (&present)[kWords]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         uint32_t seen = seen_[half].bits_from(first_key + 32 * word);
-        if (kTakesMasks && rarely(problem_.has_masks)) seen = problem_.seen_by(rows_, query_of(half), first_key + 32 * word);
+        if (kTakesMasks && rarely(problem_.has_masks))
+          seen = problem_.seen_by(rows_, query_of(half), first_key + 32 * word);
         const uint32_t visible = (present[word] & seen) >> threadIdx.x % 4 * 2;
 #pragma unroll
         for (int i = 0; i < kKeys / kWords / 4; ++i) {
