@@ -130,6 +130,13 @@ void move_tokens(Launch& launch, const Cache& cache, int64_t layer, const View& 
   move_tokens(launch, copy, cache, layer, slots, cache_side);
 }
 
+void write_directly(Launch& launch, TokenWrite& write, const View& slots) {
+  explain_route(launch, kDirectWriteRoute);
+  cuda::DeviceScope scope(launch);
+  if (is_unsigned(slots.dtype)) write.slots = IndexArray<1>(kernel_indices(launch, slots, "slots"));
+  cuda::run_token_write(launch, write);
+}
+
 int64_t count_tokens(const CacheCopy& copy, const std::vector<int32_t>& host_ids) {
   int64_t tokens = 0;
   for (int64_t pair = 0; pair < copy.num_pairs; ++pair) {
@@ -292,14 +299,14 @@ void write_tokens(Launch& launch, const Cache& cache, int64_t layer, const View&
     if (cache.device != kHost) explain_reason(launch, "the direct write needs ", lacking);
     return;
   }
-  explain_route(launch, kDirectWriteRoute);
-  cuda::DeviceScope scope(launch);
-  if (is_unsigned(slots.dtype)) write.slots = IndexArray<1>(kernel_indices(launch, slots, "slots"));
-  cuda::run_token_write(launch, write);
+  write_directly(launch, write, slots);
 }
 
 void write_joined_tokens(Launch& launch, const Cache& cache, int64_t layer, const View* keys, int num_keys,
                          const View& value, const View& slots) {
+  TokenWrite write;
+  if (!plan_joined_write(cache, layer, keys, num_keys, slots, write))
+    return write_directly(launch, write, slots);
   CacheCopy copy;
   Cache &tokens = copy.caches[kSrc], member;
   describe_tokens(keys[0], cache.num_parts == 2 ? &value : nullptr, tokens);
