@@ -20,6 +20,15 @@ def many_rows_kernel(suits_tma=True):
     return "attention_persistent" if suits_tma and gpu.is_hopper() else "attention_prefill"
 
 
+def kernel_for(batch, dim, suits_tma=True):
+    """The tensor-core kernel that takes one of test_attention.BATCHES on this GPU."""
+    kernel = many_rows_kernel(suits_tma)
+    outgrows_a_warp = batch == "small" or (batch == "speculative" and dim > 128)
+    if batch in ("prefill", "ragged") or (outgrows_a_warp and kernel == "attention_persistent"):
+        return kernel
+    return "attention_decode"
+
+
 @dataclasses.dataclass
 class Problem:
     """The result is `dtype`, and so is `q` unless it has an `fp8_dtype`. The model's last layer is read."""

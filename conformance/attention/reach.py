@@ -7,7 +7,8 @@ from conformance.attention.cases import problem
 
 WIDE_TYPES = {"kFloat16": {"dtype": "float16"}, "kBFloat16": {"dtype": "bfloat16"}}
 CACHE_TYPES = WIDE_TYPES | {"kInt8": {"cache_dtype": "int8", "scales": "static"}}
-PERSISTENT_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+PRODUCT_TYPES = {"kFloat16": CACHE_TYPES["kInt8"], "kBFloat16": WIDE_TYPES["kBFloat16"]}
+PERSISTENT_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512))
 
 
 def attend(backend, rng, rows=4, **options):
@@ -49,7 +50,7 @@ CASES = {
         f"attention_persistent<{name}, {shape}>": partial(
             attend, rows=160, dim=dim, value_dim=value_dim, **types
         )
-        for name, types in CACHE_TYPES.items()
+        for name, types in PRODUCT_TYPES.items()
         for shape, (dim, value_dim) in enumerate(PERSISTENT_DIMS)
     },
     "attention_general_groups": attend_to_groups,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.attention.cases import many_rows_kernel, problem
+from conformance.attention.cases import kernel_for, many_rows_kernel, problem
 from conformance.harness import assert_close, assert_same_bits
 from conformance.harness.caches import WITH_VALUES, Layout
 from conformance.harness.reach import reaching
@@ -36,7 +36,7 @@ def on_tensor_cores(backend):
 )
 def test_each_kernel(backend, rng, batch, dtype, cache_dtype, scales):
     made = problem(rng, *BATCHES[batch], dim=128, dtype=dtype, cache_dtype=cache_dtype, scales=scales)
-    kernel = many_rows_kernel(scales != "token") if batch in ("prefill", "ragged") else "attention_decode"
+    kernel = kernel_for(batch, 128, scales != "token")
     with reaching("cpu attention", "attention_general" if dtype == "float32" else kernel, on=backend):
         made.run(backend)
 
@@ -174,7 +174,7 @@ def test_lengths_that_are_nearly_equal(backend, rng, batch, length, kv_heads, qu
     """The GPU then cuts every sequence alike, or gives each SM whole sequences."""
     lens = length - rng.integers(0, 3, batch)
     with reaching("attention_decode", on=backend):
-        problem(rng, lens, queries, heads=(2 * kv_heads, kv_heads), dim=8).run(backend)
+        problem(rng, lens, queries, heads=(2 * kv_heads, kv_heads), dim=8, block_size=8).run(backend)
 
 
 @pytest.mark.parametrize("num_splits", [None, 256])

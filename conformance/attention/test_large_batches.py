@@ -7,6 +7,7 @@ import pytest
 
 import pykvcore as kv
 from conformance.attention.cases import WILD_ENTRY, many_rows_kernel, problem
+from conformance.harness import gpu
 from conformance.harness.reach import reaching
 from conformance.oracle import numbers
 
@@ -19,7 +20,13 @@ def run(made, backend, **placing):
 @pytest.mark.parametrize("dims", [(48, 64), (80, 96), (128, 112), (192, 128), (144, 256)], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "cache_dtype"),
-    [("bfloat16", None), ("bfloat16", "float8_e4m3fn"), ("float16", "float8_e5m2"), ("bfloat16", "int8")],
+    [
+        ("bfloat16", None),
+        ("float16", None),
+        ("bfloat16", "float8_e4m3fn"),
+        ("float16", "float8_e5m2"),
+        ("bfloat16", "int8"),
+    ],
 )
 def test_tile_shapes_with_keys_that_start_and_end_inside_blocks(backend, rng, dims, dtype, cache_dtype):
     options = dict(dtype=dtype, cache_dtype=cache_dtype, scales=cache_dtype and "static", block_size=32)
@@ -30,6 +37,29 @@ def test_tile_shapes_with_keys_that_start_and_end_inside_blocks(backend, rng, di
     run(made, backend, layout="vllm-unequal")
 
 
+@pytest.mark.parametrize("queries", [None, [45, 3, 1]], ids=str)
+@pytest.mark.parametrize(
+    ("dims", "cache_dtype", "num_splits"),
+    [((512, 512), None, None), ((320, 272), "float8_e4m3fn", None), ((512, 128), None, 3)],
+    ids=str,
+)
+def test_heads_of_over_256_numbers(backend, rng, dims, cache_dtype, num_splits, queries):
+    options = dict(cache_dtype=cache_dtype, scales=cache_dtype and "static", num_splits=num_splits)
+    made = problem(rng, [700, 3, 130], queries, heads=(6, 2), dim=dims[0], value_dim=dims[1], **options)
+    kernel = "attention_persistent" if gpu.is_hopper() else "attention_general"
+    with reaching("cpu attention", kernel, on=backend):
+        made.run(backend, layout="vllm-unequal")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("dim", "cache_dtype"), [(16, None), (96, "int8"), (128, None)])
+def test_tiles_that_fill_one_two_or_three_warpgroups_in_any_order(backend, rng, dim, cache_dtype):
+    """They are so many that each SM takes several."""
+    lens, queries = rng.integers(40, 300, 70), rng.choice([0, 1, 1, 20, 40], 70).tolist()
+    options = dict(dim=dim, cache_dtype=cache_dtype, scales=cache_dtype and "static")
+    run(problem(rng, [*lens, 900], [*queries, 30], heads=(32, 8), **options), backend)
+
+
 @pytest.mark.parametrize(
     ("lens", "queries"),
     [([17000], 9), ([5000, 3000], 20), ([900] * 140, 9), ([3000, 1, 0, 700] * 9, [1, 1, 0, 50] * 9)],
@@ -37,6 +67,13 @@ def test_tile_shapes_with_keys_that_start_and_end_inside_blocks(backend, rng, di
 )
 def test_shares_that_end_inside_a_tile_of_rows(backend, rng, lens, queries):
     run(problem(rng, lens, queries, True, heads=(8, 1), dim=16), backend)
+
+
+def test_many_short_drafts_that_a_warp_could_hold(backend, rng):
+    made = problem(rng, rng.integers(5, 200, 40), 5, heads=(16, 4), dim=16)
+    kernel = "attention_persistent" if gpu.is_hopper() else "attention_decode"
+    with reaching("cpu attention", kernel, on=backend):
+        made.run(backend)
 
 
 @pytest.mark.parametrize("cache_dtype", ["bfloat16", "float8_e4m3fn"])

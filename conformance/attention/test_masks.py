@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pykvcore as kv
-from conformance.attention.cases import WILD_ENTRY, many_rows_kernel, problem
+from conformance.attention.cases import WILD_ENTRY, kernel_for, problem
 from conformance.attention.test_attention import BATCHES, each_batch
 from conformance.harness import assert_close, assert_same_bits, capture
 from conformance.harness.reach import reaching
@@ -79,9 +79,7 @@ def with_everything(rng, made):
 @each_kind
 def test_each_kernel(backend, rng, batch, kind):
     made = with_everything(rng, problem(rng, *BATCHES[batch], **KINDS[kind], softcap=8.0, sinks=True))
-    kernel = (
-        many_rows_kernel(kind != "token scales") if batch in ("prefill", "ragged") else "attention_decode"
-    )
+    kernel = kernel_for(batch, KINDS[kind].get("dim", 64), kind != "token scales")
     with reaching("cpu attention", "attention_general" if kind == "float32" else kernel, on=backend):
         made.run(backend)
 

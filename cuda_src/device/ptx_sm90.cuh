@@ -61,11 +61,12 @@ __device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, int 
 // Starts c = a * b^T, or with kAdds c += a * b^T, for 16 columns of `a` and of the kColumns rows of `b`.
 template <DType kType, int kColumns, bool kAdds>
 __device__ __forceinline__ void wgmma_ss(float (*c)[4], uint64_t a, uint64_t b) {
-  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 80 || kColumns == 128);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 80 || kColumns == 96 || kColumns == 128);
 #define KV_INPUTS "l"(a), "l"(b), "n"(int(kAdds))
   KV_WGMMA(32, 16, "%16, %17, %18, 1, 1, 0, 0", KV_INPUTS);
   KV_WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, 0", KV_INPUTS);
   KV_WGMMA(80, 40, "%40, %41, %42, 1, 1, 0, 0", KV_INPUTS);
+  KV_WGMMA(96, 48, "%48, %49, %50, 1, 1, 0, 0", KV_INPUTS);
   KV_WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, 0", KV_INPUTS);
 #undef KV_INPUTS
 }
@@ -144,6 +145,15 @@ struct alignas(8) Mbarrier {
                  : "memory");
   }
 
+  // With a branch in its place, ptxas may take the caller's loop to diverge.
+  __device__ __forceinline__ void arrive_if(bool arrives, int count) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(
+            shared_address(this)),
+        "r"(count), "r"(int(arrives))
+        : "memory");
+  }
+
   __device__ __forceinline__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
@@ -166,6 +176,23 @@ __device__ __forceinline__ void tma_load_4d(uint32_t to, const void* map, int4 a
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
       "%5}], [%6];" ::"r"(to),
       "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// How L2 treats the bytes of a copy: as usual, or as the first to leave.
+__device__ __forceinline__ uint64_t l2_policy(bool evicts_first) {
+  uint64_t first, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
+  return evicts_first ? first : usual;
+}
+
+__device__ __forceinline__ void tma_load_4d(uint32_t to, const void* map, int4 at, Mbarrier& barrier,
+                                            uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
 

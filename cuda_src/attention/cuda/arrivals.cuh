@@ -13,7 +13,7 @@
 
 namespace kv::cuda {
 
-// The first thread of every CTA must call this once. Nothing waits for the result until it is used.
+// The first lane of one warp of every CTA must call this once. Nothing waits for the result until it is used.
 __device__ __forceinline__ uint64_t take_ticket(const Workspace& workspace) {
   uint64_t ticket = 0;
   const uint64_t step = blockIdx.x ? 1 : (uint64_t{1} << 32) - (gridDim.x - 1);
@@ -27,6 +27,16 @@ __device__ __forceinline__ uint64_t take_ticket(const Workspace& workspace) {
 
 __device__ __forceinline__ uint64_t launch_tag(const Workspace& workspace, uint64_t ticket) {
   return workspace.tag ^ (ticket & 0xffffffff00000000);
+}
+
+// After this, the thread can read the splits that the word counts.
+__device__ __forceinline__ uint64_t acquire_arrivals(const Workspace& workspace, int index) {
+  uint64_t word;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];"
+               : "=l"(word)
+               : "l"(workspace.arrivals + index)
+               : "memory");
+  return word;
 }
 
 // One thread's part in one count: open() before the split's stores, which then hide its load; claim(); and
@@ -49,11 +59,24 @@ class Arrival {
         : "memory");
   }
 
-  // If so, the threads that then pass a barrier with this one can read all splits.
-  __device__ __forceinline__ bool is_last(int num_splits) const {
+  // Counts this split, and returns the count before. The threads that then pass a barrier with this one can
+  // read those splits.
+  __device__ __forceinline__ int arrive() const {
     uint64_t before;
     asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word_) : "memory");
-    return (before & kArrivalCountMask) == num_splits - 1;
+    return before & kArrivalCountMask;
+  }
+
+  __device__ __forceinline__ bool is_last(int num_splits) const { return arrive() == num_splits - 1; }
+
+  // Sets a bit of the count that it can't reach, and returns it as arrive() does.
+  __device__ __forceinline__ int mark(uint64_t bit) const {
+    uint64_t before;
+    asm volatile("atom.acq_rel.gpu.global.or.b64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : "l"(word_), "l"(bit)
+                 : "memory");
+    return before & kArrivalCountMask;
   }
 
  private:

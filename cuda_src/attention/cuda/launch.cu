@@ -70,10 +70,10 @@ void merge_splits(const Launch& launch, const AttentionPass& pass, const PassPar
   launch_kernel(launch, kernel<attention_merge_splits>(), grid, params);
 }
 
-template <DType kCache, size_t... kShapes>
+template <DType kType, size_t... kShapes>
 void launch_shape(const Launch& launch, const sm90::Params& params, std::index_sequence<kShapes...>) {
   constexpr void (*launchers[])(const Launch&,
-                                const sm90::Params&) = {sm90::launch_persistent<kCache, kShapes>...};
+                                const sm90::Params&) = {sm90::launch_persistent<kType, kShapes>...};
   launchers[params.plan.shape](launch, params);
 }
 
@@ -95,11 +95,9 @@ void run_persistent(const Launch& launch, const AttentionSchedule& schedule, con
   begin_pass(schedule.persistent, params, scratch);
   count_replays(launch, schedule.persistent, params.workspace);
   // A CTA has one partial for an item that it continues, and another for one that it begins.
-  params.first_partial_offset = schedule.work.cuts_items ? schedule.work.ctas : 0;
+  params.first_partial_offset = schedule.work.cuts_items ? schedule.work.ctas() : 0;
   constexpr auto kShapes = std::make_index_sequence<std::size(sm90::kTileShapes)>();
-  if (is_8bit(common.format.dtype))
-    launch_shape<kInt8>(launch, params, kShapes);
-  else if (problem.q_dtype == kBFloat16)
+  if (common.format.dtype == kBFloat16)
     launch_shape<kBFloat16>(launch, params, kShapes);
   else
     launch_shape<kFloat16>(launch, params, kShapes);

@@ -16,8 +16,10 @@ constexpr int kMaxBalancedEntries = 1 << 24;
 constexpr int kStartRounds = 4;  // what starting and ending a sequence costs, in tiles for each warp
 // Reads that leave L2 first spare it the writing back of other kernels' data, but stream a little slower.
 constexpr double kMaxEvictFirstBytes = 384 << 20;
-// A batch that reads less is over before the persistent kernel would have repaid its start.
+// A batch that reads less is over before the prefill kernel and its merge would have repaid their launches.
 constexpr double kMaxRereadBytes = 32 << 20;
+// With 32 rows the decode kernel is slow to start and end a sequence. The persistent kernel hides that.
+constexpr int kMostShortKeys = 4096;
 
 bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
 
@@ -31,7 +33,7 @@ bool has_aligned_rows(const PartView& part, int bytes) {
 }
 
 // What the tensor-core kernels need and the call lacks, or null.
-const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLayer& layer) {
+const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLayer& layer, GpuShape gpu) {
   const Format& format = layer.format;
   if (!format.is_basic()) return "numbers of 8 bits or more, and at most one float32 scale a head";
   if (!is_16bit_float(problem.q_dtype)) return "16-bit queries, or fp8 ones";
@@ -43,8 +45,8 @@ const char* tensor_core_obstacle(const AttentionProblem& problem, const CacheLay
   for (int part = 0; part < 2; ++part) {
     const Axis& dim = layer.parts[part].axes[kDim];
     if (!dim.is_strided() || dim.step.bytes != format.itemsize) return "contiguous keys and values";
-    if (dim.size > kMaxTensorDim || dim.size * format.itemsize % 16 != 0)
-      return "heads of up to 256 numbers and a multiple of 16 bytes";
+    if (dim.size > (gpu.is_hopper ? sm90::kMaxDim : kMaxTensorDim) || dim.size * format.itemsize % 16 != 0)
+      return "heads of up to 256 numbers, 512 on Hopper, and a multiple of 16 bytes";
     if (!has_aligned_rows(layer.parts[part], 16))
       return "a layer in one array, with no split axis and heads aligned to 16 bytes";
     if (format.has_scale_arrays() && !has_aligned_rows(layer.scales[part], 4))
@@ -71,6 +73,8 @@ int allowed_splits(const AttentionProblem& problem, int64_t tiles, int64_t wante
 int rows_of_longest(const AttentionProblem& problem) {
   return problem.num_queries * int(problem.group.value);
 }
+
+int widest_dim(const AttentionProblem& problem) { return std::max(problem.head_dim, problem.value_dim); }
 
 int padded_value_dim(const AttentionProblem& problem) { return ceil_div(problem.value_dim, 4) * 4; }
 
@@ -155,18 +159,31 @@ void schedule_decode(const AttentionCall& call, const AttentionProblem& problem,
   config.even_run = ceil_div(sequences, schedule.decode.workers);
 }
 
+int persistent_shape(const AttentionProblem& problem) {
+  auto holds_heads = [&](const sm90::TileShape& shape) {
+    return shape.key_dim >= problem.head_dim && shape.value_dim * shape.value_parts >= problem.value_dim;
+  };
+  return int(std::find_if(std::begin(sm90::kTileShapes), std::end(sm90::kTileShapes), holds_heads) -
+             sm90::kTileShapes);
+}
+
+int64_t persistent_tiles(const AttentionProblem& problem) {
+  return problem.num_tiles(sm90::kTileShapes[persistent_shape(problem)].rows());
+}
+
 int fixed_splits(const AttentionCall& call, const AttentionProblem& problem) {
-  return call.num_splits ? allowed_splits(problem, problem.num_tiles(sm90::kTileRows), call.num_splits) : 1;
+  return call.num_splits ? allowed_splits(problem, persistent_tiles(problem), call.num_splits) : 1;
 }
 
 int64_t distinct_items(const AttentionCall& call, const AttentionProblem& problem) {
-  return problem.num_tiles(sm90::kTileRows) * (call.seq_lens.ndim == 2 ? problem.num_kv_heads : 1) *
+  return persistent_tiles(problem) * (call.seq_lens.ndim == 2 ? problem.num_kv_heads : 1) *
          fixed_splits(call, problem);
 }
 
 // What the persistent kernel needs beyond tensor cores and the call lacks, or null.
 const char* persistent_obstacle(const AttentionCall& call, const AttentionProblem& problem,
                                 const CacheLayer& layer) {
+  if (!layer.format.is_basic()) return "numbers of 8 or 16 bits";
   if (problem.block_size.value % sm90::kBoxKeys || problem.num_blocks == 0)
     return "blocks of a multiple of 16 tokens";
   if (layer.format.has_token_scales()) return "a cache without token scales";
@@ -174,7 +191,7 @@ const char* persistent_obstacle(const AttentionCall& call, const AttentionProble
   if (!is_multiple(q.data, 16) || (q.sequence_bytes | q.query_bytes | q.head_bytes) % 16)
     return "queries that are aligned to 16 bytes";
   if (distinct_items(call, problem) > sm90::kMaxDistinctItems)
-    return "at most 32768 sequences, tiles of 128 rows and splits of them";
+    return "at most 32768 sequences, tiles of rows and splits of them";
   if (problem.dtype != problem.q_dtype) return "results of a 16-bit cache's dtype";
   if (!has_packed_out(problem)) return "contiguous results that are aligned to 8 bytes";
   for (const PartView& part : layer.parts) {
@@ -187,32 +204,58 @@ const char* persistent_obstacle(const AttentionCall& call, const AttentionProble
   return nullptr;
 }
 
+// Whether the sequences have so few rows that the batch mostly reads.
+bool mostly_reads(const AttentionProblem& problem, const sm90::TileShape& shape) {
+  return rows_of_longest(problem) <= int64_t(2 * shape.rows()) * (problem.ragged ? problem.batch : 1);
+}
+
+// The KV heads of a worker. Where heads share lines of memory, having them all is worth a few idle SMs.
+int column_heads(const AttentionCall& call, const AttentionProblem& problem, const sm90::TileShape& shape,
+                 int sms) {
+  if (call.seq_lens.ndim == 2) return 1;
+  const bool wants_all = mostly_reads(problem, shape) && problem.head_dim * call.cache->format.itemsize % 128;
+  for (int heads = std::min({problem.num_kv_heads, sms, wants_all ? 8 : 4}); heads > 1; --heads) {
+    if (problem.num_kv_heads % heads == 0 && sms % heads <= (wants_all ? sms / 16 : 0)) return heads;
+  }
+  return 1;
+}
+
 void schedule_persistent(const AttentionCall& call, const AttentionProblem& problem, GpuShape gpu,
                          AttentionSchedule& schedule) {
   sm90::WorkPlan& work = schedule.work;
-  while (sm90::kTileShapes[work.shape].key_dim < problem.head_dim ||
-         sm90::kTileShapes[work.shape].value_dim < problem.value_dim)
-    ++work.shape;
-  const int64_t tiles = problem.num_tiles(sm90::kTileRows);
-  const int splits = fixed_splits(call, problem);
-  const int keys = max_keys(problem, sm90::kTileRows);
+  work.shape = persistent_shape(problem);
+  const sm90::TileShape& shape = sm90::kTileShapes[work.shape];
+  const int splits = fixed_splits(call, problem), keys = max_keys(problem, shape.rows());
+  const int sms = std::max(gpu.num_sms / shape.value_parts, 1);
   work.decode_rows = schedule.decode.workers ? schedule.config.warp_rows : 0;
-  work.num_items = int(tiles * splits * problem.num_kv_heads);
-  work.items_per_head = FastDivmod::of(uint32_t(tiles * splits));
+  work.column_heads = column_heads(call, problem, shape, sms);
+  work.keeps_rounds = !mostly_reads(problem, shape);
+  work.columns = FastDivmod::of(work.column_heads * shape.value_parts);
+  work.sequence_tiles = FastDivmod::of(ceil_div(rows_of_longest(problem), shape.rows()));
+  work.items_per_head = FastDivmod::of(uint32_t(persistent_tiles(problem) * splits));
+  work.num_items = work.items_per_head.value * (problem.num_kv_heads / work.column_heads);
+  work.distinct_items = FastDivmod::of(uint32_t(distinct_items(call, problem)));
   work.fixed_splits = FastDivmod::of(splits);
   work.cuts_items = !call.num_splits && keys > sm90::kMostUncutKeys;
-  work.ctas = work.cuts_items ? gpu.num_sms : std::min(gpu.num_sms, work.num_items);
-  work.rounds = FastDivmod::of(ceil_div(work.num_items, work.ctas));
-  work.per_cta = 1. / work.ctas;
-  work.distinct_items = FastDivmod::of(uint32_t(distinct_items(call, problem)));
-  schedule.persistent = {
-      work.ctas, work.cuts_items ? 0 : splits, std::min(sm90::kTileRows, rows_of_longest(problem)),
-      sm90::kTileShapes[work.shape].value_dim, work.cuts_items ? work.ctas : work.num_items};
+  work.workers = std::min(sms / work.column_heads, work.cuts_items ? sm90::kMaxWorkers : work.num_items);
+  work.rounds = FastDivmod::of(ceil_div(work.num_items, work.workers));
+  work.per_worker = (1 + 0x1p-20f) / work.workers;
+  const int copies = work.num_items / work.distinct_items.value;
+  work.copy_workers = FastDivmod::of(std::max(work.workers / copies, 1));
+  work.may_have_few_items = copies <= work.workers && work.distinct_items.value <= sm90::kMostFewItems &&
+                            keys <= sm90::kMostFewKeys;
+  for (int parts = 1; parts <= shape.groups; ++parts) work.costs[parts - 1] = sm90::item_cost(shape, parts);
+  const int rows = ceil_div(std::min(shape.rows(), rows_of_longest(problem)), sm90::kPartialRowStep) *
+                   sm90::kPartialRowStep;
+  schedule.persistent = {work.workers, work.cuts_items ? 0 : splits, rows,
+                         sm90::partial_row_floats(shape) - kRowHeaderFloats,
+                         int(work.columns.value) * (work.cuts_items ? work.workers : work.num_items)};
 }
 
 // Sets up the decode kernel for the whole batch, if that suits it. Only the GPU knows a ragged batch's rows,
 // but engines send decodes and drafts with as many queries for each sequence.
-bool decode_takes_all(const AttentionProblem& problem, int most_rows, DecodeConfig& config) {
+bool decode_takes_all(const AttentionProblem& problem, int most_rows, bool persists, GpuShape gpu,
+                      DecodeConfig& config) {
   const int group = problem.group.value;
   const bool may_be_equal = !problem.ragged || (problem.batch && problem.num_queries % problem.batch == 0);
   config.equal_queries =
@@ -222,29 +265,33 @@ bool decode_takes_all(const AttentionProblem& problem, int most_rows, DecodeConf
   const int64_t tiles = problem.num_tiles(config.warp_rows);
   if (may_be_equal && usual_rows <= most_rows && (!problem.ragged || tiles <= kMaxBalancedEntries)) {
     config.entries = problem.ragged ? DecodeEntries::kEqualSequences : DecodeEntries::kShortSequences;
-    return true;
+    const bool are_many_and_short = int64_t(problem.batch) * problem.num_kv_heads >= gpu.num_sms &&
+                                    max_keys(problem, config.warp_rows) <= kMostShortKeys;
+    return !(persists && usual_rows > 16 && are_many_and_short);
   }
-  // Each tile reads its keys again. That is cheap for a padded batch of decodes, or where there are few.
+  // Each tile reads its keys again. That is cheap for a padded batch of decodes. Where there are few, it
+  // still beats the prefill kernel.
   config.entries = DecodeEntries::kRowTiles;
   const double bytes_read =
       double(tiles) * problem.num_kv_heads * problem.max_length * 2 * (problem.head_dim + problem.value_dim);
   return (problem.ragged && problem.num_queries < problem.batch && group <= most_rows) ||
-         bytes_read <= kMaxRereadBytes;
+         (!persists && bytes_read <= kMaxRereadBytes);
 }
 
 void schedule_tensor_cores(const AttentionCall& call, const AttentionProblem& problem,
                            const CacheLayer& layer, GpuShape gpu, AttentionSchedule& schedule) {
-  const int widest = std::max(problem.head_dim, problem.value_dim);
-  schedule.tensor_dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
+  const int widest = widest_dim(problem);
+  schedule.tensor_dim = widest <= 64 ? 64 : widest <= 128 ? 128 : widest <= 256 ? 256 : sm90::kMaxDim;
+  if (widest > kMaxTensorDim) return schedule_persistent(call, problem, gpu, schedule);
   const int most_rows = max_warp_rows(schedule.tensor_dim), longest = rows_of_longest(problem);
   DecodeConfig& config = schedule.config;
-  if (!call.num_splits && decode_takes_all(problem, most_rows, config))
+  const char* obstacle = gpu.is_hopper ? persistent_obstacle(call, problem, layer) : nullptr;
+  const bool persists = gpu.is_hopper && !obstacle;
+  if (!call.num_splits && decode_takes_all(problem, most_rows, persists, gpu, config))
     return schedule_decode(call, problem, gpu, schedule);
 
   // Otherwise the decode kernel takes the short sequences, and another the rest. With num_splits, which one
   // takes a sequence depends on its own rows alone. Without, the persistent kernel takes them all.
-  const char* obstacle = gpu.is_hopper ? persistent_obstacle(call, problem, layer) : nullptr;
-  const bool persists = gpu.is_hopper && !obstacle;
   const int group = problem.group.value, shortest = problem.ragged ? group : longest;
   config.entries = DecodeEntries::kShortSequences;
   if (call.num_splits) config.warp_rows = group <= 16 ? 16 : most_rows;
@@ -276,7 +323,8 @@ PartialLayout partial_layout(const AttentionPass& pass) {
   size_t rows = records * (pass.splits == 0 ? 2 : 1) * pass.partial_rows;
   PartialLayout layout;
   layout.row_floats = kRowHeaderFloats + pass.partial_dims;
-  layout.partials = padded(records * std::max(sizeof(SplitRecord), sm90::kConsumerWarps * sizeof(uint64_t)));
+  layout.partials =
+      padded(records * std::max(sizeof(SplitRecord), sm90::kMaxConsumerWarps * sizeof(uint64_t)));
   // Kernels read whole padded rows, and so past the last.
   layout.end = layout.partials + padded((rows * layout.row_floats + kMaxTensorDim) * sizeof(float));
   return layout;
@@ -287,7 +335,9 @@ AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu) {
   if (call.q.size() == 0) return schedule;
   const AttentionProblem problem = describe_attention(call);
   const CacheLayer layer = layer_of(call, host_view);
-  schedule.obstacle = tensor_core_obstacle(problem, layer);
+  schedule.obstacle = tensor_core_obstacle(problem, layer, gpu);
+  if (!schedule.obstacle && widest_dim(problem) > kMaxTensorDim)
+    schedule.obstacle = persistent_obstacle(call, problem, layer);
   if (schedule.obstacle)
     schedule.tiled = tiled_pass(problem, kGeneralRows, call.num_splits, gpu);
   else

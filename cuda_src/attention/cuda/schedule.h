@@ -6,7 +6,7 @@
 
 namespace kv {
 
-constexpr int kMaxTensorDim = 256;  // the largest head size on tensor cores
+constexpr int kMaxTensorDim = 256;  // the largest head size of the decode and prefill kernels
 constexpr int kMaxDecodeWarps = 8;
 constexpr int kPrefillWarps = 4;
 constexpr int kPrefillStages = 2;

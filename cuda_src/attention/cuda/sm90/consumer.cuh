@@ -1,8 +1,8 @@
 // A consumer warpgroup: 64 rows of each item, multiplied with wgmma.
 //
-// It starts one tile's scores and the previous tile's sums together, and weighs the scores while the sums are
-// made. Where both warpgroups have rows they take turns at starting products, so that one weighs while the
-// other multiplies. Items of up to 64 rows go to each in turn, so that one ends an item while the other has
+// It starts one tile's scores and the previous tile's sums together, and then weighs the scores. Where
+// several warpgroups have rows they take turns at starting products, so that one multiplies while the others
+// weigh. Items of up to 64 rows go to the first two in turn, so that one ends an item while the other has
 // begun the next.
 #pragma once
 
@@ -12,56 +12,36 @@
 
 namespace kv::cuda::sm90 {
 
-template <DType kCache, class Shared>
+template <DType kType, class Shared>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Params& params, Shared& shared, int group)
       : params_(params), shared_(shared), group_(group), takes_short_(group == 0) {
-    if (group == 1) pass_turn();
+    if (group == kGroups - 1) pass_turn();
   }
 
-  // Starts the copy of an item's queries. Two lanes take a row; missing rows and dims are zeros.
-  __device__ __forceinline__ void load_queries(const Item& item) const {
-    const AttentionProblem& problem = params_.problem;
-    const RowTile rows = own_rows(item, own_half(item));
-    if (rows.num_rows == 0 || item.keys.size() <= 0) return;
-    const int row = threadIdx.x % 128 / 2, odd = threadIdx.x % 2;
-    const char* from = problem.q.at(problem.index_of(rows, min(row, rows.num_rows - 1))) + odd * 16;
-    const int dims = row < rows.num_rows ? problem.head_dim - 8 * odd : 0;
-#pragma unroll
-    for (int step = 0; step < Shared::kKeyDim / 16; ++step)
-      cp_async_16(shared_address(own_query_chunk(step)), from + step * 32, step * 16 < dims);
-    cp_async_commit();
-  }
-
-  // The item's queries must be on their way. Starts those of `next`, unless it is null.
+  // Starts the copy of the queries of `next`, unless it is null.
   __device__ __forceinline__ void run(const Item& item, const Item* next) {
-    const int num_tiles = warp_uniform(item.num_tiles(kKeys)), half = own_half(item);
-    const bool is_full = warp_uniform(item.tile.num_rows) > kWarpgroupRows;
-    if (!is_full && num_tiles > 0) takes_short_ ^= 1;
-    if (!is_full && half == 1) {
-      if (next) load_queries(*next);
-      return skip(num_tiles);
-    }
-    if (next) prefetch_queries(*next);
-    if (item.num_splits > 1)
-      prefetch_to_l2(
-          reinterpret_cast<const char*>(params_.workspace.arrivals + item.base_partial * kConsumerWarps));
-    RowSoftmax softmax(params_, own_rows(item, half), item.keys, item.tile);
+    const int num_tiles = warp_uniform(item.num_tiles(kKeys)), part = own_part(item);
+    const int num_parts = ceil_div<unsigned>(warp_uniform(item.tile.num_rows), kWarpgroupRows);
+    if (num_parts == 1 && num_tiles > 0 && (kGroups == 2 || group_ < 2)) takes_short_ ^= 1;
+    RowState states[2];
     Sums acc = {};
-    if (num_tiles > 0)
-      attend(softmax, acc, warp_uniform(item.first_key()), num_tiles, is_full, next);
-    else if (next)
-      load_queries(*next);
-    Epilogue<kCache, Shared::kValueDim>(params_, own_rows(item, half), softmax.states, acc)
-        .run(item, half, shared_.arrival_tag);
+    if (part < num_parts && num_tiles > 0) {
+      attend(item, part, num_parts, num_tiles, next, states, acc);
+      has_queries_ = next;
+    } else {
+      if (num_tiles > 0) skip(num_tiles, num_parts);
+      has_queries_ = false;
+    }
+    if (part < num_parts) Epilogue<kType, Shared>(params_, shared_, item, part).run(states, acc);
   }
 
  private:
   static constexpr int kKeys = Shared::kKeys, kQueryPanelBytes = kWarpgroupRows * kSwizzleBytes;
-  static constexpr DType kType = is_8bit(kCache) ? kFloat16 : kCache;  // of the products
+  static constexpr int kGroups = Shared::kGroups;
   // A second set of weights lets the next be made while products still read the last.
-  static constexpr bool kHasSpareWeights = Shared::kValueDim <= 128;
+  static constexpr bool kHasSpareWeights = kGroups == 2 && Shared::kValueDim <= 128;
   using RowSoftmax = Softmax<kType, kKeys>;
   using Scores = typename RowSoftmax::Scores;
   using Weights = typename RowSoftmax::Weights;
@@ -69,17 +49,41 @@ class Consumer {
   using Place = RingPlace<Shared::kStages>;
 
   // Which 64 rows of the next item are this warpgroup's.
-  __device__ __forceinline__ int own_half(const Item& item) const {
+  __device__ __forceinline__ int own_part(const Item& item) const {
     return warp_uniform(item.tile.num_rows) > kWarpgroupRows ? group_ : 1 - takes_short_;
   }
 
-  static __device__ __forceinline__ RowTile own_rows(const Item& item, int half) {
-    return AttentionProblem::narrow(item.tile, half * kWarpgroupRows, kWarpgroupRows);
+  static __device__ __forceinline__ RowTile own_rows(const Item& item, int part) {
+    return AttentionProblem::narrow(item.tile, part * kWarpgroupRows, kWarpgroupRows);
+  }
+
+  // Starts the copy of an item's queries: eight lanes take 128 bytes of a row. Missing rows and dims are
+  // zeros.
+  __device__ __forceinline__ void load_queries(const Item& item, int part) const {
+    const AttentionProblem& problem = params_.problem;
+    const RowTile rows = own_rows(item, part);
+    if (rows.num_rows == 0 || item.keys.size() <= 0) return;
+    const int first_row = threadIdx.x % 128 / 32 * 16, chunk = threadIdx.x % 8;
+    const RowIndex looked_up =
+        problem.index_of(rows, min(first_row + int(threadIdx.x % 16), rows.num_rows - 1));
+    const int64_t offset = problem.q.at(looked_up) - problem.q.data;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const int row = first_row + 4 * step + threadIdx.x % 32 / 8;
+      const char* from = problem.q.data + __shfl_sync(kAllLanes, offset, row % 16) + chunk * 16;
+      const uint32_t to =
+          shared_address(shared_.queries[group_]) + row * kSwizzleBytes + (chunk ^ row % 8) * 16;
+      const int dims = row < rows.num_rows ? problem.head_dim - 8 * chunk : 0;
+#pragma unroll
+      for (int panel = 0; panel < Shared::kKeyPanels; ++panel)
+        cp_async_16(to + panel * kQueryPanelBytes, from + panel * kSwizzleBytes, panel * 64 < dims);
+    }
+    cp_async_commit();
   }
 
   __device__ __forceinline__ void prefetch_queries(const Item& item) const {
     const AttentionProblem& problem = params_.problem;
-    const RowTile rows = own_rows(item, own_half(item));
+    const RowTile rows = own_rows(item, own_part(item));
     const int row = threadIdx.x % 128 / 2;
     if (row >= rows.num_rows) return;
     const char* query = problem.q.at(problem.index_of(rows, row));
@@ -88,37 +92,38 @@ class Consumer {
       prefetch_to_l2(query + min(int(lines + threadIdx.x % 2) * kLineBytes, 2 * problem.head_dim - 1));
   }
 
-  // The eight dims of this thread's query that it loads, of the `step`-th 16.
+  // Two lanes share a row. These are this one's eight dims of the `step`-th 16.
   __device__ __forceinline__ uint4* own_query_chunk(int step) const {
     const int row = threadIdx.x % 128 / 2, chunk = (threadIdx.x % 2 ^ row % 8) ^ step % 4 * 2;
     return reinterpret_cast<uint4*>(shared_.queries[group_][step / 4] + row * kSwizzleBytes) + chunk;
   }
 
-  // Turns bfloat16 queries into float16, each row scaled by the power of two that keeps it in range.
-  __device__ __forceinline__ void narrow_queries(RowSoftmax& softmax) const {
-    uint4 chunks[Shared::kKeyDim / 16];
+  // Turns bfloat16 queries into float16, each row divided by the power of two that keeps it in range. Returns
+  // that of this thread's row.
+  __device__ __forceinline__ float narrow_queries() const {
+    constexpr int kSteps = Shared::kKeyDim / 16, kUnrolled = kSteps <= 8 ? kSteps : 4;
     uint32_t largest = 0;
-#pragma unroll
-    for (int step = 0; step < Shared::kKeyDim / 16; ++step) {
-      const uint4 pairs = chunks[step] = *own_query_chunk(step);
+    __syncwarp();
+#pragma unroll kUnrolled
+    for (int step = 0; step < kSteps; ++step) {
+      const uint4 pairs = *own_query_chunk(step);
       for (uint32_t pair : {pairs.x, pairs.y, pairs.z, pairs.w})
         largest = __vmaxu2(largest, pair & 0x7fff7fff);
     }
     largest = __vmaxu2(largest, __shfl_xor_sync(kAllLanes, largest, 1));
     const HalfRange range(float_of(max(largest << 16, largest & 0xffff0000)));
-#pragma unroll
-    for (int step = 0; step < Shared::kKeyDim / 16; ++step) {
-      const uint4 pairs = chunks[step];
-      *own_query_chunk(step) = {range.narrow(pairs.x), range.narrow(pairs.y), range.narrow(pairs.z),
-                                range.narrow(pairs.w)};
+#pragma unroll kUnrolled
+    for (int step = 0; step < kSteps; ++step) {
+      uint4& pairs = *own_query_chunk(step);
+      pairs = {range.narrow(pairs.x), range.narrow(pairs.y), range.narrow(pairs.z), range.narrow(pairs.w)};
     }
-    const int first_row = threadIdx.x % 32 / 4;
-    softmax.scale_rows({__shfl_sync(kAllLanes, range.unit, 2 * first_row),
-                        __shfl_sync(kAllLanes, range.unit, 2 * first_row + 16)});
+    return range.unit;
   }
 
   __device__ __forceinline__ void await_turn() const { named_barrier_sync(kTurnBarrier + group_, 256); }
-  __device__ __forceinline__ void pass_turn() const { named_barrier_arrive(kTurnBarrier + 1 - group_, 256); }
+  __device__ __forceinline__ void pass_turn() const {
+    named_barrier_arrive(kTurnBarrier + (group_ + 1 == kGroups ? 0 : group_ + 1), 256);
+  }
   __device__ __forceinline__ void sync_warpgroup() const {
     named_barrier_sync(kQueriesBarrier + group_, 128);
   }
@@ -127,17 +132,32 @@ class Consumer {
     shared_.barriers[part][place.stage].full.wait(place.parity);
   }
 
-  // A warpgroup that has an item to itself also releases for the other.
-  __device__ __forceinline__ void release(int part, Place place, bool is_shared) const {
-    if (threadIdx.x % 32 == 0) shared_.barriers[part][place.stage].empty.arrive(is_shared ? 1 : 2);
+  __device__ __forceinline__ void release(int part, Place place, int count) const {
+    shared_.barriers[part][place.stage].empty.arrive_if(threadIdx.x % 32 == 0, count);
   }
 
-  // Passes over the other warpgroup's tiles once it has got the last. A barrier's parity can't tell laps
-  // apart.
-  __device__ __forceinline__ void skip(int num_tiles) {
-    if (num_tiles == 0) return;
+  // Only the lane that releases the stage reads it, so that racecheck can see the order.
+  __device__ __forceinline__ uint32_t present_keys(Place place) const {
+    uint32_t present = 0;
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p ld.shared.u32 %0, [%1]; }"
+                 : "+r"(present)
+                 : "r"(shared_address(&shared_.present[place.stage])), "r"(threadIdx.x % 32)
+                 : "memory");
+    return warp_uniform(present);
+  }
+
+  // Passes over the tiles of an item in which this warpgroup has no rows. A barrier's parity can't tell laps
+  // apart, so it must not look at the ring again until another has got the item's last tile. The third
+  // warpgroup learns that from its next turn.
+  __device__ __forceinline__ void skip(int num_tiles, int num_parts) {
     place_.advance(num_tiles);
-    named_barrier_sync(kHandoverBarrier + group_, 256);
+    const bool is_third = kGroups > 2 && group_ == 2;
+    awaits_handover_ = !is_third;
+#pragma unroll 1
+    for (int turns = is_third && num_parts > 1 ? num_tiles : 0; turns > 0; --turns) {
+      await_turn();
+      pass_turn();
+    }
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores, Place place) const {
@@ -168,11 +188,10 @@ class Consumer {
     wgmma_commit();
   }
 
-  // With kCopies it adds blockIdx.y, which is 0. Otherwise ptxas would give both sets the same registers, and
-  // then wait for each product.
-  template <bool kCopies>
-  static __device__ __forceinline__ void hand_over(const Weights& fresh, Weights& weights) {
-    const uint32_t zero = kCopies ? blockIdx.y : 0;
+  // With spare weights it adds zero. Otherwise ptxas would give both sets the same registers, and then wait
+  // for each product.
+  __device__ __forceinline__ void hand_over(const Weights& fresh, Weights& weights) const {
+    const uint32_t zero = kHasSpareWeights ? params_.zero : 0;
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       const uint4 from = fresh[step];
@@ -181,84 +200,98 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void attend(RowSoftmax& softmax, Sums& acc, int key, int num_tiles,
-                                         bool takes_turns, const Item* next) {
+  __device__ __forceinline__ void attend(const Item& item, int part, int num_parts, int num_tiles,
+                                         const Item* next, RowState (&states)[2], Sums& acc) {
+    const bool takes_turns = num_parts > 1;
+    const int releases = num_parts == 1                   ? kReleases / 4
+                         : kGroups == 2 || num_parts == 2 ? kReleases / 8
+                                                          : kReleases / 12;
+    const bool narrows = kType == kFloat16 && params_.problem.dtype == kBFloat16;
     Scores scores;
     Weights weights, fresh;
+
+    // Get ready while the queries come.
+    if (!has_queries_) load_queries(item, part);
+    RowSoftmax softmax(params_, own_rows(item, part), item.keys, item.tile);
     cp_async_wait<0>();
-    if (is_8bit(kCache) && params_.problem.dtype == kBFloat16) narrow_queries(softmax);
+    if (narrows) softmax.scale_rows(narrow_queries());
     fence_proxy_async();
     sync_warpgroup();
 
     // The first tile has no sums before it.
-    acquire(0, place_);
+    if (awaits_handover_) named_barrier_sync(kHandoverBarrier + group_, 256);
+    awaits_handover_ = false;
     if (takes_turns) await_turn();
+    acquire(0, place_);
     start_scores(scores, place_);
     if (takes_turns) pass_turn();
-    uint32_t present = shared_.present[place_.stage];
+    uint32_t present = present_keys(place_);
+    if (next) prefetch_queries(*next);
+    if (item.num_splits > 1)
+      prefetch_to_l2(reinterpret_cast<const char*>(params_.workspace.arrivals + arrival_of(item, part)));
+    const int first_key = warp_uniform(item.first_key());
+    Place previous = place_;
     wgmma_wait<0>();
     fence_registers(scores);
-    release(0, place_, takes_turns);
-    softmax.prepare(scores, key, present);
-    softmax.weigh_first(scores, fresh);
-    hand_over<false>(fresh, weights);
-    fence_registers(acc);
+    release(0, place_, releases);
 
 #pragma unroll 1
-    for (int tile = 1; tile < num_tiles; ++tile) {
-      const Place previous = place_;
-      place_.advance();
-      key += kKeys;
+    for (int tile = 0;;) {
+      // Weigh the scores. With spare weights, the previous tile's sums are made meanwhile.
+      softmax.prepare(scores, first_key + tile * kKeys, present);
+      float rescale[2] = {};
+      const bool rescales = softmax.weigh(scores, fresh, rescale, tile == 0);
+      if constexpr (kHasSpareWeights) {
+        wgmma_wait<0>();
+        if (tile > 0) release(1, previous, releases);
+      }
+      fence_registers(acc);
+      hand_over(fresh, weights);
+      if (rarely(rescales)) {
+#pragma unroll
+        for (int i = 0; i < Shared::kValueDim / 2; ++i) acc[i / 4][i % 4] *= rescale[i % 4 / 2];
+      }
+      fence_registers(acc);
+      if (++tile == num_tiles) break;
 
-      // Start this tile's scores, and the previous tile's sums.
+      // Start the next tile's scores, and this tile's sums.
+      previous = place_;
+      place_.advance();
       acquire(0, place_);
       if (takes_turns) await_turn();
       start_scores(scores, place_);
       acquire(1, previous);
       start_sums(acc, weights, previous);
       if (takes_turns) pass_turn();
-      present = shared_.present[place_.stage];
-
-      // Weigh the scores while the sums are made.
+      present = present_keys(place_);
       wgmma_wait<1>();
       fence_registers(scores);
-      release(0, place_, takes_turns);
-      softmax.prepare(scores, key, present);
+      release(0, place_, releases);
       if constexpr (!kHasSpareWeights) {
         wgmma_wait<0>();
-        release(1, previous, takes_turns);
+        release(1, previous, releases);
       }
-      float rescale[2];
-      const bool rescales = softmax.weigh(scores, fresh, rescale);
-      if constexpr (kHasSpareWeights) {
-        wgmma_wait<0>();
-        release(1, previous, takes_turns);
-      }
-      fence_registers(acc);
-      hand_over<kHasSpareWeights>(fresh, weights);
-      if (__builtin_expect(rescales, 0)) {
-#pragma unroll
-        for (int i = 0; i < Shared::kValueDim / 2; ++i) acc[i / 4][i % 4] *= rescale[i % 4 / 2];
-      }
-      fence_registers(acc);
     }
 
     // The last sums, beside which the next queries come.
     acquire(1, place_);
     start_sums(acc, weights, place_);
-    if (!takes_turns) named_barrier_arrive(kHandoverBarrier + 1 - group_, 256);
+    if (num_parts == 1) named_barrier_arrive(kHandoverBarrier + 1 - group_, 256);
     sync_warpgroup();
-    if (next) load_queries(*next);
+    if (next) load_queries(*next, own_part(*next));
     wgmma_wait<0>();
     fence_registers(acc);
-    release(1, place_, takes_turns);
+    release(1, place_, releases);
     place_.advance();
+    for (int half = 0; half < 2; ++half) states[half] = softmax.states[half];
   }
 
   const Params& params_;
   Shared& shared_;
   const int group_;
-  int takes_short_;  // 1 if the next item of up to 64 rows is this warpgroup's
+  int takes_short_;           // 1 if the next item of up to 64 rows is this warpgroup's
+  bool has_queries_ = false;  // whether the next item's are on their way
+  bool awaits_handover_ = false;
   Place place_;
 };
 

@@ -1,106 +1,118 @@
-// How a consumer warp ends its 16 rows of an item: as results, or as partial sums that the last split merges.
+// How a consumer warp ends its 16 rows of an item: as results, or as a partial that is then merged.
+//
+// Usually the last split to arrive merges them all. But where each worker has just one piece and an item has
+// many, that would leave one SM reading while the others idle. The splits then wait for each other, and each
+// merges a slice of the dims. Nothing ensures that they all run at once, so a split soon gives up waiting,
+// and marks the count. If the last finds it marked, it merges every slice.
 #pragma once
 
 #include "attention/cuda/arrivals.cuh"
-#include "attention/cuda/sm90/softmax.cuh"
+#include "attention/cuda/sm90/sums.cuh"
 
 namespace kv::cuda::sm90 {
 
-template <DType kCache, int kDim>
-class Epilogue {
- public:
-  __device__ __forceinline__ Epilogue(const Params& params, const RowTile& rows, RowState (&states)[2],
-                                      float (&acc)[kDim / 8][4])
-      : params_(params), rows_(rows), states_(states), acc_(acc) {}
+// The count of the splits of this warp's rows, which are among the item's from 64 * part on.
+__device__ __forceinline__ int arrival_of(const Item& item, int part) {
+  return item.base_partial * kMaxConsumerWarps + 4 * part + threadIdx.x / 32 % 4;
+}
 
-  // The rows are the item's from 64 * group on.
-  __device__ __forceinline__ void run(const Item& item, int group, const uint64_t& tag) {
+template <DType kType, class Shared>
+class Epilogue {
+  static constexpr int kSteps = Shared::kValueDim / 8;
+
+ public:
+  __device__ __forceinline__ Epilogue(const Params& params, const Shared& shared, const Item& item, int part)
+      : params_(params),
+        shared_(shared),
+        item_(item),
+        part_(part),
+        rows_(AttentionProblem::narrow(item.tile, part * kWarpgroupRows, kWarpgroupRows)),
+        split_(warp_uniform(item.split)),
+        num_splits_(warp_uniform(item.num_splits)) {}
+
+  __device__ __forceinline__ void run(RowState (&states)[2], float (&acc)[kSteps][4]) {
     if (warp_uniform(own_row(0)) >= rows_.num_rows) return;
-#pragma unroll
-    for (RowState& state : states_) state.row_sum = quad_sum(state.row_sum);
-    const int num_splits = warp_uniform(item.num_splits);
-    if (num_splits == 1) return store_results();
-    const bool is_first_lane = threadIdx.x % 32 == 0;
-    Arrival arrival;
-    if (is_first_lane)
-      arrival.open(params_.workspace, item.base_partial * kConsumerWarps + 4 * group + threadIdx.x / 32 % 4);
-    store_partial(item, group);
-    arrival.claim(tag);
-    __syncwarp();
-    if (!__any_sync(kAllLanes, is_first_lane && arrival.is_last(num_splits))) return;
-    __syncwarp();
-    merge_partials(item, group, num_splits);
+    WarpSums<kType, kSteps> sums(params_, states, acc);
+    if (num_splits_ > 1) {
+      const bool in_slices = warp_uniform(shared_.has_one_piece) && num_splits_ >= kLeastSlicedSplits;
+      if (is_first_lane()) arrival_.open(params_.workspace, arrival_of(item_, part_));
+
+      // The first split ends a share, and the others start theirs. So it often finds them all stored.
+      if (split_ > 0 || in_slices ||
+          !__all_sync(kAllLanes, arrivals() == shared_.arrival_tag + num_splits_ - 1)) {
+        sums.store(partial(split_ > 0 || in_slices ? split_ : params_.first_partial_offset));
+        arrival_.claim(shared_.arrival_tag);
+        const int before = by_first_lane([&] { return arrival_.arrive(); });
+        if (in_slices) return merge_slices(before);
+        if (before != num_splits_ - 1) return;
+      }
+      if (split_ > 0) sums.load(partial(params_.first_partial_offset));
+      sums.template join<kWholeBatch>(partial(1), num_splits_ - 1);
+    }
+    sums.store_results(rows_, first_value_dim<Shared>());
   }
 
  private:
-  // As many as the registers hold, now that nothing else is in them.
-  static constexpr int kSplitsInFlight = kDim > 128 ? 2 : 512 / kDim;
+  static constexpr int kSliceSteps = kSteps > 16 ? 4 : 2, kSlices = kSteps / kSliceSteps;
+  static constexpr int kLeastSlicedSplits = 4;
+  // The splits whose loads are in flight together: as many as the registers hold.
+  static constexpr int kWholeBatch = kSteps == 8 || kSteps == 16 ? 2 : 1,
+                       kSliceBatch = kSliceSteps > 2 ? 6 : 8;
+  static constexpr int kMostPolls = 32;  // of about 0.4 us each
+  static constexpr int kGaveUp = kMaxWorkers + 1;
 
-  __device__ __forceinline__ void store_partial(const Item& item, int group) const {
-    const int partial = item.base_partial + (item.split ? item.split : params_.first_partial_offset);
-    const float value_scale = is_8bit(kCache) ? params_.head_scale(1, rows_.kv_head) : 1;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (own_row(half) >= rows_.num_rows) continue;
-      float2* row =
-          reinterpret_cast<float2*>(params_.workspace.row(partial, group * kWarpgroupRows + own_row(half)));
-      if (threadIdx.x % 4 == 0) *row = {states_[half].row_max, states_[half].row_sum};
-      row += kRowHeaderFloats / 2 + threadIdx.x % 4;
-#pragma unroll
-      for (int step = 0; step < kDim / 8; ++step)
-        row[4 * step] = {acc_[step][2 * half] * value_scale, acc_[step][2 * half + 1] * value_scale};
-    }
+  static __device__ __forceinline__ bool is_first_lane() { return threadIdx.x % 32 == 0; }
+
+  // An atomic step that stands for the whole warp, in the order of memory too.
+  template <class Step>
+  static __device__ __forceinline__ int by_first_lane(Step step) {
+    __syncwarp();
+    const int result = is_first_lane() ? step() : 0;
+    __syncwarp();
+    return warp_uniform(result);
   }
 
-  // In the order of their keys, this warp's own among them. Lanes without a row store none of their results.
-  __device__ __forceinline__ void merge_partials(const Item& item, int group, int num_splits) const {
-    const Splits splits = Splits::of_partials(
-        params_.workspace, item.base_partial + params_.first_partial_offset, item.base_partial, num_splits);
+  __device__ __forceinline__ uint64_t arrivals() const {
+    return acquire_arrivals(params_.workspace, arrival_of(item_, part_));
+  }
+
+  // This lane's place in the partial that lies `offset` past the item's base.
+  __device__ __forceinline__ float4* partial(int offset) const {
+    const int first_row = part_ * kWarpgroupRows + threadIdx.x % 128 / 32 * 16;
+    return reinterpret_cast<float4*>(params_.workspace.row(item_.base_partial + offset, first_row)) +
+           threadIdx.x % 32;
+  }
+
+  // False if it gave up before the last had come.
+  __device__ __forceinline__ bool await_others() const {
 #pragma unroll 1
-    for (int half = 0; half < 2 && warp_uniform(own_row(half) < rows_.num_rows); ++half) {
-      const int row = min(own_row(half), rows_.num_rows - 1);
-      RowShare<kDim, 4> share{group * kWarpgroupRows + row, int(threadIdx.x % 4 * 4),
-                              row == own_row(half) ? params_.problem.value_dim : 0};
-      share.template join<kSplitsInFlight>(splits);
-      share.template store_result<true>(params_, params_.problem.index_of(rows_, row), 0);
+    for (int poll = 0; poll < kMostPolls; ++poll) {
+      if (__all_sync(kAllLanes, arrivals() % kGaveUp == num_splits_)) return true;
     }
+    return by_first_lane([&] { return arrival_.mark(kGaveUp); }) % kGaveUp == num_splits_;
   }
 
-  __device__ __forceinline__ uint32_t encode(float first, float second) const {
-    const bool is_bf16 = is_8bit(kCache) ? params_.problem.dtype == kBFloat16 : kCache == kBFloat16;
-    return is_bf16 ? encode_pair<kBFloat16>(first, second) : encode_pair<kFloat16>(first, second);
-  }
-
-  // Neighbouring lanes swap results, so that each has four dims in a row.
-  __device__ __forceinline__ void store_results() const {
-    const AttentionProblem& problem = params_.problem;
-    const int quarter = threadIdx.x % 4, odd = quarter % 2, first_dim = 8 * odd + 4 * (quarter / 2);
-    const float value_scale = params_.head_scale(1, rows_.kv_head);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bool has_row = own_row(half) < rows_.num_rows;
-      const RowIndex index = problem.index_of(rows_, min(own_row(half), rows_.num_rows - 1));
-      const float factor =
-          value_scale *
-          problem.finish_row(index, {states_[half].row_max, states_[half].row_sum}, has_row && quarter == 0);
-      const int dims = has_row ? problem.value_dim - first_dim : 0;
-      char* to = problem.out.at(index) + 2 * first_dim;
-#pragma unroll
-      for (int step = 0; step < kDim / 16; ++step) {
-        const float *a = &acc_[2 * step][2 * half], *b = &acc_[2 * step + 1][2 * half];
-        const uint32_t low = encode(a[0] * factor, a[1] * factor),
-                       high = encode(b[0] * factor, b[1] * factor);
-        const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-        if (16 * step < dims)
-          *reinterpret_cast<uint2*>(to + 32 * step) = odd ? uint2{swapped, high} : uint2{low, swapped};
-      }
+  // `before` is the count that this split found.
+  __device__ __forceinline__ void merge_slices(unsigned before) const {
+    const bool is_last = before % kGaveUp == num_splits_ - 1, takes_all = is_last && before >= kGaveUp;
+    if (!is_last && (split_ >= kSlices || !await_others())) return;
+#pragma unroll 1
+    for (int slice = takes_all ? 0 : split_; slice < kSlices; slice += takes_all ? 1 : num_splits_) {
+      RowState states[2];
+      float acc[kSliceSteps][4] = {};
+      WarpSums<kType, kSliceSteps> sums(params_, states, acc, slice * kSliceSteps);
+      sums.template join<kSliceBatch>(partial(0), num_splits_);
+      sums.store_results(rows_, first_value_dim<Shared>());
     }
   }
 
   const Params& params_;
+  const Shared& shared_;
+  const Item& item_;
+  const int part_;
   const RowTile rows_;
-  RowState (&states_)[2];
-  float (&acc_)[kDim / 8][4];
+  const int split_, num_splits_;
+  Arrival arrival_;
 };
 
 }  // namespace kv::cuda::sm90

@@ -8,5 +8,6 @@ template void launch_persistent<kFloat16, 1>(const Launch&, const Params&);
 template void launch_persistent<kFloat16, 2>(const Launch&, const Params&);
 template void launch_persistent<kFloat16, 3>(const Launch&, const Params&);
 template void launch_persistent<kFloat16, 4>(const Launch&, const Params&);
+template void launch_persistent<kFloat16, 5>(const Launch&, const Params&);
 
 }  // namespace kv::cuda::sm90

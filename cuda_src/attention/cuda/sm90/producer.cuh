@@ -1,18 +1,11 @@
 // The producer warpgroup: two warps have TMA load the keys and the values. If those have 8 bits, one warp
-// loads both, and three widen them.
+// loads both, and three widen them (widener.cuh).
 #pragma once
 
 #include "attention/cuda/sm90/masks.cuh"
-#include "device/widen.cuh"
+#include "attention/cuda/sm90/widener.cuh"
 
 namespace kv::cuda::sm90 {
-
-constexpr int kWideningWarps = 3;
-
-// The panel that holds 128 dims of 8-bit numbers: the last of the two that they then fill.
-constexpr __host__ __device__ int raw_panel(int index, int panels) {
-  return 2 * index + 1 < panels ? 2 * index + 1 : panels - 1;
-}
 
 // Loads keys, values or both. Lane i looks up box i, and one lane starts all the copies. A box that is masked
 // or past the keys is read from outside the tensor, which gives zeros.
@@ -26,20 +19,25 @@ class Loader {
     const AttentionProblem& problem = params_.problem;
     const int lane = threadIdx.x % 32, head = warp_uniform(item.tile.kv_head);
     const KeyRange keys = item.keys;
-    const int length = item.tile.length;
-    const char* table_row = problem.table.at(head, item.tile.sequence, 0);
-    auto look_up = [&](int key) -> int64_t {
-      if (lane >= kLookupTiles * kBoxes || key >= keys.end) return -1;
-      return problem.table.load_at(table_row + problem.block_size.quotient(key) * problem.table.strides[2]);
+    const int length = item.tile.length, sequence = item.tile.sequence;
+    auto look_up = [&](int key) {
+      FetchedIndex id;
+      if (lane < kLookupTiles * kBoxes && key < keys.end)
+        problem.table.fetch(id, head, sequence, problem.block_size.quotient(key));
+      return id;
     };
     if (keys.size() <= 0) return;
+    // Keys and values that no other item reads leave L2 first, which spares it the writing back of other
+    // data.
+    const bool is_read_once = item.tile.num_queries * int(problem.group.value) <= Shared::kRows;
+    policy_ = l2_policy(warp_uniform(is_read_once));
     int key = item.first_key() + lane * kBoxKeys, blocks, looked_up = 0;
-    int64_t next_ids = look_up(key);
+    FetchedIndex next_ids = look_up(key);
 #pragma unroll 1
     for (int tiles = warp_uniform(item.num_tiles(Shared::kKeys)); tiles > 0;
          --tiles, --looked_up, key += Shared::kKeys, place_.advance()) {
       if (looked_up == 0) {
-        blocks = params_.faults.checked(kBadBlockId, next_ids, problem.num_blocks);
+        blocks = params_.faults.checked(kBadBlockId, problem.table.value_of(next_ids), problem.num_blocks);
         next_ids = look_up(key + kLookupTiles * Shared::kKeys);
         looked_up = kLookupTiles;
       }
@@ -70,6 +68,11 @@ class Loader {
           copy_tokens(of_box(lane), {0, of_box(token), head, of_box(block)}, of_box(seen));
         }
       }
+
+      // All SMs start at once, and would fill their rings from memory together. Products can start sooner if
+      // the first tiles have it to themselves.
+      if (rarely(is_starting_) && item.tile.num_rows > kWarpgroupRows) arrival(!loads_keys_).wait(0);
+      is_starting_ = false;
     }
   }
 
@@ -94,8 +97,8 @@ class Loader {
 #pragma unroll
     for (int index = 0; index < panels_loaded(kPart); ++index) {
       const int panel = kBytes ? raw_panel(index, Shared::panels_of(kPart)) : index;
-      from.x = index * (kBytes ? 128 : 64);
-      tma_load_4d(to + panel * Shared::kPanelBytes, &map, from, arrival(kPart));
+      from.x = index * (kBytes ? 128 : 64) + (kPart ? first_value_dim<Shared>() : 0);
+      tma_load_4d(to + panel * Shared::kPanelBytes, &map, from, arrival(kPart), policy_);
     }
   }
 
@@ -134,78 +137,8 @@ class Loader {
   Shared& shared_;
   const bool loads_keys_, loads_values_;
   RingPlace<Shared::kStages> place_;
-};
-
-// Turns 8-bit numbers into float16 in place. The warps take runs of eight rows in turn, and a lane 16 dims of
-// each panel of one row. The lanes of one access have rows r and r ^ 5, which the swizzle keeps in different
-// banks both before and after.
-template <class Shared>
-class Widener {
- public:
-  __device__ __forceinline__ Widener(const Params& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), run_(warp) {}
-
-  __device__ __forceinline__ void run(const Item& item) {
-    with_byte_format(params_.format.dtype, [&](auto format) {
-#pragma unroll 1
-      for (int tiles = item.num_tiles(Shared::kKeys); tiles > 0; --tiles, place_.advance()) {
-        widen_tile<format.value, 0>();
-        widen_tile<format.value, 1>();
-      }
-    });
-  }
-
- private:
-  static constexpr int kRuns = Shared::kKeys / 8;
-
-  template <DType kFormat>
-  static __device__ __forceinline__ uint4 widen(uint32_t first, uint32_t second) {
-    const uint2 low = widen_bytes<kFormat, false>(first), high = widen_bytes<kFormat, false>(second);
-    return {low.x, low.y, high.x, high.y};
-  }
-
-  template <DType kFormat, int kPart>
-  __device__ __forceinline__ void widen_tile() {
-    constexpr int kPanels = Shared::panels_of(kPart);
-    // The widest heads leave no registers to keep addresses in. From lane_id() they are worked out each time.
-    const int lane = Shared::kValueDim > 128 ? lane_id() & 31 : threadIdx.x % 32;
-    const int row = lane / 8 ^ (lane & 4 ? 5 : 0), quarter = lane % 4;
-    StageBarriers& barriers = shared_.barriers[kPart][place_.stage];
-    barriers.landed.wait(place_.parity);
-    auto chunk = [&](int run, int panel, int index) -> uint4& {
-      char* own_row = shared_.tile(kPart, place_.stage) + (8 * run + row) * kSwizzleBytes;
-      return *reinterpret_cast<uint4*>(own_row + panel * Shared::kPanelBytes + (index ^ row) * 16);
-    };
-    uint4 bytes[kPanels];
-    auto load = [&](int run, int panel) {
-      bytes[panel] = chunk(run, raw_panel(panel / 2, kPanels), panel % 2 * 4 + quarter);
-    };
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) load(run_, panel);
-
-    // Each run's bytes are loaded while the one before it is widened.
-#pragma unroll 1
-    for (; run_ < kRuns; run_ += kWideningWarps) {
-      __syncwarp();
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const uint4 low = widen<kFormat>(bytes[panel].x, bytes[panel].y),
-                    high = widen<kFormat>(bytes[panel].z, bytes[panel].w);
-        if (run_ + kWideningWarps < kRuns) load(run_ + kWideningWarps, panel);
-        chunk(run_, panel, 2 * quarter) = low;
-        chunk(run_, panel, 2 * quarter + 1) = high;
-      }
-    }
-    run_ -= kRuns;
-    fence_proxy_async();
-    __syncwarp();
-    if (lane == 0) barriers.full.arrive();
-  }
-
-  const Params& params_;
-  Shared& shared_;
-  RingPlace<Shared::kStages> place_;
-  int run_;
+  uint64_t policy_;
+  bool is_starting_ = true;
 };
 
 }  // namespace kv::cuda::sm90

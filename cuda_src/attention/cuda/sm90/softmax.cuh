@@ -38,10 +38,11 @@ class Softmax {
     scales_first_ = problem.cap_factor != 0 || problem.has_slopes || !(factors_[0] > kSmallestFoldedFactor);
   }
 
-  // For queries that were divided by these powers of two.
-  __device__ __forceinline__ void scale_rows(const float (&row_scales)[2]) {
+  // For queries that were divided by powers of two. Lane 2 * r has that of the warp's row r.
+  __device__ __forceinline__ void scale_rows(float unit) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) factors_[half] *= row_scales[half];
+    for (int half = 0; half < 2; ++half)
+      factors_[half] *= __shfl_sync(kAllLanes, unit, threadIdx.x % 32 / 4 * 2 + 16 * half);
     scales_first_ =
         __any_sync(kAllLanes, scales_first_ || !(fminf(factors_[0], factors_[1]) > kSmallestFoldedFactor));
   }
@@ -58,33 +59,27 @@ class Softmax {
     if (masks) mask(scores, first_key, present);
   }
 
-  __device__ __forceinline__ void weigh_first(Scores& scores, Weights& weights) {
-    float rescale[2], sums[2];
-    raise_max(scores, rescale);
-    exponentiate(scores, weights, sums);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) states[half].row_sum = sums[half];
-  }
-
   // Returns whether the sums of values must be multiplied by `rescale`.
   //
-  // Most tiles need no search for their largest score: they are weighed by row_max as it stands, and only
+  // Only the first tile needs a search for its largest score. Others are weighed by row_max as it stands, and
   // if their weights' sum shows that a score has outgrown that by much, it is raised and they are weighed
   // again.
-  __device__ __forceinline__ bool weigh(Scores& scores, Weights& weights, float (&rescale)[2]) {
+  __device__ __forceinline__ bool weigh(Scores& scores, Weights& weights, float (&rescale)[2],
+                                        bool is_first) {
     float sums[2];
-    bool is_raised = false;
+    int raises = is_first;
 #pragma unroll 1
     while (true) {
+      // The compiler must not know which turn this is, or it makes a copy of the loop for each.
+      asm volatile("" : "+r"(raises));
+      if (rarely(raises)) raise_max(scores, rescale);
       exponentiate(scores, weights, sums);
-      if (__builtin_expect(!__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > kLargestSum), 1) || is_raised)
-        break;
-      raise_max(scores, rescale);
-      is_raised = true;
+      if (!rarely(__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > kLargestSum && !raises))) break;
+      raises = 1;
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) states[half].row_sum += sums[half];
-    return is_raised;
+    return raises && !is_first;
   }
 
  private:
