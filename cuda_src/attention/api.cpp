@@ -38,12 +38,7 @@ AttentionSchedule schedule_slots(const AttentionCall& call, GpuShape gpu) {
     if (schedule.tensor_dim) return schedule;
     obstacle = schedule.obstacle;
   }
-  // No other kernel takes float32 queries.
-  AttentionCall general = call;
-  general.q.dtype = kFloat32;
-  AttentionSchedule schedule = schedule_attention(general, gpu);
-  schedule.obstacle = obstacle;
-  return schedule;
+  return schedule_general(call, gpu, obstacle);
 }
 
 void plan_kernels(const AttentionCall& call, GpuShape gpu, AttentionPlan& plan) {

@@ -6,7 +6,7 @@
 
 namespace kv {
 
-constexpr int kMaxTensorDim = 256;  // the largest head size on tensor cores
+constexpr int kMaxTensorDim = 256;  // the largest head size of the decode and prefill kernels
 constexpr int kMaxDecodeWarps = 8;
 constexpr int kPrefillWarps = 4;
 constexpr int kPrefillStages = 2;
@@ -92,6 +92,13 @@ struct GpuShape {
 };
 
 AttentionSchedule schedule_attention(const AttentionCall& call, GpuShape gpu);
+
+// On the general kernel. `obstacle` is what tensor cores need and the call lacks.
+AttentionSchedule schedule_general(const AttentionCall& call, GpuShape gpu, const char* obstacle);
+
+// Workers that an even division would leave idle are better not launched: the GPU then spreads the others
+// more evenly over its groups of SMs, which share their bandwidth.
+int without_idle(int workers, int sequences);
 
 // Whether four results make one aligned 8-byte store.
 bool has_packed_out(const AttentionProblem& problem);

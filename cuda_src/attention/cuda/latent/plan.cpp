@@ -83,7 +83,6 @@ const char* cache_obstacle(const AttentionCall& call, LatentLayout layout) {
 
 const char* obstacle_of(const AttentionCall& call, const AttentionProblem& problem,
                         std::optional<LatentFormat> format) {
-  if (!call.value_dim) return "a block table, or a cache without values";
   if (problem.head_dim <= kMaxTensorDim && !call.has_slots) return "latents of over 256 numbers";
   if (problem.head_dim > kLatentValueDim + kLatentTailDim || problem.value_dim > kLatentValueDim)
     return "latents of up to 576 numbers, and a value_dim of up to 512";
@@ -135,15 +134,6 @@ int tiles_in_entry(const AttentionProblem& problem, int rows, int tile_rows) {
     if (tiles > 0 && tiles <= kMaxEntryTiles) return tiles;
   }
   return 1;
-}
-
-// Workers that an even division would leave idle are better not launched: the GPU then spreads the others
-// more evenly over its groups of SMs, which share their bandwidth.
-int without_idle(int workers, int sequences) {
-  if (sequences == 0) return workers;
-  const int busy = sequences > workers ? ceil_div(sequences, ceil_div(sequences, workers))
-                                       : workers / sequences * sequences;
-  return busy >= workers - (workers >> kEvenSlackShift) ? busy : workers;
 }
 
 // Returns whether the work can be counted in 32 bits.
