@@ -108,7 +108,10 @@ class Engine:
         )
         if runtime.device == "cuda":
             gpu.synchronize()
-        self.offloads, self.restores = kv.CopyStream(runtime.device), kv.CopyStream(runtime.device)
+        self.offloads, self.restores = (
+            kv.CopyStream(runtime.device),
+            kv.CopyStream(runtime.device, deferred=True),
+        )
         self.turns = [threading.Lock() for _ in range(setup.num_threads)]
 
     def draw_scales(self, rng):

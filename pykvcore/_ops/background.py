@@ -222,9 +222,14 @@ class CopyStream:
     ----------
     device : str, optional
         ``"cuda"``, ``"cuda:N"``, or ``"cpu"`` for host-only copies. By default the GPU of the first copy.
+    deferred : bool
+        A native thread queues the steps of a layerwise copy on a GPU, so that `submit` returns sooner.
+        Another library's wait for the whole GPU, such as ``torch.cuda.synchronize()``, then misses them.
     """
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: Any = None, *, deferred: bool = False) -> None:
+        if not isinstance(deferred, bool):
+            raise TypeError(f"CopyStream: deferred must be a bool; got {deferred!r}")
         self._gpu: int | None = None if device is None else parse_device(device, "CopyStream")[0]
         # The stream of the copies, and then one for the link's share of a restore, once needed.
         self._handles: list[int] = []
@@ -235,10 +240,8 @@ class CopyStream:
         self._queue: collections.deque[_Queued] = collections.deque()
         self._worker = 0  # the number of the only one that may take from the queue
         self._failed: list[Transfer] = []
-        # It queues the steps of a GPU's layerwise copy, and what follows them.
-        self._feeder = Feeder()
-        # Whoever has the stream's handle may wait for it, so all of a copy must then be on it after `submit`.
-        self._is_shared = False
+        # If `_defers`, it queues the steps of a GPU's layerwise copy, and what follows them.
+        self._feeder, self._defers = Feeder(), deferred
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -265,7 +268,8 @@ class CopyStream:
         self._check_open()
         with self._lock:
             self._feeder.wait()
-            self._is_shared = True
+            # Whoever has the handle may wait for it, so all of a copy must be on it after `submit`.
+            self._defers = False
             return 0, self._stream()[1]
 
     def submit(
@@ -320,7 +324,7 @@ class CopyStream:
                     self._worker += 1
                     _start_thread(self._work, self._worker)
                 self._queue.append(_Queued(task, transfer))
-            elif (has_steps and not self._is_shared) or self._feeder.is_busy():
+            elif (has_steps and self._defers) or self._feeder.is_busy():
                 self._feeder.push(steps, task)
             else:
                 steps.run(task)

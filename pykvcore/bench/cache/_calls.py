@@ -12,7 +12,7 @@ import numpy as np
 import pykvcore as kv
 from pykvcore.bench._hardware.data import download, download_rows, to_float32
 from pykvcore.bench._hardware.timers import Call
-from pykvcore.bench._harness.records import Verdict
+from pykvcore.bench._harness.records import Rival, Verdict
 from pykvcore.bench._harness.trial import Trial
 from pykvcore.bench.cache._paged import BLOCK_SIZE, DIM, DTYPE, FP8, HEADS, BlockMove, usual
 from pykvcore.bench.cache._writes import BLOCKS, CALL_TOKENS
@@ -75,18 +75,24 @@ def submit_layers(trial: Trial) -> None:
     """One submission at a time: a hundred restores would fill the launch queue."""
     move = _restore(trial)
 
-    def sample_us() -> float:
+    def sample_us(copies: kv.CopyStream) -> float:
         start = time.perf_counter_ns()
         transfer = _submit(trial, copies, move, layerwise=True)
         elapsed_ns = time.perf_counter_ns() - start
         transfer.wait()
         return elapsed_ns / 1e3
 
-    with kv.CopyStream() as copies:
-        sample_us()
-        samples = max(3, round(SUBMISSIONS * trial.session.timers.effort))
-        trial.result.time_us = median(sample_us() for _ in range(samples))
+    def median_us(*, deferred: bool) -> float:
+        move.reset()
+        with kv.CopyStream(deferred=deferred) as copies:
+            sample_us(copies)
+            samples = max(3, round(SUBMISSIONS * trial.session.timers.effort))
+            return median(sample_us(copies) for _ in range(samples))
+
+    trial.result.time_us = median_us(deferred=False)
     trial.check("sampled blocks", move.arrived())
+    trial.result.variants.append(Rival("deferred=True", median_us(deferred=True)))
+    trial.check("deferred=True", move.arrived())
 
 
 def onload_layers(trial: Trial) -> None:
