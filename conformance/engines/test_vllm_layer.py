@@ -9,7 +9,7 @@ import pytest
 
 from conformance.harness import assert_close, assert_same_bits, random_values
 from conformance.library.test_frameworks import torch_on
-from conformance.oracle import attention, numbers, tolerances
+from conformance.oracle import attention, copies, numbers, tolerances
 
 BLOCKS, BLOCK_SIZE, KV_HEADS, HEADS, DIM = 12, 16, 2, 8, 64
 TABLE = [[3, 9, 1, 7], [5, 2, 0, 0], [11, 4, 6, 0], [0, 0, 0, 0]]
@@ -74,14 +74,7 @@ class Engine:
         written = self.pages.transpose(1, 2).cpu().view(torch.uint8).numpy()
         assert_same_bits(written.view(self.want.dtype), self.want, self.stored)
 
-        model = types.SimpleNamespace(
-            parts=np.split(self.want[None], 2, axis=-1),
-            dtype=self.stored,
-            scales=scales[None],
-            token_scales=None,
-            num_heads=KV_HEADS,
-            block_size=BLOCK_SIZE,
-        )
+        model = copies.Cache(np.split(self.want[None], 2, axis=-1), self.stored, scales=scales[None])
         options = self.options | {"query_offsets": offsets}
         if self.batch.causal is not True:
             reach = options.pop("window", 999)
