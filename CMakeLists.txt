@@ -7,7 +7,7 @@ option(PYKVCORE_SANITIZE "Build the host code with AddressSanitizer and UBSan" O
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(Threads REQUIRED)
-include(cuda_src/toolchain.cmake)
+include(cuda_src/toolchain/nvcc.cmake)
 enable_language(CUDA)
 
 set(CMAKE_CXX_STANDARD 17)

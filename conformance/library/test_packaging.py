@@ -87,10 +87,21 @@ def test_an_unbuilt_checkout_hands_over_to_the_installed_package(tmp_path):
     assert done.stdout.splitlines() == expected, done.stderr
 
 
+def test_the_backend_path_hides_no_module_from_the_build():
+    """pip looks there first for every import, and takes any folder for a package, even one named `copy`."""
+    if not (ROOT / "cuda_src").is_dir():
+        pytest.skip("needs the source tree")
+    build_system = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]
+    folders = [ROOT / folder for folder in build_system["backend-path"]]
+    entries = [path for folder in folders for path in folder.iterdir()]
+    importable = {path.stem for path in entries if path.is_dir() or path.suffix == ".py"}
+    assert importable - {"__pycache__"} == {build_system["build-backend"]}
+
+
 @pytest.fixture
 def build_backend(monkeypatch, tmp_path):
     """The project's build backend, over a stand-in for scikit-build-core, with nothing on PATH."""
-    path = ROOT / "cuda_src/build_backend.py"
+    path = ROOT / "cuda_src/toolchain/build_backend.py"
     if not path.is_file():
         pytest.skip("needs the source tree")
     base = mock.Mock()
