@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
+from pykvcore._cache.state import CacheState
+
 _Layout: TypeAlias = str | tuple[str, str] | list[str]
 
 @type_check_only
@@ -16,7 +18,7 @@ class _Sizes(TypedDict, total=False):
     value_dim: SupportsIndex | None
 
 @disjoint_base
-class KVCache:
+class KVCache(CacheState):
     def __init__(
         self,
         arrays: Any,
@@ -54,19 +56,7 @@ class KVCache:
     @property
     def power_of_two(self) -> Any: ...
     @property
-    def record(self) -> str | None: ...
-    @property
-    def _members(self) -> tuple[KVCache, ...]: ...
-    @property
-    def _pages(self) -> Any: ...
-    @property
     def device(self) -> str: ...
-    @property
-    def layout(self) -> Any: ...
-    @property
-    def arrays(self) -> Any: ...
-    @property
-    def scales(self) -> Any: ...
     @property
     def live_scales(self) -> bool: ...
     def _frozen(self, op: str) -> KVCache: ...

@@ -4,23 +4,18 @@ import numpy as np
 from libc.stdint cimport INT64_MAX
 from libcpp cimport bool as cbool
 
-from pykvcore._cache.pages cimport field_arrays, field_start, import_pages
-from pykvcore._cache.scales cimport (
-    live_arrays, read_live, select_live, set_live_scales, set_scale_rule, set_static_scales, set_token_scales,
-)
-from pykvcore._cache.storage cimport (
-    Store, check_limits, check_scalable, checked_sizes, describe_numbers, make_resident, regions_of,
-)
-from pykvcore._cache.touched cimport Touched, check_anchors, movable_stores
+from pykvcore._cache.access cimport check_memory
+from pykvcore._cache.assembly cimport allocate_pages, describe, describe_pages, join
+from pykvcore._cache.scales cimport read_live, select_live, set_static_scales
+from pykvcore._cache.state cimport as_state
+from pykvcore._cache.storage cimport checked_sizes, regions_of
 from pykvcore._core.array_import cimport Origin, import_array
-from pykvcore._core.arrays cimport Array, device_name
+from pykvcore._core.arrays cimport device_name
 from pykvcore._core.dtypes cimport dtype_name, integer
-from pykvcore._core.kvcore cimport Storage, kBlock, kDim, kHead, kHost, kLayer, kMaxIndex, kMaxMembers, kToken
+from pykvcore._core.kvcore cimport Storage, View, kBlock, kDim, kHead, kHost, kLayer, kToken
 
 from pykvcore._cache import layout as _layout
 from pykvcore._cache.allocation import Model, Request, allocate, allocate_like, keeps_heads
-from pykvcore._cache.records import record_named
-from pykvcore._core.arrays import empty
 from pykvcore._core.call import host_indices
 
 
@@ -28,41 +23,8 @@ cdef extern from "runtime/residence.h" namespace "kv::cuda" nogil:
     cbool is_pinned(const Storage& storage)
 
 
-cdef enum:
-    PAGE_ALIGNMENT_BYTES = 16
-
-
 cdef KVCache as_cache(object cache, const char* op, const char* name):
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"{op}: {name} must be a KVCache; got {type(cache).__name__}")
-    if (<KVCache>cache).memory is None:
-        raise ValueError(f"{op}: {name} must be an initialised KVCache")
-    return <KVCache>cache
-
-
-cdef int use_cache(Call call, KVCache cache, const char* name, bint written) except -1:
-    if written and cache.read_only is not None:
-        raise ValueError(f"{call.launch.op}: {name} must be writable; got {cache.read_only}")
-    return call.use(cache.memory, cache.library, cache.borrowed, cache.native.device)
-
-
-cdef int check_memory(
-    KVCache cache, int64_t layer, const View* ids, bint by_token, list seen, const char* op, const char* name
-) except -1:
-    if not cache.movable:
-        return 0
-    cdef Touched touched = Touched(layer, ids, cache.native.size(kToken) if by_token else 1)
-    return check_anchors(cache.movable, &cache.native, touched, seen, op, name)
-
-
-cdef int read_cache(Call call, KVCache cache, int64_t layer=-1) except -1:
-    check_memory(cache, layer, NULL, False, None, call.launch.op, "cache")
-    return use_cache(call, cache, "cache", False)
-
-
-cdef int write_cache(Call call, KVCache cache, const char* name) except -1:
-    check_memory(cache, -1, NULL, False, None, call.launch.op, name)
-    return use_cache(call, cache, name, True)
+    return <KVCache>as_state(cache, op, name)
 
 
 cdef object _selection(object index, int64_t size, const char* name):
@@ -88,7 +50,7 @@ cdef object _as_slice(object chosen):
     return slice(chosen.start, chosen.stop if chosen.stop >= 0 else None, chosen.step)
 
 
-cdef class KVCache:
+cdef class KVCache(CacheState):
     """Existing arrays, described as a cache with the axes ``layer kv block token head dim``.
 
     >>> import numpy as np, pykvcore as kv
@@ -138,21 +100,18 @@ cdef class KVCache:
         The name that `mla_cache` was given, or None.
     """
 
-    def __cinit__(self):
-        self._members = ()
-
     def __init__(
         self, arrays, layout, *, dtype=None, scales=None, live_scales=False, min_scale=2.0**-126,
         power_of_two=False, **sizes,
     ):
         if self.memory is not None:
             raise TypeError("KVCache: a cache can't be initialised twice")
-        _describe(self, arrays, layout, dtype, scales, live_scales, min_scale, power_of_two, sizes, "KVCache")
+        describe(self, arrays, layout, dtype, scales, live_scales, min_scale, power_of_two, sizes, "KVCache")
 
     @staticmethod
     def _build(arrays, layout, dtype, scales, live_scales, min_scale, power_of_two, sizes, str op, pinned):
         cdef KVCache cache = KVCache.__new__(KVCache)
-        _describe(
+        describe(
             cache, arrays, layout, dtype, scales, live_scales, min_scale, power_of_two, sizes, op, pinned
         )
         return cache
@@ -160,7 +119,7 @@ cdef class KVCache:
     @classmethod
     def _of_pages(cls, pages, record, block_size):
         outer = "layer block" if isinstance(pages, (list, tuple)) else "block"
-        return _describe_pages(cls, pages, outer, record, block_size, "mla_cache", False)
+        return describe_pages(cls, KVCache, pages, outer, record, block_size, "mla_cache", False)
 
     @classmethod
     def join(cls, caches):
@@ -176,7 +135,7 @@ cdef class KVCache:
         They have no values, and share their device and their other sizes. The result's ``dtype``, ``arrays``,
         ``layout``, ``scales``, ``min_scale`` and ``power_of_two`` have an entry for each.
         """
-        return _join(cls, caches)
+        return join(cls, caches)
 
     @property
     def num_layers(self):
@@ -227,9 +186,6 @@ cdef class KVCache:
     def power_of_two(self):
         """Whether a write rounds token scales up to powers of two."""
         return self._of_members("power_of_two") or self.native.format.rule.power_of_two
-
-    def _of_members(self, str name):
-        return tuple([getattr(member, name) for member in self._members])
 
     @property
     def device(self):
@@ -392,7 +348,7 @@ cdef class KVCache:
         given = dtype, scales, scale_group, scale_dtype, min_scale, power_of_two
         keeps_format = live_scales is False and all([option is None for option in given])
         if keeps_format and self.record is not None and layout is None and keeps_heads(self, sizes):
-            cache = _allocate_pages(self.record, device, self._sizes() | sizes, op)
+            cache = allocate_pages(KVCache, self.record, device, self._sizes() | sizes, op)
         elif dtype is None and self._members:
             keeps_width = sizes.pop("head_dim", self.head_dim) == self.head_dim and "value_dim" not in sizes
             if not (keeps_format and keeps_width):
@@ -428,120 +384,3 @@ def mla_cache(pages, record, *, block_size):
         The tokens in a page.
     """
     return KVCache._of_pages(pages, record, block_size)
-
-
-cdef KVCache _allocate_pages(str record, object device, dict sizes, const char* op):
-    check_limits(sizes["num_blocks"], sizes["block_size"], op)
-    page_bytes = sizes["block_size"] * record_named(record, op).token_bytes
-    padded = page_bytes + -page_bytes % PAGE_ALIGNMENT_BYTES
-    cdef Array pages = empty((sizes["num_blocks"], sizes["num_layers"], padded), "uint8", device=device)
-    pages.view.shape[2] = page_bytes
-    return _describe_pages(KVCache, pages, "block layer", record, sizes["block_size"], op, device == "pinned")
-
-
-cdef KVCache _describe_pages(
-    object cls, object pages, str outer, object name, object block_size, const char* op, bint always_pinned
-):
-    """`outer` names the axes that pick a page."""
-    record = record_named(name, op)
-    cdef int64_t tokens = integer(block_size, op, "block_size", 1, kMaxIndex)
-    cdef Store store = import_pages(pages, len(outer.split()), name, tokens, op)
-    store.storage.always_pinned = always_pinned
-    if store.first.device != kHost:
-        make_resident([store], store.first.device, op)
-
-    caches = []
-    cdef KVCache cache
-    for field in record.scales, record.numbers, record.tail:
-        if field is None:
-            continue
-        is_scaled = field is record.numbers
-        kind = cls if is_scaled and record.tail is None else KVCache
-        cache = kind.__new__(kind)
-        scales, min_scale = (caches.pop(), record.min_scale) if is_scaled else (None, None)
-        _describe(
-            cache, field_arrays(pages, store, field, tokens), f"{outer} token dim", None, scales, False,
-            min_scale, is_scaled, {}, op,
-        )
-        # Through the one storage of the pages, a copy sees that the fields adjoin.
-        cache.native.parts[0].storage = &store.storage
-        cache.native.parts[0].origin.bytes += field_start(field, tokens)
-        cache.native.spare_bytes = record.spare_bytes if is_scaled else 0
-        cache.library, cache.borrowed, cache.read_only = store.library, store.borrowed, store.read_only
-        cache.memory = ([store], None)
-        cache.movable = movable_stores(cache.memory)
-        caches.append(cache)
-    cache = _join(cls, caches) if len(caches) > 1 else caches[0]
-    cache.record, cache._pages = name, pages
-    return cache
-
-
-cdef KVCache _join(object cls, object caches):
-    if not isinstance(caches, (list, tuple)):
-        raise TypeError(f"join: caches must be a list of KVCache; got {type(caches).__name__}")
-    given = [as_cache(each, "join", "each of caches") for each in caches]
-    members = [member for each in given for member in each._members or [each]]
-    if not 1 <= len(members) <= kMaxMembers:
-        raise ValueError(f"join: caches must have from 1 to {<int>kMaxMembers} parts; got {len(members)}")
-    cdef KVCache member, first = members[0], cache = cls.__new__(cls)
-    cache.library, cache.borrowed, cache.order = first.library, True, first.order
-    for member in members:
-        if member.value_dim is not None:
-            raise ValueError(f"join: caches must have no values; got one with value_dim={member.value_dim}")
-        for name in "num_layers", "num_blocks", "block_size", "num_heads":
-            if getattr(member, name) != getattr(first, name):
-                raise ValueError(
-                    f"join: caches must have one {name}; "
-                    f"got {getattr(first, name)} and {getattr(member, name)}"
-                )
-        if member.native.device != first.native.device:
-            raise ValueError(f"join: caches must be on one device; got {first.device} and {member.device}")
-        cache.native.join(member.native)
-        cache.borrowed &= member.borrowed and member.library == first.library
-        cache.read_only = cache.read_only or member.read_only
-    cache._members = tuple(members)
-    cache.layout, cache.arrays, cache.scales = map(cache._of_members, ("layout", "arrays", "scales"))
-    cache.memory = tuple([(<KVCache>each).memory for each in members])
-    cache.movable = movable_stores(cache.memory)
-    return cache
-
-
-cdef int _describe(
-    KVCache cache, object arrays, object layout, object dtype, object scales, object live_scales,
-    object min_scale, object power_of_two, dict sizes, const char* op, bint always_pinned=False,
-) except -1:
-    cdef Store store, keys, values
-    cdef KVCache given
-    cdef Cache fresh
-    cache.native, cache.scales, cache.live = fresh, None, None
-    if not isinstance(live_scales, (bool, np.bool_)):
-        raise TypeError(f"{op}: live_scales must be True or False; got {live_scales!r}")
-    keys, values, cache.order = describe_numbers(&cache.native, arrays, layout, dtype, sizes, op)
-    cache.layout, cache.arrays = layout, arrays
-    cache.library, cache.read_only = keys.library, keys.read_only or values.read_only
-    cache.borrowed = keys.borrowed and values.borrowed and keys.library == values.library
-
-    keys.storage.always_pinned = values.storage.always_pinned = always_pinned
-    stores, scale_memory = [keys, values], None
-    check_scalable(cache.native.format.dtype, scales, op)
-    if live_scales:
-        cache.scales, scale_stores = set_live_scales(&cache.native, scales, op)
-        cache.live = live_arrays(scales)
-        for store in scale_stores:
-            cache.borrowed &= store.borrowed and store.library == cache.library
-        stores += scale_stores
-    elif isinstance(scales, KVCache):
-        given = as_cache(scales, op, "scales")
-        set_token_scales(&cache.native, &given.native, op)
-        cache.borrowed &= given.borrowed and given.library == cache.library
-        cache.scales, cache.read_only, scale_memory = given, cache.read_only or given.read_only, given.memory
-    elif scales is not None:
-        cache.scales, scale_stores = set_static_scales(&cache.native, scales, op)
-        stores += scale_stores
-    set_scale_rule(&cache.native, min_scale, power_of_two, op)
-
-    if cache.native.device != kHost:
-        make_resident(stores, cache.native.device, op)
-    cache.memory = (stores, scale_memory)
-    cache.movable = movable_stores(cache.memory)
-    return 0

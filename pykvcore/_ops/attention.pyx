@@ -6,7 +6,8 @@ from libc.stdint cimport INT64_MAX, int64_t
 from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
-from pykvcore._cache.cache cimport KVCache, as_cache, read_cache
+from pykvcore._cache.access cimport read_cache
+from pykvcore._cache.cache cimport KVCache, as_cache
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer
 from pykvcore._core.kvcore cimport (

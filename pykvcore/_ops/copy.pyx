@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t
 
-from pykvcore._cache.cache cimport KVCache, as_cache, read_cache, write_cache
+from pykvcore._cache.access cimport read_cache, write_cache
+from pykvcore._cache.cache cimport KVCache, as_cache
 from pykvcore._core.arrays cimport shape_of
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer

@@ -4,7 +4,8 @@ from libc.float cimport FLT_MAX
 from libc.stdint cimport int64_t
 from libcpp cimport bool as cbool
 
-from pykvcore._cache.cache cimport KVCache, as_cache, check_memory, use_cache
+from pykvcore._cache.access cimport check_memory, use_cache
+from pykvcore._cache.cache cimport KVCache, as_cache
 from pykvcore._core.arrays cimport device_name
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport integer, real

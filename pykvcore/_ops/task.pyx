@@ -5,7 +5,8 @@ import numbers
 cimport cython
 from libcpp.memory cimport shared_ptr
 
-from pykvcore._cache.cache cimport as_cache, check_memory, use_cache
+from pykvcore._cache.access cimport check_memory, use_cache
+from pykvcore._cache.cache cimport as_cache
 from pykvcore._core.array_import cimport CUPY
 from pykvcore._core.arrays cimport device_name
 from pykvcore._core.call cimport begin

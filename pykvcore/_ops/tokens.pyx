@@ -3,7 +3,8 @@
 import numpy as np
 from libc.stdint cimport int64_t
 
-from pykvcore._cache.cache cimport KVCache, as_cache, check_memory, use_cache
+from pykvcore._cache.access cimport check_memory, use_cache
+from pykvcore._cache.cache cimport KVCache, as_cache
 from pykvcore._core.arrays cimport Array, device_name, shape_of
 from pykvcore._core.call cimport Call, begin
 from pykvcore._core.dtypes cimport dtype_name, integer, parse_dtype

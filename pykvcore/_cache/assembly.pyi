@@ -1,0 +1,1 @@
+# Its functions are C-level, for the other compiled modules.
