@@ -43,5 +43,12 @@ def _mark_examples(app: Any, doctree: nodes.document) -> None:
             block["testnodetype"], block["language"] = "doctest", "pycon"
 
 
+def _spell_defaults(app: Any, *details: Any) -> tuple[str | None, str | None]:
+    """Shows the least scale as the manual writes it, and not in seventeen digits."""
+    *_, signature, result = details
+    return signature and signature.replace(repr(2**-126), "2**-126"), result
+
+
 def setup(app: Any) -> None:
+    app.connect("autodoc-process-signature", _spell_defaults)
     app.connect("doctree-read", _mark_examples)
