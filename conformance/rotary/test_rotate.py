@@ -6,8 +6,9 @@ import pytest
 import pykvcore as kv
 from conformance.harness import assert_same_bits, capture, random_bits, random_values, read, values
 from conformance.harness.caches import WITH_VALUES, cache_pair
+from conformance.harness.formats import FORMATS, RecordPair, format_pair, joined_pair
 from conformance.harness.reach import reaching
-from conformance.oracle import numbers, rotary
+from conformance.oracle import numbers, records, rotary
 from conformance.rotary.step import POSITIONS, Step
 
 FP8 = "float8_e4m3fn"
@@ -37,6 +38,28 @@ def test_every_layout_and_kind_of_scale(backend, rng, layout, scales):
     target = pair_for(backend, rng, layout, FP8 if scales else "bfloat16", scales=scales)
     with reaching(*(VECTORS if layout in ("lmcache", "split-keys") else FUSED), on=backend):
         Step(backend, rng, target, norms=BOTH).check()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layout", ["flashinfer", "vllm", "mla"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format(backend, rng, name, layout):
+    is_fused = name in ("bfloat16", "static", "token", "token-rule")
+    with reaching(*(FUSED if is_fused else VECTORS), on=backend):
+        Step(backend, rng, format_pair(rng, backend.device, name, layout), norms=BOTH).check()
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize("record", records.TOKEN_BYTES)
+def test_every_record(backend, rng, record, cut):
+    target = RecordPair(rng, backend.device, record)
+    Step(backend, rng, target, rotated=64, offset=-64, cuts=[-64] if cut else None).check()
+
+
+@pytest.mark.parametrize("first", ["bfloat16", "static", "token-rule", "nvfp4"])
+def test_a_joined_cache(backend, rng, first):
+    target = joined_pair(rng, backend.device, [(first, 64), ("bfloat16", 32)])
+    Step(backend, rng, target, rotated=32, offset=-32).check()
 
 
 @pytest.mark.parametrize("cache_dtype", numbers.CONVERTIBLE)

@@ -62,7 +62,7 @@ void plan_rotation(RotateJob& job, const char* op) {
   if (job.query.num_pieces) plan_heads(job, job.query, kAnySize, op, "query", "query_norm");
   if (cache.num_parts == 1) return;
   require_axes(op, "value", job.value, "[n, head, dim]",
-               {job.num_tokens(), cache.size(kHead), cache.parts[1].axes[kDim].size});
+               {job.num_tokens(), cache.size(kHead), cache.width(1)});
   require_key_dtype(job, op, "value", job.value);
 }
 

@@ -80,6 +80,7 @@ const char* cache_needs(const RotateJob& job) {
   if (cache.num_slots() == 0 || cache.num_slots() > kMaxIndex) return "a cache of 1 to 2**31 - 1 slots";
   if (quantises ? !format.has_values() : format.dtype != job.key.dtype())
     return "a cache of the tokens' dtype, or of 8 bits";
+  if (!format.is_basic()) return "at most one scale for a head, of float32";
   for (int index = 0; index < cache.num_parts; ++index) {
     const Part &numbers = cache.parts[index], &scales = cache.scales[index];
     if (!is_strided(numbers)) return "a layer in one array, with no split axis";
@@ -122,6 +123,7 @@ class SectionBuilder {
     all_.slots = IndexArray<1>(job_.slots);
     all_.scale = cache.format.scale;
     all_.computes_scales = cache.format.has_token_scales();
+    all_.rule = cache.format.rule;
     all_.cache_type = cache.format.dtype;
     add_heads(job_.key, cache_target(0), cache.format.itemsize);
     if (cache.num_parts == 2) add(job_.value, cache_target(1));
