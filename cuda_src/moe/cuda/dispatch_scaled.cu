@@ -7,7 +7,7 @@
 namespace kv::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kMaxThreads = 1024;
 constexpr int64_t kMaxGroupCtas = 1 << 16;
 
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kWide ? kMaxThreads : kThreads, 1)
 
   // Quantise.
   const float scale = job.rule.scale_for(largest, job.to);
-  Divider divider;
+  ShortDivider divider;
   divider.set_own_scale(scale, largest);
   Vector<1> codes[kVectors];
 #pragma unroll
