@@ -1,4 +1,5 @@
-// Hopper's own instructions: wgmma, TMA and their barriers. Only code for sm_90a may call them.
+// Hopper's own instructions: wgmma, TMA and their barriers. Only code for sm_90a may call them, apart from an
+// Mbarrier's init(), arrive() and wait().
 #pragma once
 
 #include "device/ptx_sm80.cuh"
@@ -163,8 +164,12 @@ struct alignas(8) Mbarrier {
   // Waits for the end of the phase of this parity. At the start, that of parity 1 counts as ended.
   __device__ __forceinline__ void wait(uint32_t parity) {
     asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
-        "again; }" ::"r"(shared_address(this)),
+#if __CUDA_ARCH__ >= 900
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+#else
+        "{ .reg .pred done; again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;"
+#endif
+        "@!done bra again; }" ::"r"(shared_address(this)),
         "r"(parity)
         : "memory");
   }

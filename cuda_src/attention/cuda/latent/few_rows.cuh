@@ -29,10 +29,21 @@ union TeamShared {
   PartialRows<kFewRows, kLatentValueDim> acc;
 };
 
+// Where a team's multipliers wait for each other's terms. It is no named barrier, since racecheck loses the
+// order of the ring's loads if only some of a team wait at one.
+struct TermsBarrier {
+  Mbarrier& barrier;
+  uint32_t parity = 1;
+
+  __device__ __forceinline__ void arrive() { barrier.arrive(), parity ^= 1; }
+  __device__ __forceinline__ void wait() const { barrier.wait(parity); }
+};
+
 // Leaves the team's sums in `shared`.
 template <LatentFormat kFormat>
 __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece& piece, Turns turns,
-                                               TeamShared<kFormat>& shared, int team, int warp) {
+                                               TeamShared<kFormat>& shared, TermsBarrier& posted, int team,
+                                               int warp) {
   using Tile = LatentTile<kFormat>;
   constexpr int kKeys = Tile::kKeys, kLead = Tile::kLead;
   const int lane = threadIdx.x % 32;
@@ -56,9 +67,9 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece
                                                                terms[octet][2], terms[octet][3]};
       }
     };
-    if constexpr (!kLead) post_terms();
+    if constexpr (!kLead) post_terms(), posted.arrive();
     const uint32_t present[] = {turn < 0 ? 0 : kKeys == 32 ? tile.present : tile.present | ~0u << kKeys % 32};
-    if constexpr (!kLead) named_barrier_sync(kFirstScores + team, kTeamThreads);
+    if constexpr (!kLead) posted.wait();
 
     // Add up the terms in pairs. All warps get the same bits, and so keep the same state.
     float scores[kKeys / 8][4];
@@ -105,6 +116,7 @@ struct FewRowsWork {
   Share share;
   Piece pieces[2];
   SharedEntries shared_entries;
+  Mbarrier terms_posted[kMaxTeams];
 };
 static_assert(sizeof(FewRowsWork) <= kWorkBytes);
 
@@ -138,7 +150,6 @@ __device__ __forceinline__ void run_loader(const Params& params, FewRowsWork& wo
     RingLoader<kFormat>(params, piece, turns, warp % kLoaderWarps, evicts_first)
         .run(teams[team].ring.tiles, team);
     named_barrier_arrive(kFirstTeam + team, kTeamThreads);
-    named_barrier_arrive(kMultipliers, num_teams * kTeamThreads);
     if (warp == 0) counter.note(piece);
     __syncwarp();
   }
@@ -152,6 +163,7 @@ __device__ __forceinline__ void run_multiplier(const Params& params, FewRowsWork
                                                TeamShared<kFormat>* teams, int num_teams, int warp) {
   constexpr int kNotYet = -1;
   const int team = warp / kTeamWarps, num_warps = num_teams * kTeamWarps;
+  TermsBarrier posted{work.terms_posted[team]};
 #pragma unroll 1
   for (int index = 0, merged = kNotYet; merged < 0 || merged < warp_uniform(work.shared_entries.count);) {
     Join join;
@@ -164,10 +176,10 @@ __device__ __forceinline__ void run_multiplier(const Params& params, FewRowsWork
         continue;
       }
       const Turns turns(piece, team, num_teams, LatentTile<kFormat>::kKeys);
-      multiply_tiles(params, piece, turns, teams[team], team, warp % kTeamWarps);
+      multiply_tiles(params, piece, turns, teams[team], posted, team, warp % kTeamWarps);
       const Splits of_teams = Splits::of_warps<TeamShared<kFormat>>(teams->acc, num_teams);
       join = {&piece.rows, of_teams, 0, 0, piece.rows.num_rows * Join::kRowColumns, piece.partial};
-      named_barrier_sync(kMultipliers, num_teams * kTeamThreads);
+      named_barrier_sync(kMultipliers, num_warps * 32);
     } else {
       if (merged == 0) named_barrier_sync(kMerge, (num_warps + 1) * 32);
       join = work.shared_entries.joins[merged++];
@@ -185,6 +197,7 @@ __global__ void __launch_bounds__((kMaxTeams + 1) * 128, 1)
   auto* teams = reinterpret_cast<TeamShared<kFormat>*>(dynamic_shared<char>() + kWorkBytes);
   const int warp = warp_uniform(threadIdx.x / 32), num_teams = blockDim.x / 128 - 1,
             multipliers = num_teams * kTeamWarps;
+  if (threadIdx.x < kMaxTeams) work.terms_posted[threadIdx.x].init(kTeamWarps * 32);
   grid_dependency_wait();
   launch_dependents();
   if (warp < multipliers) prefetch_first_keys<kFormat>(params);

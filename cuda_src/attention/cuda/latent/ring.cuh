@@ -8,15 +8,7 @@ namespace kv::cuda::latent {
 
 constexpr int kTeamThreads = (kTeamWarps + kLoaderWarps) * 32;
 
-// Only the multipliers wait at kMultipliers and kFirstScores. The counts include the loaders, which arrive
-// there and go on.
-enum FewRowsBarrier : int {
-  kWholeCta,
-  kMultipliers,
-  kMerge,
-  kFirstTeam,
-  kFirstScores = kFirstTeam + kMaxTeams
-};
+enum FewRowsBarrier : int { kWholeCta, kMultipliers, kMerge, kFirstTeam };
 
 template <LatentFormat kFormat>
 struct alignas(128) LatentTile {
@@ -82,7 +74,6 @@ class RingLoader {
       // Once the team is here, the tile that it scores has arrived, and the one before this turn's is spent.
       cp_async_wait<kTilesInFlight - 1>();
       if (turn >= -Tile::kLead) named_barrier_sync(kFirstTeam + team, kTeamThreads);
-      if (turn >= 0 && !Tile::kLead) named_barrier_arrive(kFirstScores + team, kTeamThreads);
       __syncwarp();
       if (turn + kAhead < turns_.count) {
         load(tiles[stage], turns_.begin + (turn + kAhead) * turns_.stride, seen);
