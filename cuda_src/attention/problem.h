@@ -319,9 +319,15 @@ struct AttentionProblem {
     const int first_node = first_key - position_of(tile, 0), skip = first_node < 0 ? -first_node : 0;
     const int end = tree_nodes - first_node < 32 ? tree_nodes - first_node : 32;
     if (skip >= end) return seen;
-    const char* entry = tree_row(tile, query) + (first_node + skip) * tree.dim_bytes;
+    // Four entries are read at a time, so that their loads overlap.
+    const char* row = tree_row(tile, query);
     KV_UNROLL(1)
-    for (int bit = skip; bit < end; ++bit, entry += tree.dim_bytes) seen &= ~(uint32_t(*entry == 0) << bit);
+    for (int first = skip; first < end; first += 4) {
+      for (int next = 0; next < 4; ++next) {
+        const int bit = first + next < end ? first + next : first;
+        seen &= ~(uint32_t(row[(first_node + bit) * tree.dim_bytes] == 0) << bit);
+      }
+    }
     return seen;
   }
 

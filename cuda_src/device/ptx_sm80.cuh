@@ -44,6 +44,10 @@ __device__ __forceinline__ void prefetch_to_l2(const char* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const char* at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+}
+
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's latest kPending groups of copies.

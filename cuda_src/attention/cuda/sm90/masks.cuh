@@ -14,8 +14,15 @@ __device__ __forceinline__ KeyRange hull_of_ends(const AttentionProblem& problem
   return problem.hull_of(tile, 0, max(problem.last_query_of(tile) - problem.query_of(tile, 0), 1));
 }
 
-// The whole hull of each lane's tile, which may have no rows. The warp goes through the tiles in turn.
+// The whole hull of each lane's tile, which may have no rows. The warp goes through the tiles in turn, once
+// each lane has asked for its own tile's ranges.
 __device__ __forceinline__ KeyRange hull_of_own(const AttentionProblem& problem, const RowTile& own) {
+  constexpr int kRangesInSector = 4;
+  const int last = own.num_rows > 0 ? problem.last_query_of(own) : -1;
+#pragma unroll 1
+  for (int query = problem.query_of(own, 0); query <= last; query += kRangesInSector)
+    prefetch_to_l1(problem.ranges.at(own.sequence, own.first_query + query, 0));
+
   KeyRange own_hull = {0, 0};
 #pragma unroll 1
   for (unsigned left = __ballot_sync(kAllLanes, own.num_rows > 0); left; left &= left - 1) {
