@@ -185,7 +185,7 @@ def plan_flows(
             continue
         src, dst = shards[sender], shards[receiver]
         kinds = {(each.cache.dtype, each.cache.scales is None) for each in (src, dst)}
-        if len(kinds) > 1 or src.cache.joined:
+        if len(kinds) > 1 or src.cache.joined or dst.cache.joined:
             _check_conversion(op, src.cache, dst.cache, sender, receiver)
         positions = np.flatnonzero(src.holds(num_tokens) & dst.holds(num_tokens))
         # The narrower type travels. Either way there is one conversion, as in `reshard`.
