@@ -6,6 +6,7 @@ import pykvcore as kv
 from conformance.harness import assert_same_bits, read
 from conformance.harness.caches import (
     HEADS_INNERMOST,
+    SPLIT_KEYS,
     cache_pair,
     random_tokens,
     run_and_check,
@@ -47,8 +48,15 @@ def move_many_records(backend, rng, record_bytes):
 
 
 def move_tokens_to_split_keys(backend, rng, dtype):
-    src, dst = (cache_pair(rng, "cuda", layout, dtype, block_size=8) for layout in ("dynamo", "split-keys"))
+    src, dst = (cache_pair(rng, "cuda", layout, dtype, block_size=12) for layout in ("dynamo", "split-keys"))
     run_and_check("copy_tokens", src, dst, list(range(16)), [*range(8, 16), *range(19, 27)])
+
+
+def move_panels(backend, rng, src_width, dst_width):
+    formats = {1: "token", 2: "bfloat16"}
+    pair = partial(format_pair, rng, "cuda", block_size=16)
+    src, dst = pair(formats[src_width], "vllm"), pair(formats[dst_width], SPLIT_KEYS[dst_width])
+    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
 
 
 def offload_to_long_runs(backend, rng):
@@ -57,12 +65,12 @@ def offload_to_long_runs(backend, rng):
     run_and_check("copy_blocks", src, dst, list(range(20)), rng.permutation(20).tolist())
 
 
-def convert(backend, rng, src_width=2, dst_width=1, *, scales=None, head_dim=16, layout="trtllm"):
+def convert(backend, rng, src_width=2, dst_width=1, *, scales=None, head_dim=16, layout="trtllm", **options):
     src_dtype, dst_dtype = TYPES_BY_WIDTH[src_width][0], TYPES_BY_WIDTH[dst_width][1]
     pair = partial(cache_pair, rng, backend.device, finite=True, head_dim=head_dim, block_size=8)
     src = pair("flashinfer", src_dtype, scales=usual_scales(src_dtype))
     dst = pair(layout, dst_dtype, scales=scales or usual_scales(dst_dtype))
-    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS)
+    run_and_check("copy_blocks", src, dst, SRC_IDS, DST_IDS, **options)
 
 
 quantise = partial(convert, scales="token")
@@ -128,10 +136,15 @@ CASES = {
     "copy_lines<uint4>": partial(move_many_records, record_bytes=16 * 33),
     "copy_vectors<1>": partial(move_tokens_to_split_keys, dtype="uint8"),
     "copy_vectors<2>": partial(move_tokens_to_split_keys, dtype="float16"),
+    **{
+        f"copy_panels<{src}, {dst}>": partial(move_panels, src_width=src, dst_width=dst)
+        for src in SPLIT_KEYS
+        for dst in SPLIT_KEYS
+    },
     "convert_scalars": partial(convert, head_dim=3),
     "quantise_scalars": partial(quantise, head_dim=3),
-    "convert_twins<2, 1>": partial(convert, layout="split-keys"),
-    "convert_twins<1, 2>": partial(convert, src_width=1, dst_width=2, layout="split-keys"),
+    "convert<2, 1, true>": partial(convert, layout="split-keys", max_sms=2),
+    "convert<1, 2, true>": partial(convert, src_width=1, dst_width=2, layout="split-keys", max_sms=2),
     **{
         f"convert<{src}, {dst}>": partial(convert, src_width=src, dst_width=dst)
         for src in TYPES_BY_WIDTH

@@ -6,19 +6,17 @@ import pytest
 import pykvcore as kv
 from conformance.harness import assert_same_bits, random_bits, random_values
 from conformance.harness.caches import (
-    WITH_VALUES,
-    Layout,
+    SPLIT_KEYS,
     cache_pair,
     random_tokens,
     run_and_check,
+    sequence_slots,
     write_and_check,
 )
 from conformance.harness.reach import reaching
 from conformance.oracle import copies
 
 FP8 = "float8_e4m3fn"
-# As engines make them for 8-bit numbers: 16 bytes of a key lie together.
-SPLIT_BYTES = Layout(WITH_VALUES["split-keys"].pattern, 1, (), {"dim": 16})
 FORMATS = {
     "bfloat16": {"dtype": "bfloat16"},
     "static": {"dtype": FP8, "scales": "static"},
@@ -37,15 +35,10 @@ SCALARS = ["convert_scalars", "quantise_scalars"]
 
 def pair_of(backend, rng, layouts, formats, **sizes):
     def cache(layout, form):
-        layout = SPLIT_BYTES if layout == "split-keys" and form != "bfloat16" else layout
+        layout = SPLIT_KEYS[1] if layout == "split-keys" and form != "bfloat16" else layout
         return cache_pair(rng, backend.device, layout, finite=True, **FORMATS[form], **sizes)
 
     return [cache(*side) for side in zip(layouts, formats, strict=True)]
-
-
-def sequence_slots(rng, num_blocks, block_size, first, count):
-    slots = rng.permutation(num_blocks)[:, None] * block_size + np.arange(block_size)
-    return slots.ravel()[first : first + count].tolist()
 
 
 @pytest.mark.parametrize("formats", DIRECTIONS[1:5], ids="-".join)
@@ -98,26 +91,6 @@ def test_split_keys_in_blocks_of_any_size(backend, rng, formats, block_size, hea
         run_and_check("copy_blocks", src, dst, [1, 2], [0, 3], max_sms=1)
         slots = (sequence_slots(rng, 5, block_size, 0, 3 * block_size + 5) for _ in range(2))
         run_and_check("copy_tokens", src, dst, *slots)
-
-
-@pytest.mark.sanitize
-@pytest.mark.parametrize("formats", DIRECTIONS[:3] + DIRECTIONS[4:5], ids="-".join)
-@pytest.mark.parametrize(("block_size", "head_dim"), [(16, 48), (48, 80), (64, 176)])
-def test_split_keys_and_values_that_interleave_share_a_launch(cuda, rng, formats, block_size, head_dim):
-    sizes = {"num_layers": 1, "num_heads": 2, "block_size": block_size, "head_dim": head_dim}
-    src, dst = pair_of(cuda, rng, ("split-keys", "vllm"), formats, **sizes)
-    slots = [sequence_slots(rng, 5, block_size, 0, 4 * block_size + 5) for _ in range(2)]
-    assert len(kv.explain(kv.copy_tokens, src.cache, dst.cache, *slots).kernels) == 1
-    run_and_check("copy_tokens", src, dst, *slots)
-
-
-@pytest.mark.parametrize(("layout", "block_size"), [("dynamo", 48), ("vllm", 64)])
-def test_many_tiles_are_exchanged(cuda, rng, layout, block_size):
-    sizes = {"num_layers": 1, "num_blocks": 70, "block_size": block_size, "num_heads": 8, "head_dim": 80}
-    src, dst = pair_of(cuda, rng, (layout, "split-keys"), ("bfloat16", "bfloat16"), **sizes)
-    with reaching("copy_vectors"):
-        for sides in (dst, src), (src, dst):
-            run_and_check("copy_blocks", *sides, list(range(70)), rng.permutation(70).tolist())
 
 
 def test_a_large_conversion_ends_in_shorter_batches(cuda, rng):

@@ -52,6 +52,10 @@ GROUP_SCALES = {
     1: Layout("block layer head token dim", has_values=False),
     2: Layout("layer kv block token head dim", 1),
 }
+# As engines make them, by the width of a number: 16 bytes of a key lie together.
+SPLIT_KEYS = {
+    width: Layout(WITH_VALUES["split-keys"].pattern, 1, (), {"dim": 16 // width}) for width in (1, 2)
+}
 # With 8 heads, a copy between this and any layout above is a transposition.
 HEADS_INNERMOST = Layout("layer block kv token dim head", 1)
 LAYOUTS = WITH_VALUES | OTHERS
@@ -134,6 +138,12 @@ class CachePair:
         for name, got, want in zip(("keys", "values"), self.content(), self.model.parts, strict=False):
             what = f"{self.model.dtype} {name} [layer, block, token, head, dim] in {self.layout.pattern!r}"
             assert_same_bits(got, want, self.model.dtype, any_nan=any_nan, what=what)
+
+
+def sequence_slots(rng, num_blocks, block_size, first, count):
+    """Some of the slots of a sequence whose blocks are shuffled."""
+    slots = rng.permutation(num_blocks)[:, None] * block_size + np.arange(block_size)
+    return slots.ravel()[first : first + count].tolist()
 
 
 def draw_token_scales(rng, model, group=None, low=0.1, high=3):

@@ -85,8 +85,6 @@ def test_launches_do_not_grow_with_layers_or_blocks(cuda, rng, stream, shape):
     counts = []
     for layers, blocks in ((2, 2), (12, 300)):
         kernel, src, dst = caches_for(rng, shape, num_layers=layers, num_blocks=blocks)
-        if (shape, blocks) == ("tiles", 300):  # enough of them to be exchanged in vectors
-            kernel = "copy_vectors"
         ids = cuda.indices(range(blocks))
         with reaching(kernel), capture(stream) as graph:
             kv.copy_blocks(src.cache, dst.cache, ids, ids, stream=stream)

@@ -115,9 +115,17 @@ class ShortDivider {
 
   __device__ __forceinline__ void set_own_scale(float scale, float) { set_scale(scale); }
 
+  __device__ __forceinline__ bool is_extreme() const { return unit_ != 1; }
+
   template <int kElements>
   __device__ __forceinline__ void divide(float (&values)[kElements]) const {
     moderate(values);
+    divide_moderate(values);
+  }
+
+  // Enough for a scale that is not extreme.
+  template <int kElements>
+  __device__ __forceinline__ void divide_moderate(float (&values)[kElements]) const {
 #pragma unroll
     for (float& value : values) value = __fmaf_rn(value, high_, __fmul_rn(value, low_));
   }
@@ -139,7 +147,7 @@ class ShortDivider {
   // quotients saturate or round to zero.
   template <int kElements>
   __device__ __forceinline__ void moderate(float (&values)[kElements]) const {
-    if (__builtin_expect(unit_ == 1, 1)) return;
+    if (__builtin_expect(!is_extreme(), 1)) return;
 #pragma unroll
     for (float& value : values) asm volatile("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(unit_));
   }

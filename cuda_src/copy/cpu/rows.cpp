@@ -53,7 +53,7 @@ void run_rows(const Launch& launch, const Move& move, const int32_t* host_ids) {
       std::vector<float> values(width);
       RowPair pair;
       for (int64_t row = begin; row < end; ++row) {
-        if (!loop.find(uint32_t(row), entries, pair)) continue;
+        if (!loop.find(loop.spell(uint32_t(row)), entries, pair)) continue;
         for (const SpanView& span : spans)
           span.unchanged && !pair.zeros ? copy_span(span, pair) : convert_span(span, pair, values.data());
       }

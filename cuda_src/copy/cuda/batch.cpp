@@ -23,14 +23,9 @@ Batch make_batch(const BatchShape& shape) {
   const uint32_t team_threads = std::max(places, turns * shape.line_rows);
   const uint32_t most_teams = shape.most_threads / team_threads;
   uint32_t teams = shape.bounded ? most_teams : fullest_teams(team_threads);
-  uint32_t low_teams = shape.tile_teams    ? shape.tile_teams
-                       : shape.interleaved ? kInterleavedLines
-                       : shape.far_rows    ? teams
-                                           : 1;
+  uint32_t low_teams = shape.interleaved ? kInterleavedLines : shape.far_rows ? teams : 1;
   while (low_teams > most_teams) low_teams /= 2;
   teams = std::min(ceil_div(teams, low_teams), most_teams / low_teams) * low_teams;
-  teams =
-      std::max(teams, std::min(shape.given_threads, kMostTwinThreads) / team_threads / low_teams * low_teams);
 
   Batch batch{};
   batch.threads = ceil_div(teams * team_threads, 32u) * 32;
@@ -38,16 +33,20 @@ Batch make_batch(const BatchShape& shape) {
   batch.round_lines = FastDivmod::of(teams * turns);
   batch.lines = teams * turns * std::min<uint32_t>(shape.rounds, batch.threads / (teams * turns));
   batch.rows = teams * turns * shape.line_rows;
-  batch.low_teams = FastDivmod::of(shape.tile_teams ? 1 : low_teams);
-  batch.tile_teams = FastDivmod::of(low_teams);
-  batch.team_vectors = shape.tile_teams ? (kVectorElements + 1) * places | 1 : 0;
+  batch.low_teams = FastDivmod::of(low_teams);
   batch.low_places = FastDivmod::of(shape.far_rows ? places / shape.line_rows : 1);
   batch.high_places = FastDivmod::of(places / batch.low_places.value);
-  batch.places = FastDivmod::of(places);
   batch.line_rows = FastDivmod::of(shape.line_rows);
   batch.row_places = FastDivmod::of(places / shape.line_rows);
   std::fill_n(batch.short_sizes, kMaxShortAxes, FastDivmod::of(1));
   return batch;
+}
+
+Conversion conversion_of(const Move& move, const Vectors& vectors) {
+  return {move.work,
+          {move.formats[kSrc], move.formats[kDst]},
+          {move.operands[kSrcScale].present, move.operands[kDstScale].present},
+          vectors};
 }
 
 }  // namespace kv::cuda

@@ -86,8 +86,6 @@ class BatchThread {
   __device__ __forceinline__ bool has_team() const { return along_ != INT32_MAX; }
   __device__ __forceinline__ uint32_t place() const { return place_; }
   __device__ __forceinline__ uint32_t team() const { return team_; }
-  __device__ __forceinline__ uint32_t round_line() const { return first_line_ - team_; }
-  __device__ __forceinline__ const Batch& batch() const { return batch_; }
 
   // Whether a side has an item for this turn, and where.
   __device__ __forceinline__ bool find(int side, int turn, char*& at) const {

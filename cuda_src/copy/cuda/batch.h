@@ -37,18 +37,13 @@ struct Batch {
   bool streams, prefetches_ends;  // see streaming.cuh
   // From its lowest digit up, a thread's number spells the low digit of its place and of its team, and then
   // their high ones.
-  FastDivmod low_places, low_teams, high_places, places;
+  FastDivmod low_places, low_teams, high_places;
   // A place spells the short axes and then the long one. Steps are for the source and the destination.
   FastDivmod short_sizes[kMaxShortAxes];
   int32_t short_bytes[kMaxShortAxes][2], long_bytes[2];
   // A line of several rows has them along its long axis.
   FastDivmod line_rows, row_places;
   int32_t row_scale_bytes[2];
-  // Exchanged tiles lie in shared memory from `exchange_start` on, `team_vectors` for each team. In a
-  // transposed side's memory order a thread's number spells its place between a digit of `tile_teams` and the
-  // rest of its team.
-  FastDivmod tile_teams;
-  uint32_t team_vectors, exchange_start;
 
   KV_HD uint32_t first_line(uint32_t number) const {
     const uint32_t whole = number < whole_batches ? number : whole_batches;
@@ -60,10 +55,6 @@ struct Batch {
     return kRecordBytes * (3 * lines + rows) +
            (computes_scales ? rows * odd_row_places() * sizeof(float) : 0);
   }
-  // With the tiles of such elements.
-  size_t exchange_shared_bytes(int element_bytes) const {
-    return exchange_start + teams * team_vectors * kVectorElements * element_bytes;
-  }
 };
 
 struct BatchShape {
@@ -71,12 +62,10 @@ struct BatchShape {
   int item_bytes;            // of the source
   int line_rows = 1;         // which divide the places
   bool interleaved = false;  // on one side, neighbouring lines lie closer than neighbouring places
-  int tile_teams = 0;        // whose tiles lie side by side, if they are exchanged
   int rounds = 1;            // at most
   bool bounded = false;      // few SMs will run it
   bool far_rows = false;     // neighbouring lines lie closer than a line's rows
   int most_threads = kMaxCtaThreads;
-  uint32_t given_threads = 0;  // that a CTA has anyway, for its twin
 };
 
 // The least divisor of `size` that makes a good line of so many times `places`, or failing that the greatest.
@@ -98,10 +87,7 @@ struct Vectors {
   // together.
   bool transposed[2];
   int32_t element_steps[2], step_bits[2];
-  int run_lines;      // that lie side by side if the ids are consecutive: a multiple of 8, or 0
-  bool exchanged[2];  // the side's tiles pass through shared memory
 
-  KV_HD bool exchanges() const { return exchanged[kSrc] || exchanged[kDst]; }
   KV_HD bool transposes() const { return transposed[kSrc] || transposed[kDst]; }
 };
 
@@ -112,7 +98,9 @@ struct Conversion {
   Vectors vectors;
   ScaleFinder finder{{}, formats[kDst].dtype};
 
-  KV_HD bool computes_scales() const { return work != Work::kConvert; }
+  KV_HD bool computes_scales() const { return work == Work::kQuantise || work == Work::kScalesOnly; }
 };
+
+Conversion conversion_of(const Move& move, const Vectors& vectors = {});
 
 }  // namespace kv::cuda

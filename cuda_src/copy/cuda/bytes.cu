@@ -38,28 +38,18 @@ __global__ void __launch_bounds__(kMaxCtaThreads)
   copy_batch<Word>(batch, locate_line(params, blockIdx.x * batch.lines, batch.lines));
 }
 
-template <int kBytes, bool kTransposes>
-__device__ __forceinline__ void copy_vector_batch(const Twins<2, Vectors>::Twin& twin, uint32_t number) {
-  const auto& [params, batch, layout] = twin;
-  publish<kTransposes * kBytes, kTransposes * kBytes>(
-      batch, locate_line(params, number * batch.lines, batch.lines), layout);
-  const BatchThread thread(batch);
-  __syncthreads();
-  Vector<kBytes> vectors[kVectorElements] = {};
-  load_vectors<kTransposes>(thread, layout, vectors);
-  store_vectors<kTransposes>(thread, layout, vectors);
-}
-
 // An item is a vector, where the lines of one side are interleaved or transposed.
 template <int kBytes>
 __global__ void __launch_bounds__(kMaxCtaThreads)
-    copy_vectors(const __grid_constant__ Twins<2, Vectors> twins) {
-  if (!start_cta(twins.overlap)) return;
-  uint32_t number = blockIdx.x;
-  if (twins.is_second(number))
-    copy_vector_batch<kBytes, true>(twins.second, number);
-  else
-    copy_vector_batch<kBytes, false>(twins.first, number);
+    copy_vectors(const __grid_constant__ CopyParams<2> params, const __grid_constant__ Batch batch,
+                 const __grid_constant__ Vectors layout) {
+  if (!start_cta(params.overlap)) return;
+  publish<kBytes, kBytes>(batch, locate_line(params, blockIdx.x * batch.lines, batch.lines), layout);
+  const BatchThread thread(batch);
+  __syncthreads();
+  Vector<kBytes> vectors[kVectorElements] = {};
+  load_vectors<true>(thread, layout, vectors);
+  store_vectors<true>(thread, layout, vectors);
 }
 
 // An item is a square tile. A thread loads its lines, transposes them in registers and stores the new lines.
@@ -111,12 +101,10 @@ void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& para
   launch_copy(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch);
 }
 
-void launch_vectors(const Launch& launch, unsigned ctas, const Twins<2, Vectors>& twins, int element_bytes) {
+void launch_vectors(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
+                    const Vectors& vectors, int element_bytes) {
   auto chosen = element_bytes == 1 ? kernel<copy_vectors<1>>() : kernel<copy_vectors<2>>();
-  const Batch &first = twins.first.batch, &second = twins.second.batch;
-  const size_t shared_bytes =
-      std::max<size_t>(first.exchange_start, second.exchange_shared_bytes(element_bytes));
-  launch_copy(launch, chosen, {ctas, std::max(first.threads, second.threads), shared_bytes}, twins);
+  launch_copy(launch, chosen, {ctas, batch.threads, batch.copy_shared_bytes()}, params, batch, vectors);
 }
 
 void launch_tiles(const Launch& launch, CopyGrid grid, const CopyParams<2>& params, const Tiling& tiling) {

@@ -76,15 +76,14 @@ __device__ __forceinline__ void measure(const BatchThread& thread, const BatchRo
   __syncthreads();
 }
 
-// Computes and stores the scale of this thread's own row.
+// Computes and stores a row's scale, from the largest magnitudes of its vectors.
 template <int kBytes>
-__device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Batch& batch,
-                                                               const BatchRows<kBytes>& rows,
-                                                               const Conversion& conversion, char* at) {
-  const Largest<kBytes>* of_vectors = rows.largest(threadIdx.x);
+__device__ __forceinline__ DividerOf<8 * kBytes> compute_scale(const Largest<kBytes>* of_vectors,
+                                                               uint32_t count, const Conversion& conversion,
+                                                               char* at) {
   Largest<kBytes> of_row = of_vectors[0];
 #pragma unroll 4
-  for (uint32_t place = 0; place < batch.row_places.value; ++place) of_row.join(of_vectors[place]);
+  for (uint32_t place = 0; place < count; ++place) of_row.join(of_vectors[place]);
   const float largest = of_row.value(conversion.formats[kSrc].dtype);
   const float scale = conversion.finder.scale_for(largest);
   *global<float>(at) = scale;
@@ -129,7 +128,8 @@ __device__ __forceinline__ void convert_round(const Batch& batch, const Conversi
     if (computes) {
       measure(thread, rows, src_type, vectors);
       if (find_own_row(batch, round_line, scales_at))
-        divider = compute_scale(batch, rows, conversion, scales_at[kDst]);
+        divider =
+            compute_scale(rows.largest(threadIdx.x), batch.row_places.value, conversion, scales_at[kDst]);
       if (conversion.work == Work::kScalesOnly) return;
     } else if (threadIdx.x < batch.rows) {
       divider.set_scale(given[kDst]);

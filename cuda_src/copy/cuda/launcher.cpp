@@ -1,9 +1,7 @@
 // From thread maps to kernel launches.
 #include "copy/cuda/copy.h"
 
-#include <utility>
-
-#include "copy/cuda/params.h"
+#include "copy/cuda/panels.h"
 #include "copy/cuda/thread_map.h"
 #include "core/explanation.h"
 #include "runtime/device.h"
@@ -77,27 +75,6 @@ void describe_ids(const Move& move, const HostIds& host_ids, CopyParams<kRoles>&
   if (inlined) std::copy_n(host_ids.data, host_ids.count, params.inline_ids);
 }
 
-Conversion conversion_of(const ThreadMap& map) {
-  const Move& move = map.plan.move;
-  return {move.work,
-          {move.formats[kSrc], move.formats[kDst]},
-          {move.operands[kSrcScale].present, move.operands[kDstScale].present},
-          map.vectors};
-}
-
-bool can_be_first_twin(const ThreadMap& map) {
-  const Work work = map.plan.move.work;
-  const bool has_vectors = work == Work::kBytes ? map.vectors.interleaved : map.batched;
-  return has_vectors && !map.vectors.transposes() && work != Work::kScalesOnly &&
-         batch_of(map, false).threads <= kMaxTransposingThreads;
-}
-
-bool are_twins(const ThreadMap& first, const ThreadMap& second) {
-  const Move &a = first.plan.move, &b = second.plan.move;
-  return second.vectors.transposes() && a.work == b.work && a.element_bytes(kSrc) == b.element_bytes(kSrc) &&
-         a.element_bytes(kDst) == b.element_bytes(kDst);
-}
-
 class Launcher {
  public:
   Launcher(Launch& launch, HostIds& ids, int max_sms)
@@ -107,26 +84,23 @@ class Launcher {
 
   bool is_bounded() const { return max_sms_ != 0; }
 
-  // Unless it is the last, a move waits for the twin that it wants, or a byte move for others of its shape.
-  void add(const ThreadMap& map, bool last, bool wants_twin) {
-    if (std::exchange(awaits_twin_, false)) {
-      if (are_twins(first_, map)) return launch_twins(&first_, &map, last);
-      launch_alone(first_, false);
-    }
+  // A byte move waits for others of its shape, unless it is the last.
+  void add(const ThreadMap& map, bool last) {
     if (num_pieces_ == CopyParams<2>::kMaxPieces || (num_pieces_ && !same_shape(first_, map)))
       launch_bytes(first_, false);
-    if (wants_twin && can_be_first_twin(map)) {
-      first_ = map;
-      awaits_twin_ = true;
-      return;
-    }
-    if (map.plan.move.work != Work::kBytes || map.vectors.interleaved) return launch_alone(map, last);
+    if (map.plan.move.work != Work::kBytes) return launch_elements(map, last);
     if (!num_pieces_) open(bytes_, map);
     add_piece(bytes_, map.plan.move);
     if (last)
       launch_bytes(map, true);
     else if (num_pieces_ == 1)
       first_ = map;
+  }
+
+  void add(Panels& panels, bool last) {
+    if (num_pieces_) launch_bytes(first_, false);
+    panels.overlap = next_overlap(true, last);
+    launch_panels(launch_, panels);
   }
 
  private:
@@ -136,23 +110,24 @@ class Launcher {
            move.count() * item_bytes * num_pieces_ >= kStreamedBytes;
   }
 
-  Batch batch_for(const ThreadMap& map, uint32_t given_threads = 0) const {
-    Batch batch = batch_of(map, is_bounded(), given_threads);
+  Batch batch_for(const ThreadMap& map) const {
+    Batch batch = batch_of(map, is_bounded());
     // A copy that narrows its numbers loses 5% by it.
     const Move& move = map.plan.move;
     batch.streams = map.reads_whole_rows() && is_large_and_local(move, map.item_bytes()) &&
                     move.element_bytes(kSrc) <= move.element_bytes(kDst);
     batch.prefetches_ends = move.operands[kDst].device == launch_.device && map.writes_parts_of_sectors();
-    const size_t bytes = move.work == Work::kBytes ? batch.copy_shared_bytes()
-                                                   : batch.convert_shared_bytes(move.computes_scales());
-    batch.exchange_start = uint32_t(ceil_div<size_t>(bytes, Batch::kRecordBytes) * Batch::kRecordBytes);
     return batch;
   }
 
   // A bounded launch would take more SMs by overlapping, and scales that are computed alone are read next.
   Overlap overlap_for(const ThreadMap& map, bool last) {
     const Work work = map.plan.move.work;
-    const bool can = !is_bounded() && (work == Work::kBytes || (map.batched && work != Work::kScalesOnly));
+    return next_overlap(!is_bounded() && (work == Work::kBytes || (map.batched && work != Work::kScalesOnly)),
+                        last);
+  }
+
+  Overlap next_overlap(bool can, bool last) {
     const Overlap overlap{can && !last, can && has_leader_};
     has_leader_ = overlap.leads;
     return overlap;
@@ -165,6 +140,8 @@ class Launcher {
     if (map.batched) {
       const Batch batch = batch_for(map);
       const unsigned ctas = close(bytes_, map, batch.lines);
+      if (map.vectors.interleaved)
+        return launch_vectors(launch_, ctas, bytes_, batch, map.vectors, move.element_bytes(kSrc));
       return launch_lines(launch_, ctas, bytes_, batch, plan.width_bytes);
     }
     const bool streams = plan.reads_lines && is_large_and_local(move, plan.width_bytes);
@@ -174,58 +151,13 @@ class Launcher {
     launch_tiles(launch_, grid, bytes_, {int(plan.run_bytes), {plan.tile_strides[0], plan.tile_strides[1]}});
   }
 
-  // For a move that has no pieces.
-  void launch_alone(const ThreadMap& map, bool last) {
-    if (map.vectors.transposes()) return launch_twins(nullptr, &map, last);
-    map.plan.move.work == Work::kBytes ? launch_twins(&map, nullptr, last) : launch_elements(map, last);
-  }
-
-  // One of the two may be null.
-  void launch_twins(const ThreadMap* first, const ThreadMap* second, bool last) {
-    const ThreadMap& either = first ? *first : *second;
-    const uint32_t threads =
-        first && second ? std::max(batch_of(*first, false).threads, batch_of(*second, false).threads) : 0;
-    auto describe = [&](auto& twins) {
-      const uint64_t first_ctas = first ? describe_twin(*first, threads, twins.first) : 0;
-      const uint64_t second_ctas = second ? describe_twin(*second, threads, twins.second) : 0;
-      twins.second_share = ceil_div(second_ctas << 32, first_ctas + second_ctas);
-      twins.overlap = overlap_for(either, last);
-      return unsigned(first_ctas + second_ctas);
-    };
-    if (either.plan.move.work == Work::kBytes) {
-      Twins<2, Vectors> twins{};
-      const unsigned ctas = describe(twins);
-      return launch_vectors(launch_, ctas, twins, either.plan.move.element_bytes(kSrc));
-    }
-    Twins<4, Conversion> twins{};
-    const unsigned ctas = describe(twins);
-    launch_convert(launch_, ctas, twins);
-  }
-
-  // Returns its CTAs. Twins don't taper, which would put them out of step.
-  template <class Twin>
-  unsigned describe_twin(const ThreadMap& map, uint32_t given_threads, Twin& twin) {
-    auto& [params, batch, layout] = twin;
-    open(params, map);
-    add_piece(params, map.plan.move);
-    batch = batch_for(map, given_threads);
-    batch.whole_batches = ceil_div(params.num_units, batch.lines);
-    if constexpr (std::is_same_v<decltype(twin.layout), Vectors>) {
-      layout = map.vectors;
-    } else {
-      layout = conversion_of(map);
-      if (!given_threads) return close_grid(params, map, taper(batch, params.num_units));
-    }
-    return close(params, map, batch.lines);
-  }
-
   void launch_elements(const ThreadMap& map, bool last) {
     const Move& move = map.plan.move;
     CopyParams<4> params;
     open(params, map);
     params.overlap = overlap_for(map, last);
     add_piece(params, move);
-    const Conversion conversion = conversion_of(map);
+    const Conversion conversion = conversion_of(move, map.vectors);
     if (map.batched) {
       Batch batch = batch_for(map);
       const unsigned ctas = close_grid(params, map, taper(batch, params.num_units));
@@ -254,13 +186,9 @@ class Launcher {
   void add_piece(CopyParams<kRoles>& params, const Move& move) {
     auto& piece = params.pieces[num_pieces_++];
     for (int role = 0; role < kRoles; ++role) {
-      const Operand& operand = move.operands[role];
-      piece.origins[role] = operand.origin.bytes;
-      piece.tables[role] = nullptr;
-      if (operand.is_constant())
-        piece.origins[role] += reinterpret_cast<int64_t>(device_constants(launch_, *operand.storage));
-      else if (operand.storage)
-        piece.tables[role] = device_table(launch_, *operand.storage) + operand.origin.entries;
+      const DeviceOrigin origin = device_origin(launch_, move.operands[role]);
+      piece.tables[role] = origin.table;
+      piece.origins[role] = origin.bytes;
     }
     for (int list = 0; list < kNumLists; ++list) piece.lists[list] = start_of(move.lists[list]);
   }
@@ -317,24 +245,34 @@ class Launcher {
   HostIds& ids_;
   const int max_sms_;
   bool has_leader_ = false;  // the last launch lets the next overlap it
-  // The launch that is gathering pieces or a twin.
+  // The launch that is gathering pieces.
   int num_pieces_ = 0;
-  bool awaits_twin_ = false;
   ThreadMap first_;
   CopyParams<2> bytes_;
 };
 
 }  // namespace
 
+DeviceOrigin device_origin(Launch& launch, const Operand& operand) {
+  const int64_t bytes = operand.origin.bytes;
+  if (operand.is_constant())
+    return {nullptr, bytes + reinterpret_cast<int64_t>(device_constants(launch, *operand.storage))};
+  return {operand.storage ? device_table(launch, *operand.storage) + operand.origin.entries : nullptr, bytes};
+}
+
 void run_kernels(Launch& launch, const Move* moves, size_t count, HostIds& ids, int max_sms) {
   Launcher launcher(launch, ids, max_sms);
-  bool is_twin = false;
-  for (size_t index = 0; index < count; ++index) {
-    const bool last = index + 1 == count;
-    const bool wants_twin = !last && !launcher.is_bounded() && share_bursts(moves[index], moves[index + 1]);
-    map_threads(moves[index], launcher.is_bounded(), wants_twin || is_twin,
-                [&launcher, last, wants_twin](const ThreadMap& map) { launcher.add(map, last, wants_twin); });
-    is_twin = wants_twin;
+  Panels panels;
+  for (const Move *move = moves, *const end = moves + count; move != end;) {
+    const int in_panels = launcher.is_bounded() ? 0 : plan_panels(launch, move, end - move, ids, panels);
+    if (in_panels) {
+      move += in_panels;
+      launcher.add(panels, move == end);
+    } else {
+      map_threads(*move, launcher.is_bounded(),
+                  [&launcher, last = move + 1 == end](const ThreadMap& map) { launcher.add(map, last); });
+      ++move;
+    }
   }
 }
 

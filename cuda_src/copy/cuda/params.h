@@ -84,27 +84,13 @@ struct CopyParams {
   int32_t inline_ids[kMaxInlineIds];
 };
 
-// Up to two moves in one launch, of which the second transposes: split keys and their values. Their CTAs
-// alternate in proportion, so that a side which interleaves the two has both meet in L2.
-template <int kRoles, class Layout>
-struct Twins {
-  struct Twin {
-    CopyParams<kRoles> params;
-    Batch batch;  // all zero if there is no such move
-    Layout layout;
-  };
-
-  uint64_t second_share;  // of the CTAs, in units of 2^-32
-  Overlap overlap;
-  Twin first, second;
-
-  // Whether a CTA is the second's. Its number becomes that among its twin's.
-  KV_HD bool is_second(uint32_t& number) const {
-    const uint32_t before = number * second_share >> 32, with_it = (number + 1) * second_share >> 32;
-    number = with_it > before ? before : number - before;
-    return with_it > before;
-  }
+// Where an operand starts, for a kernel.
+struct DeviceOrigin {
+  char* const* table;  // null where `bytes` is an address
+  int64_t bytes;
 };
+
+DeviceOrigin device_origin(Launch& launch, const Operand& operand);
 
 struct Tiling {
   int element_bytes;
@@ -126,8 +112,8 @@ void launch_scalars(const Launch& launch, CopyGrid grid, const CopyParams<4>& pa
 // These take a unit for each line of batch.h, and a group is the one thread that locates it.
 void launch_lines(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
                   int width_bytes);
-void launch_vectors(const Launch& launch, unsigned ctas, const Twins<2, Vectors>& twins, int element_bytes);
-void launch_convert(const Launch& launch, unsigned ctas, const Twins<4, Conversion>& twins);
+void launch_vectors(const Launch& launch, unsigned ctas, const CopyParams<2>& params, const Batch& batch,
+                    const Vectors& vectors, int element_bytes);
 void launch_convert(const Launch& launch, unsigned ctas, const CopyParams<4>& params, const Batch& batch,
                     const Conversion& conversion);
 

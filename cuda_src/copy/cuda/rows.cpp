@@ -21,26 +21,6 @@ constexpr int64_t kMostTurns = 12, kCtasPerSm = 20;
 constexpr int64_t kShortTurns = 4;
 constexpr int64_t kMostVectorNumbers = 1 << 20;
 
-void describe_lists(Launch& launch, const Move& move, HostIds& ids, RowParams& params) {
-  const bool inlined = ids.count <= kMaxInlineIds;
-  for (int index = 0; index < kNumLists; ++index) {
-    const Ids& given = move.lists[index];
-    RowParams::List& list = params.lists[index];
-    list = {{}, 0, int32_t(given.rule.high), given.rule.kind, given.place != Ids::kAbsent};
-    if (given.place == Ids::kOnGpu) {
-      list.array = given.on_gpu;
-    } else if (list.present && inlined) {
-      list.first_inline = int32_t(given.first_host_id);
-    } else if (list.present) {
-      list.array.data =
-          reinterpret_cast<char*>(const_cast<int32_t*>(ids.on_gpu(launch) + given.first_host_id));
-      list.array.strides[0] = sizeof(int32_t);
-    }
-  }
-  if (inlined) std::copy_n(ids.data, ids.count, params.inline_ids);
-  params.faults = fault_sink(launch);
-}
-
 // Whether a part's rows are linear and contiguous, and aligned to `alignment` from their byte `start` on.
 bool has_vectors(const Part& part, int itemsize, int64_t start, int alignment) {
   const Axis& dim = part.axes[kDim];
@@ -306,6 +286,26 @@ class RowLauncher {
 };
 
 }  // namespace
+
+void describe_lists(Launch& launch, const Move& move, HostIds& ids, RowParams& params) {
+  const bool inlined = ids.count <= kMaxInlineIds;
+  for (int index = 0; index < kNumLists; ++index) {
+    const Ids& given = move.lists[index];
+    RowParams::List& list = params.lists[index];
+    list = {{}, 0, int32_t(given.rule.high), given.rule.kind, given.place != Ids::kAbsent};
+    if (given.place == Ids::kOnGpu) {
+      list.array = given.on_gpu;
+    } else if (list.present && inlined) {
+      list.first_inline = int32_t(given.first_host_id);
+    } else if (list.present) {
+      list.array.data =
+          reinterpret_cast<char*>(const_cast<int32_t*>(ids.on_gpu(launch) + given.first_host_id));
+      list.array.strides[0] = sizeof(int32_t);
+    }
+  }
+  if (inlined) std::copy_n(ids.data, ids.count, params.inline_ids);
+  params.faults = fault_sink(launch);
+}
 
 void run_row_kernels(Launch& launch, const Move& move, HostIds& ids, int max_sms) {
   RowLauncher launcher(launch, move, ids, max_sms);

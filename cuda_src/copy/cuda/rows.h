@@ -1,6 +1,7 @@
 // A RowCopy as its kernels take it.
 #pragma once
 
+#include "copy/cuda/copy.h"
 #include "copy/cuda/params.h"
 #include "copy/plan/row_loop.h"
 
@@ -23,6 +24,10 @@ struct RowParams {
 
 #ifdef __CUDACC__
   __device__ __forceinline__ bool find(uint32_t row, RowPair& found) const {
+    return row < loop.num_rows && find(loop.spell(row), found);
+  }
+
+  __device__ __forceinline__ bool find(HeadIndex row, RowPair& found) const {
     auto entries = [&](uint32_t pair, int32_t (&checked)[kNumLists]) {
       FetchedIndex fetched[kNumLists];
 #pragma unroll
@@ -40,10 +45,13 @@ struct RowParams {
                                                : faults.checked(list.kind, given, list.high + int64_t{1});
       }
     };
-    return row < loop.num_rows && loop.find(row, entries, found);
+    return loop.find(row, entries, found);
   }
 #endif
 };
+
+// Fills in all but the loop.
+void describe_lists(Launch& launch, const Move& move, HostIds& ids, RowParams& params);
 
 // An item is what a thread converts at once: one 16-byte vector of a 16-bit destination, or two of a 16-bit
 // source if the destination is narrower.

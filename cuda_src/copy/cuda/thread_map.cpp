@@ -12,22 +12,17 @@ constexpr int64_t kMostAxisItems = 1 << 30;
 constexpr double kMostUnits = (1 << 30) / CopyParams<2>::kMaxPieces;
 
 // Plans bytes as vectors, if their runs are short and only a lookup can tell that they lie side by side, as
-// with the tokens of split keys, or if their tiles gain by an exchange or a twin. False, with nothing
-// changed, for any others.
-bool plan_bytes_as_vectors(const Move& original, Role lead, bool twinned, ThreadMap& map) {
+// with the tokens of split keys. False, with nothing changed, for any others.
+bool plan_bytes_as_vectors(const Move& original, Role lead, ThreadMap& map) {
   const int bytes = original.element_bytes(kSrc);
-  if (map.plan.run_bytes > 16 || bytes > 2) return false;
-  if (map.plan.shape == Shape::kTiles && original.count() < kManyItems) return false;
+  if (map.plan.shape == Shape::kTiles || map.plan.run_bytes > 16 || bytes > 2) return false;
   Plan plan;
   make_plan(original, {lead, 0, 0, false, true}, plan);
   if (plan.run_bytes > bytes)
     plan.move.axes.insert(0, {plan.run_bytes / bytes, {{bytes}, {bytes}}, 0, 0, true});
   Vectors vectors;
-  if (!find_vectors(plan.move, false, vectors) || !vectors.interleaved) return false;
-  if (!twinned || original.count() < kManyItems) {
-    if (map.plan.shape == Shape::kTiles && !vectors.exchanges()) return false;
-    if (!vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs) return false;
-  }
+  if (!find_vectors(plan.move, vectors) || !vectors.interleaved) return false;
+  if (!vectors.transposes() && !plan.move.axes[vectors.num_line_axes].pairs) return false;
   map.plan = plan;
   map.vectors = vectors;
   return true;
@@ -51,16 +46,14 @@ void visit_pairs_in_patches(ThreadMap& map) {
   const int64_t end_pair = move.first_pair + pairs.size * pairs.pairs;
   if (end_pair > kMostAxisItems) return;
   map.end_pair = int32_t(end_pair);
-  const int run = are_interleaved ? std::max(map.vectors.run_lines, 1) : 1;
-  const int64_t patch = kPatchPairs / run * run;
-  MoveAxis patches = pairs.coarsened(patch);
-  patches.size = ceil_div(pairs.size, patch);
-  pairs.size = patch;
+  MoveAxis patches = pairs.coarsened(kPatchPairs);
+  patches.size = ceil_div(pairs.size, kPatchPairs);
+  pairs.size = kPatchPairs;
   move.axes.push_back(patches);
 }
 
 // Plans a move so that its axes count the kernel's items.
-void plan_items(const Move& original, bool bounded, bool twinned, ThreadMap& map) {
+void plan_items(const Move& original, bool bounded, ThreadMap& map) {
   // Across the link, the host's side decides the order: its transactions are the scarce ones.
   Role lead = original.operands[kSrc].device == kHost ? kSrc : kDst;
   Plan& plan = map.plan;
@@ -69,9 +62,9 @@ void plan_items(const Move& original, bool bounded, bool twinned, ThreadMap& map
   map.vectors = {};
   map.end_pair = INT32_MAX;
   if (plan.shape == Shape::kElements) {
-    find_vectors(move, bounded, map.vectors);
-  } else if ((bounded || !plan_bytes_as_vectors(original, lead, twinned, map)) &&
-             plan.shape == Shape::kRuns && plan.run_bytes > plan.width_bytes) {
+    find_vectors(move, map.vectors);
+  } else if ((bounded || !plan_bytes_as_vectors(original, lead, map)) && plan.shape == Shape::kRuns &&
+             plan.run_bytes > plan.width_bytes) {
     move.axes.insert(0, {plan.run_bytes / plan.width_bytes, {{plan.width_bytes}, {plan.width_bytes}}});
   }
   if (!bounded) visit_pairs_in_patches(map);
@@ -237,23 +230,13 @@ bool ThreadMap::writes_parts_of_sectors() const {
          std::none_of(move.axes.begin(), move.axes.end(), adjoins);
 }
 
-void map_threads(const Move& move, bool bounded, bool twinned,
-                 const std::function<void(const ThreadMap&)>& emit) {
+void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit) {
   ThreadMap map;
-  plan_items(move, bounded, twinned, map);
+  plan_items(move, bounded, map);
   fit(map, bounded, emit);
 }
 
-bool share_bursts(const Move& a, const Move& b) {
-  auto share = [&](Role side) {
-    const Operand &ours = a.operands[side], &theirs = b.operands[side];
-    const uint64_t apart = (theirs.origin - ours.origin).distance();
-    return ours.storage == theirs.storage && apart < kNearBytes && apart % kBurstBytes;
-  };
-  return share(kSrc) || share(kDst);
-}
-
-Batch batch_of(const ThreadMap& map, bool bounded, uint32_t given_threads) {
+Batch batch_of(const ThreadMap& map, bool bounded) {
   const Move& move = map.plan.move;
   BatchShape shape{map.chunk_items};
   for (int axis = 0; axis < map.num_short; ++axis) shape.places *= move.axes[axis].size;
@@ -262,13 +245,11 @@ Batch batch_of(const ThreadMap& map, bool bounded, uint32_t given_threads) {
   shape.interleaved = map.vectors.interleaved;
   if (move.work != Work::kBytes && (bounded || move.count() >= kManyItems)) shape.rounds = kBatchRounds;
   shape.bounded = bounded;
-  shape.given_threads = given_threads;
   if (shape.line_rows > 1 && !shape.interleaved && map.num_short + 1 < move.axes.size()) {
     const Role side = move.operands[kDst].present ? kDst : kSrc;
     shape.far_rows = move.distance(move.axes[map.num_short + 1], side) < move.distance(map.long_axis(), side);
   }
   if (move.work != Work::kBytes && map.vectors.transposes()) shape.most_threads = kMaxTransposingThreads;
-  if (map.vectors.exchanges()) shape.tile_teams = map.vectors.run_lines / kVectorElements;
   Batch batch = make_batch(shape);
   for (int index = 0; index <= map.num_short; ++index) {
     const MoveAxis& axis = move.axes[index];

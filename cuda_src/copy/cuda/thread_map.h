@@ -34,16 +34,11 @@ struct ThreadMap {
 inline int bits_for(int64_t size) { return size <= 1 ? 0 : 64 - __builtin_clzll(size - 1); }
 
 // Emits the thread maps of a move: one, unless it is too large for a kernel's 32-bit counters or has too many
-// axes. `bounded` says that few SMs will run it, and `twinned` that it should be fit for Twins.
-void map_threads(const Move& move, bool bounded, bool twinned,
-                 const std::function<void(const ThreadMap&)>& emit);
-
-// Whether two moves reach alternate stretches of one side, which end inside bursts. Keys and values do where
-// that side has "kv dim".
-bool share_bursts(const Move& a, const Move& b);
+// axes. `bounded` says that few SMs will run it.
+void map_threads(const Move& move, bool bounded, const std::function<void(const ThreadMap&)>& emit);
 
 // How a CTA's threads share the lines of a batched map.
-Batch batch_of(const ThreadMap& map, bool bounded, uint32_t given_threads = 0);
+Batch batch_of(const ThreadMap& map, bool bounded);
 
 // Whether two byte moves differ only in where they start, so that they can be pieces of one launch.
 bool same_shape(const ThreadMap& a, const ThreadMap& b);

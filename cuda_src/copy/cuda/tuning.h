@@ -27,8 +27,6 @@ constexpr Tuning kQuantiseScalars = {.items = 4, .rounds = 1, .group_bits = 5, .
 
 // A batch's CTA has at least about this many threads.
 constexpr int kBatchThreads = 128;
-// It takes more teams to use up to this many threads that its twin needs.
-constexpr uint32_t kMostTwinThreads = 384;
 // It locates the lines of this many rounds at once, where there are threads to spare.
 constexpr int kBatchRounds = 2;
 // It takes more teams until this share of its threads has one.
@@ -47,10 +45,8 @@ constexpr int64_t kShortestLine = 4;
 // lines.
 constexpr int kInterleavedLines = 4;
 
-// The most lines that a transposed side is expected to hold side by side.
-constexpr int kLongestLineRun = 64;
-// Tiles pass through shared memory only if the teams of one such run have at most this many threads.
-constexpr int64_t kMostExchangeThreads = 256;
+// A panel takes more heads until a line has this many vectors, unless its CTA would pass this many threads.
+constexpr int64_t kGoodPanelLine = 24, kGoodBytePanelLine = 16, kGoodPanelThreads = 256;
 
 // The items that a batch's thread keeps in flight.
 KV_HD constexpr int batch_turns(int item_bytes) { return item_bytes <= 4 ? 16 : item_bytes <= 16 ? 8 : 4; }
@@ -66,8 +62,6 @@ constexpr int64_t kManyItems = 1 << 21;
 constexpr int kWarpBits = 5;
 // L2 keeps track of this many bytes at a time.
 constexpr int kSectorBytes = 32;
-// Memory moves this many at a time, and a write of fewer costs a read too.
-constexpr int kBurstBytes = 64;
 // Eight threads of 16 bytes fill a cache line.
 constexpr int kFewestGroupBits = 3;
 // A shape that keeps this share of its threads and turns busy is taken without looking further.

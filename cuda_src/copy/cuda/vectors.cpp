@@ -84,14 +84,13 @@ bool mark_row(const Move& move, int along, int64_t most_places, bool (&in_line)[
 }
 
 // Where a line is not one run on some side, the axis whose lines lie between its items; else -1.
-int find_interleaved(const Move& move, int num_line_axes, Role& found_side) {
+int find_interleaved(const Move& move, int num_line_axes) {
   for (Role side : {kSrc, kDst}) {
     int64_t run_bytes = move.element_bytes(side) * kVectorElements;
     int index = 0;
     while (index < num_line_axes && move.axes[index].steps[side].bytes == run_bytes)
       run_bytes *= move.axes[index++].size;
     const int between = index < num_line_axes ? find_neighbours(move, side, run_bytes) : -1;
-    found_side = side;
     if (between >= num_line_axes) return between;
   }
   return -1;
@@ -131,31 +130,9 @@ void lengthen_line(Move& move, Vectors& vectors) {
   }
 }
 
-// The lines that lie side by side on a side if the ids are consecutive: a multiple of 8, or 0.
-int count_run_lines(const Move& move, const Vectors& vectors, Role side) {
-  const MoveAxis& across = move.axes[vectors.num_line_axes];
-  const auto& digits = move.operands[side].digits;
-  const int64_t run = across.pairs && digits.size() ? digits[0].base : across.size;
-  int lines = kLongestLineRun;
-  while (lines && run % lines) lines -= kVectorElements;
-  return lines;
-}
-
-// Exchanges a side's tiles unless a warp reaches two whole sectors at a time without. A source's must also be
-// all that lie side by side, or the other half of each cache line would be asked for later.
-void plan_exchange(const Move& move, Vectors& vectors) {
-  constexpr int kWarpLines = kInterleavedLines * kVectorElements;
-  const int64_t threads = vectors.run_lines / kVectorElements * move.axes[0].size;
-  if (vectors.num_line_axes > 1 || threads == 0 || threads > kMostExchangeThreads) return;
-  for (Role side : {kSrc, kDst}) {
-    const bool has_scraps = side == kSrc ? vectors.run_lines != kWarpLines : vectors.run_lines % kWarpLines;
-    vectors.exchanged[side] = vectors.transposed[side] && (move.element_bytes(side) == 1 || has_scraps);
-  }
-}
-
 }  // namespace
 
-bool find_vectors(Move& move, bool bounded, Vectors& result) {
+bool find_vectors(Move& move, Vectors& result) {
   // Find the vectors and a row's axes.
   for (Role scales : {kSrcScale, kDstScale}) {
     if (move.operands[scales].present && address_bits(move, scales) % sizeof(float)) return false;
@@ -184,9 +161,7 @@ bool find_vectors(Move& move, bool bounded, Vectors& result) {
   for (int index = 0; index < axes.size(); ++index) {
     if (!in_line[index] && index != across) move.axes.push_back(axes[index]);
   }
-  Role interleaved_side = kSrc;
-  const int neighbours =
-      across >= 0 ? vectors.num_line_axes : find_interleaved(move, vectors.num_line_axes, interleaved_side);
+  const int neighbours = across >= 0 ? vectors.num_line_axes : find_interleaved(move, vectors.num_line_axes);
   vectors.interleaved = neighbours >= 0;
   if (vectors.interleaved) move.axes.move_to(neighbours, vectors.num_line_axes);
 
@@ -194,13 +169,8 @@ bool find_vectors(Move& move, bool bounded, Vectors& result) {
   const bool is_long =
       vectors.interleaved && !move.computes_scales() && count_places(move, vectors.num_line_axes) > kGoodLine;
   if (is_long) shorten_line(move, vectors);
-  if (vectors.interleaved && !bounded) {
-    if (across >= 0) interleaved_side = vectors.transposed[kDst] ? kDst : kSrc;
-    vectors.run_lines = count_run_lines(move, vectors, interleaved_side);
-    if (across >= 0) plan_exchange(move, vectors);
-  }
   vectors.line_rows = 1;
-  if (!is_long && !vectors.exchanges()) lengthen_line(move, vectors);
+  if (!is_long) lengthen_line(move, vectors);
 
   for (Role side : {kSrc, kDst}) {
     vectors.step_bits[side] = vectors.element_steps[side];

@@ -7,7 +7,6 @@ namespace kv::cuda {
 
 // Makes a planned move's axes count vectors, with the axes of a line first. Where lines are interleaved, the
 // axis from one to its neighbour comes next. False, with nothing changed, if elements must go one by one.
-// A `bounded` launch has CTAs too large to exchange tiles.
-bool find_vectors(Move& move, bool bounded, Vectors& vectors);
+bool find_vectors(Move& move, Vectors& vectors);
 
 }  // namespace kv::cuda

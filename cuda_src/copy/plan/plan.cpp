@@ -5,27 +5,6 @@
 namespace kv {
 namespace {
 
-// Replaces a list of arrays by an address where the move touches one array, or two along one axis. The
-// kernel then skips a dependent load, and the call need not keep the device table alive.
-void fold_table(Move& move, int role, bool may_span_two) {
-  Operand& operand = move.operands[role];
-  if (!operand.storage || operand.is_constant()) return;
-  for (const Digit& digit : operand.digits) {
-    if (digit.step.entries) return;
-  }
-  Step* across = nullptr;
-  for (MoveAxis& axis : move.axes) {
-    if (!axis.steps[role].entries) continue;
-    if (across || axis.size != 2 || !may_span_two) return;
-    across = &axis.steps[role];
-  }
-  auto address = [&](int64_t entry) { return reinterpret_cast<int64_t>(operand.storage->arrays[entry]); };
-  int64_t first = address(operand.origin.entries);
-  if (across) *across = {across->bytes + address(operand.origin.entries + across->entries) - first, 0};
-  operand.origin = {first + operand.origin.bytes, 0};
-  operand.storage = nullptr;
-}
-
 bool continues(const Move& move, const MoveAxis& inner, const MoveAxis& outer) {
   for (int role = 0; role < move.num_roles(); ++role) {
     if (outer.steps[role] != inner.steps[role] * inner.size) return false;
@@ -146,6 +125,25 @@ int64_t address_bits(const Move& move, int role, int except_axis) {
     if (index != except_axis) bits |= move.axes[index].steps[role].bytes;
   }
   return bits;
+}
+
+void fold_table(Move& move, int role, bool may_span_two) {
+  Operand& operand = move.operands[role];
+  if (!operand.storage || operand.is_constant()) return;
+  for (const Digit& digit : operand.digits) {
+    if (digit.step.entries) return;
+  }
+  Step* across = nullptr;
+  for (MoveAxis& axis : move.axes) {
+    if (!axis.steps[role].entries) continue;
+    if (across || axis.size != 2 || !may_span_two) return;
+    across = &axis.steps[role];
+  }
+  auto address = [&](int64_t entry) { return reinterpret_cast<int64_t>(operand.storage->arrays[entry]); };
+  int64_t first = address(operand.origin.entries);
+  if (across) *across = {across->bytes + address(operand.origin.entries + across->entries) - first, 0};
+  operand.origin = {first + operand.origin.bytes, 0};
+  operand.storage = nullptr;
 }
 
 void make_plan(const Move& original, const Engine& engine, Plan& plan) {

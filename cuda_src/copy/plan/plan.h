@@ -44,6 +44,10 @@ constexpr int tile_side_for(int64_t element_bytes) {
 
 void make_plan(const Move& move, const Engine& engine, Plan& plan);
 
+// Replaces a list of arrays by an address where the move touches one array, or two along one axis. The
+// kernel then skips a dependent load, and the call need not keep the device table alive.
+void fold_table(Move& move, int role, bool may_span_two);
+
 // Whether the axis steps by `bytes` in one array of an operand, and no token count cuts it.
 bool is_contiguous(const MoveAxis& axis, int role, int64_t bytes);
 

@@ -27,11 +27,15 @@ struct RowLoop {
   uint32_t num_rows, first_pair, first_pairs[2];
   bool by_token, by_pair[2], zero_missing, skip_equal_ids;
 
+  KV_HD HeadIndex spell(uint32_t row) const {
+    return {counters[kLayer].of(row), counters[kBlock].of(row), counters[kToken].of(row),
+            counters[kHead].of(row)};
+  }
+
   // False if the row is skipped. `entries(pair, found)` replaces those of `found` that have a list.
   template <class Entries>
-  KV_HD bool find(uint32_t row, Entries entries, RowPair& found) const {
-    const uint32_t pair = first_pair + counters[kBlock].of(row), token = counters[kToken].of(row);
-    const uint32_t layer = counters[kLayer].of(row), head = counters[kHead].of(row);
+  KV_HD bool find(HeadIndex row, Entries entries, RowPair& found) const {
+    const uint32_t layer = row.layer, pair = first_pair + row.block, token = row.token, head = row.head;
     int32_t ids[kNumLists] = {0, 0, INT32_MAX};
     entries(pair, ids);
     found.zeros = ids[kSrc] < 0;
