@@ -37,7 +37,7 @@ from pykvcore._ops.sparse import sparse_block_table
 from pykvcore._ops.table_slots import table_slots
 from pykvcore._ops.tokens import read_tokens, slots, write_tokens
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Array",

@@ -48,7 +48,7 @@ def _seed(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pykvcore", description="Try, measure and inspect pykvcore.")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="run and check each operation on a Llama-sized cache")
+    demo = commands.add_parser("demo", help="run and check the main operations on a Llama-sized cache")
     bench = commands.add_parser("bench", help="measure rows beside their limits, peers and targets")
     commands.add_parser("info", help="show the version, the GPUs and the array libraries")
 

@@ -35,9 +35,11 @@ class Routing:
         Each route's row, or -1.
     row_experts : array, ``[rows]``
         Each row's expert, or -1.
-    problem_sizes1, problem_sizes2 : array, ``[experts, 3]``, or None
-        ``(count, 2 * n if gated else n, k)`` and ``(count, k, n)``, for intermediate size ``n`` and hidden
+    problem_sizes1 : array, ``[experts, 3]``, or None
+        The first product's ``(count, 2 * n if gated else n, k)``, for intermediate size ``n`` and hidden
         size ``k``.
+    problem_sizes2 : array, ``[experts, 3]``, or None
+        The second product's ``(count, k, n)``.
     row_routes : array, ``[rows]``, or None
         Each row's route, ``token * topk + j``, or ``tokens * topk`` for padding and unused rows. It is None
         in a routing that was built or pickled without it, and ``prepare`` then leaves it out.

@@ -191,11 +191,11 @@ class _ConnectorWorker(OffloadingConnectorWorker):
 
 
 class KVCoreConnector(OffloadingConnector):
-    """vLLM's offloading to the host, with a pool that can hold attention caches in 8 bits.
+    """vLLM's offloading to the host, with a pool that can hold attention caches in 8 or 4 bits.
 
     Name it in ``kv_transfer_config``, with ``kv_connector_module_path="pykvcore.vllm"``. Its
     ``kv_connector_extra_config`` takes ``cpu_bytes_to_use``, the pool's size over all ranks, and
-    ``host_dtype``, ``"int8"`` or ``"float8_e4m3fn"``. Without that, bytes move unchanged.
+    ``host_dtype``: ``"int8"``, ``"float8_e4m3fn"`` or ``"nvfp4"``. Without that, bytes move unchanged.
     """
 
     def __init__(

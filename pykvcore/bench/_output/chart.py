@@ -17,7 +17,7 @@ OURS, PEER, GUIDE, INK = "#1f6fb2", "#e39b3b", "#c4c9cf", "#1c2128"
 CAPTIONS = {
     "rows": "Speed, each row to its own scale: longer is faster. Blue is pykvcore, orange the best peer.",
     "sweep": "Time divided by work, each row to its own scale: level bars mean linear growth.",
-    "survey": "A dot for each random workload: right is faster. The orange line is the limit or the peer.",
+    "survey": "A dot for each random workload: right is faster. Black is the mean, orange the limit or peer.",
 }
 
 
