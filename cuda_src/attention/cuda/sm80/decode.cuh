@@ -67,8 +67,8 @@ class DecodeWarp {
     int stage = 0;
 #pragma unroll 1
     for (int key = begin_; key - offset_ < end_; key += stride_) {
-      // Warps that keep in step read neighbouring memory together.
-      if (stage == 0 && key != begin_) __syncthreads();
+      // Warps that keep in step read neighbouring memory together. Four bits are bound by arithmetic instead.
+      if (kBits != 4 && stage == 0 && key != begin_) __syncthreads();
       if (key - offset_ + stride_ >= end_) before_last();
       if (key < end_) {
         // Before the loop, ptxas would spill for this.
