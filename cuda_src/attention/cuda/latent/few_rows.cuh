@@ -29,21 +29,21 @@ union TeamShared {
   PartialRows<kFewRows, kLatentValueDim> acc;
 };
 
-// Where a team's multipliers wait for each other's terms. It is no named barrier, since racecheck loses the
-// order of the ring's loads if only some of a team wait at one.
-struct TermsBarrier {
+// An mbarrier, for a thread that arrives and waits in each of its phases.
+struct PhasedBarrier {
   Mbarrier& barrier;
   uint32_t parity = 1;
 
   __device__ __forceinline__ void arrive() { barrier.arrive(), parity ^= 1; }
   __device__ __forceinline__ void wait() const { barrier.wait(parity); }
+  __device__ __forceinline__ void meet() { arrive(), wait(); }
 };
 
 // Leaves the team's sums in `shared`.
 template <LatentFormat kFormat>
 __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece& piece, Turns turns,
-                                               TeamShared<kFormat>& shared, TermsBarrier& posted, int team,
-                                               int warp) {
+                                               TeamShared<kFormat>& shared, PhasedBarrier& posted,
+                                               PhasedBarrier spent, int team, int warp) {
   using Tile = LatentTile<kFormat>;
   constexpr int kKeys = Tile::kKeys, kLead = Tile::kLead;
   const int lane = threadIdx.x % 32;
@@ -100,7 +100,7 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, const Piece
 
   // The sums take the ring's place.
   softmax.finish();
-  named_barrier_sync(kFirstTeam + team, kTeamThreads);
+  spent.meet();
   slice.stash(shared.acc);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -116,7 +116,9 @@ struct FewRowsWork {
   Share share;
   Piece pieces[2];
   SharedEntries shared_entries;
-  Mbarrier terms_posted[kMaxTeams];
+  Mbarrier terms_posted[kMaxTeams];  // by a team's multipliers, in each turn
+  Mbarrier ring_spent[kMaxTeams];    // by a whole team, in each piece
+  Mbarrier sums_stashed;             // by all multipliers, in each piece
 };
 static_assert(sizeof(FewRowsWork) <= kWorkBytes);
 
@@ -149,7 +151,7 @@ __device__ __forceinline__ void run_loader(const Params& params, FewRowsWork& wo
     const bool evicts_first = warp_uniform(work.share.granules() <= params.most_granules_evicted_first);
     RingLoader<kFormat>(params, piece, turns, warp % kLoaderWarps, evicts_first)
         .run(teams[team].ring.tiles, team);
-    named_barrier_arrive(kFirstTeam + team, kTeamThreads);
+    work.ring_spent[team].arrive();
     if (warp == 0) counter.note(piece);
     __syncwarp();
   }
@@ -163,9 +165,10 @@ __device__ __forceinline__ void run_multiplier(const Params& params, FewRowsWork
                                                TeamShared<kFormat>* teams, int num_teams, int warp) {
   constexpr int kNotYet = -1;
   const int team = warp / kTeamWarps, num_warps = num_teams * kTeamWarps;
-  TermsBarrier posted{work.terms_posted[team]};
+  PhasedBarrier posted{work.terms_posted[team]};
+  uint32_t index = 0;
 #pragma unroll 1
-  for (int index = 0, merged = kNotYet; merged < 0 || merged < warp_uniform(work.shared_entries.count);) {
+  for (int merged = kNotYet; merged < 0 || merged < warp_uniform(work.shared_entries.count);) {
     Join join;
     if (merged < 0) {
       const Piece& piece = work.pieces[index];
@@ -176,10 +179,11 @@ __device__ __forceinline__ void run_multiplier(const Params& params, FewRowsWork
         continue;
       }
       const Turns turns(piece, team, num_teams, LatentTile<kFormat>::kKeys);
-      multiply_tiles(params, piece, turns, teams[team], posted, team, warp % kTeamWarps);
+      multiply_tiles(params, piece, turns, teams[team], posted, {work.ring_spent[team], index}, team,
+                     warp % kTeamWarps);
       const Splits of_teams = Splits::of_warps<TeamShared<kFormat>>(teams->acc, num_teams);
       join = {&piece.rows, of_teams, 0, 0, piece.rows.num_rows * Join::kRowColumns, piece.partial};
-      named_barrier_sync(kMultipliers, num_warps * 32);
+      PhasedBarrier{work.sums_stashed, index}.meet();
     } else {
       if (merged == 0) named_barrier_sync(kMerge, (num_warps + 1) * 32);
       join = work.shared_entries.joins[merged++];
@@ -197,7 +201,11 @@ __global__ void __launch_bounds__((kMaxTeams + 1) * 128, 1)
   auto* teams = reinterpret_cast<TeamShared<kFormat>*>(dynamic_shared<char>() + kWorkBytes);
   const int warp = warp_uniform(threadIdx.x / 32), num_teams = blockDim.x / 128 - 1,
             multipliers = num_teams * kTeamWarps;
-  if (threadIdx.x < kMaxTeams) work.terms_posted[threadIdx.x].init(kTeamWarps * 32);
+  if (threadIdx.x == 0) {
+    for (Mbarrier& posted : work.terms_posted) posted.init(kTeamWarps * 32);
+    for (Mbarrier& spent : work.ring_spent) spent.init(kTeamThreads);
+    work.sums_stashed.init(multipliers * 32);
+  }
   grid_dependency_wait();
   launch_dependents();
   if (warp < multipliers) prefetch_first_keys<kFormat>(params);

@@ -8,7 +8,9 @@ namespace kv::cuda::latent {
 
 constexpr int kTeamThreads = (kTeamWarps + kLoaderWarps) * 32;
 
-enum FewRowsBarrier : int { kWholeCta, kMultipliers, kMerge, kFirstTeam };
+// racecheck loses the order of the ring's loads once a team's warps have waited at different named barriers.
+// So until the last merge, what only the multipliers wait for is an mbarrier.
+enum FewRowsBarrier : int { kWholeCta, kMerge, kFirstTeam };
 
 template <LatentFormat kFormat>
 struct alignas(128) LatentTile {
