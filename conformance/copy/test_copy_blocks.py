@@ -48,6 +48,8 @@ def test_runs_and_transpositions_of_each_width(backend, rng, dtype):
     for layouts in (("flashinfer", HEADS_INNERMOST), (HEADS_INNERMOST, "vllm")):
         with reaching(*shapes, on=backend):
             copy(*pair(rng, backend, *layouts, dtype, block_size=16, num_heads=8), num_tokens=counts)
+    if np.dtype(dtype).itemsize <= 2:
+        shapes = ["cpu tiles", "copy_panels"]
     for layouts in (("flashinfer", "split-keys"), ("split-keys", "vllm")):
         src, dst = pair(rng, backend, *layouts, dtype, block_size=16, head_dim=32)
         copy(src, dst, num_tokens=counts)
