@@ -143,8 +143,7 @@ class PanelPlanner {
     const int64_t heads = choose_heads(places, head_threads), block_threads = heads * head_threads;
     if (block_threads > kMaxTransposingThreads) return false;
     const int64_t block_pairs = block_lines / size_of(kToken);
-    const int64_t wanted_blocks =
-        is_small() ? ceil_div<int64_t>(32, block_threads) : fullest_teams(uint32_t(block_threads));
+    const int64_t wanted_blocks = ceil_div(is_small() ? 32 : kFewestPanelThreads, block_threads);
     const int64_t blocks = std::min(
         {wanted_blocks, kMaxTransposingThreads / block_threads, ceil_div(size_of(kBlock), block_pairs)});
     shape_ = {uint32_t(end_ - parts_)};

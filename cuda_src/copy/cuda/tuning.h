@@ -47,6 +47,8 @@ constexpr int kInterleavedLines = 4;
 
 // A panel takes more heads until a line has this many vectors, unless its CTA would pass this many threads.
 constexpr int64_t kGoodPanelLine = 24, kGoodBytePanelLine = 16, kGoodPanelThreads = 256;
+// It takes more blocks until its CTA has this many threads. Fuller warps don't repay larger images.
+constexpr int64_t kFewestPanelThreads = 96;
 
 // The items that a batch's thread keeps in flight.
 KV_HD constexpr int batch_turns(int item_bytes) { return item_bytes <= 4 ? 16 : item_bytes <= 16 ? 8 : 4; }
