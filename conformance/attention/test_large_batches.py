@@ -69,9 +69,10 @@ def test_shares_that_end_inside_a_tile_of_rows(backend, rng, lens, queries):
     run(problem(rng, lens, queries, True, heads=(8, 1), dim=16), backend)
 
 
-def test_many_short_drafts_that_a_warp_could_hold(backend, rng):
-    made = problem(rng, rng.integers(5, 200, 40), 5, heads=(16, 4), dim=16)
-    kernel = "attention_persistent" if gpu.is_hopper() else "attention_decode"
+@pytest.mark.parametrize("dim", [64, 80])
+def test_many_short_drafts_that_a_warp_could_hold(backend, rng, dim):
+    made = problem(rng, rng.integers(5, 200, 40), 5, heads=(16, 4), dim=dim)
+    kernel = "attention_persistent" if gpu.is_hopper() and dim > 64 else "attention_decode"
     with reaching("cpu attention", kernel, on=backend):
         made.run(backend)
 

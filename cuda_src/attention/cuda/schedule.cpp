@@ -22,7 +22,8 @@ constexpr double kMaxRereadBytes = 32 << 20;
 // in tiles of 16 rows, these are the most bytes for which those beat tiles of 32 or the other kernels, and
 // for which tiles of 32 do.
 constexpr double kMaxHalvedBytes = 24e6, kMaxTinyBytes = 48e6, kMaxSmallBytes = 140e6;
-// With 32 rows the decode kernel is slow to start and end a sequence. The persistent kernel hides that.
+// With 32 rows of heads over 64, the decode kernel is slow to start and end a sequence. The persistent kernel
+// hides that.
 constexpr int kMostShortKeys = 4096;
 
 bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
@@ -300,7 +301,7 @@ bool decode_takes_all(const AttentionProblem& problem, int dim, bool persists, G
     config.entries = problem.ragged ? DecodeEntries::kEqualSequences : DecodeEntries::kShortSequences;
     const bool are_many_and_short = int64_t(problem.batch) * problem.num_kv_heads >= gpu.num_sms &&
                                     max_keys(problem, config.warp_rows) <= kMostShortKeys;
-    return !(persists && usual_rows > 16 && are_many_and_short);
+    return !(persists && usual_rows > 16 && dim > 64 && are_many_and_short);
   }
   // Each tile reads its keys again. That is cheap for a padded batch of decodes. Where there are few, it
   // still beats the prefill kernel.
